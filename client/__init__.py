@@ -1,0 +1,1 @@
+"""The client: sessions, tensors, graphs and clusters."""

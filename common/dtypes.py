@@ -1,0 +1,58 @@
+"""The supported dtypes, which are NumPy's, and the groups that op signatures are written in."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from teletensor.common.errors import InvalidTypeError
+
+DType: TypeAlias = np.dtype[Any]
+HostArray: TypeAlias = np.ndarray[Any, DType]
+
+BOOL: DType = np.dtype("bool")
+INT8: DType = np.dtype("int8")
+INT16: DType = np.dtype("int16")
+INT32: DType = np.dtype("int32")
+INT64: DType = np.dtype("int64")
+UINT8: DType = np.dtype("uint8")
+UINT16: DType = np.dtype("uint16")
+UINT32: DType = np.dtype("uint32")
+UINT64: DType = np.dtype("uint64")
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT16: DType = np.dtype("float16")
+FLOAT32: DType = np.dtype("float32")
+FLOAT64: DType = np.dtype("float64")
+COMPLEX64: DType = np.dtype("complex64")
+COMPLEX128: DType = np.dtype("complex128")
+# The dtype of a handle to state on a worker. Users cannot make arrays of it, and it never crosses the wire as data.
+RESOURCE: DType = np.dtype([("resource", "u1")])
+
+SIGNED = (INT8, INT16, INT32, INT64)
+UNSIGNED = (UINT8, UINT16, UINT32, UINT64)
+INTEGERS = SIGNED + UNSIGNED
+INDICES = (INT32, INT64)
+HALVES = (BFLOAT16, FLOAT16)
+FLOATS = (*HALVES, FLOAT32, FLOAT64)
+COMPLEX = (COMPLEX64, COMPLEX128)
+INEXACT = FLOATS + COMPLEX
+REALS = INTEGERS + FLOATS
+NUMBERS = REALS + COMPLEX
+ALL = (BOOL, *NUMBERS)
+
+_CANONICAL = {dtype: dtype for dtype in (*ALL, RESOURCE)}
+
+
+def name_of(dtype: DType) -> str:
+    return "resource" if dtype == RESOURCE else dtype.name
+
+
+def as_dtype(value: Any) -> DType:
+    """Gives the supported, native-order dtype that `value` spells in any way that `np.dtype` takes."""
+    try:
+        # np.dtype(None) is float64, which would turn a forgotten argument into a silent choice.
+        dtype = np.dtype("O" if value is None else value)
+        return _CANONICAL[dtype if dtype.isnative else dtype.newbyteorder("=")]
+    except (TypeError, ValueError, KeyError, SyntaxError):
+        supported = ", ".join(map(name_of, ALL))
+        raise InvalidTypeError(f"{value!r} is not a supported dtype. Use one of: {supported}.") from None

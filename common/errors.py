@@ -1,0 +1,116 @@
+"""Typed errors: one class per gRPC status code, each also the built-in that Python code expects."""
+
+from typing import ClassVar
+
+from grpc import StatusCode
+
+
+class Error(Exception):
+    """The base of everything that teletensor raises."""
+
+    code: ClassVar[StatusCode] = StatusCode.UNKNOWN
+
+
+class CancelledError(Error):
+    """The work was called off, for example by closing its session."""
+
+    code = StatusCode.CANCELLED
+
+
+class UnknownError(Error):
+    """A failure that came with no better code."""
+
+
+class InvalidArgumentError(Error, ValueError):
+    """A wrong dtype, shape, attr, device or value."""
+
+    code = StatusCode.INVALID_ARGUMENT
+
+
+class InvalidTypeError(InvalidArgumentError, TypeError):
+    """An invalid argument for which NumPy would raise `TypeError`."""
+
+
+class DeadlineExceededError(Error, TimeoutError):
+    """A timeout passed."""
+
+    code = StatusCode.DEADLINE_EXCEEDED
+
+
+class NotFoundError(Error, LookupError):
+    """No op or resource has that name."""
+
+    code = StatusCode.NOT_FOUND
+
+
+class AlreadyExistsError(Error):
+    """The name or id is taken."""
+
+    code = StatusCode.ALREADY_EXISTS
+
+
+class PermissionDeniedError(Error, PermissionError):
+    """The caller is known, but may not do this."""
+
+    code = StatusCode.PERMISSION_DENIED
+
+
+class ResourceExhaustedError(Error, MemoryError):
+    """Memory or a stated limit ran out."""
+
+    code = StatusCode.RESOURCE_EXHAUSTED
+
+
+class FailedPreconditionError(Error, RuntimeError):
+    """The session, builder or resource is not in a state that allows this."""
+
+    code = StatusCode.FAILED_PRECONDITION
+
+
+class AbortedError(Error):
+    """The work was given up half way."""
+
+    code = StatusCode.ABORTED
+
+
+class OutOfRangeError(Error, IndexError):
+    """An index lies past the end, or a closed staging area is empty."""
+
+    code = StatusCode.OUT_OF_RANGE
+
+
+class UnimplementedError(Error, NotImplementedError):
+    """The request is well formed, but not supported."""
+
+    code = StatusCode.UNIMPLEMENTED
+
+
+class InternalError(Error, RuntimeError):
+    """A bug in teletensor."""
+
+    code = StatusCode.INTERNAL
+
+
+class UnavailableError(Error, ConnectionError):
+    """A worker cannot be reached, or was lost."""
+
+    code = StatusCode.UNAVAILABLE
+
+
+class DataLossError(Error):
+    """Data arrived incomplete."""
+
+    code = StatusCode.DATA_LOSS
+
+
+class UnauthenticatedError(Error, PermissionError):
+    """The token is missing or wrong."""
+
+    code = StatusCode.UNAUTHENTICATED
+
+
+_BY_NUMBER: dict[int, type[Error]] = {kind.code.value[0]: kind for kind in Error.__subclasses__()}
+
+
+def error_class(status_number: int) -> type[Error]:
+    return _BY_NUMBER.get(status_number, UnknownError)

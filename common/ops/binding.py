@@ -1,0 +1,168 @@
+"""An op with all its attrs settled: the one place where signatures are checked, on client and worker alike."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from teletensor.common import dtypes
+from teletensor.common.dtypes import DType, HostArray, name_of
+from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
+from teletensor.common.ops.attrs import REQUIRED, Attrs, show
+from teletensor.common.ops.registry import Arg, Array, Kernel, Namespace, Op, Operand
+from teletensor.common.specs import Shape, TensorSpec, spec_of
+
+MAX_TENSORS_PER_OP = 2**16 - 1
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class BoundOp:
+    """Inputs and outputs are flat here: a list argument takes one position per tensor."""
+
+    op: Op
+    attrs: Attrs
+    input_args: tuple[Arg, ...]
+    input_dtypes: tuple[DType, ...]
+    output_dtypes: tuple[DType, ...]
+    const_positions: tuple[int, ...]
+
+    def infer(self, inputs: Sequence[TensorSpec], values: Mapping[int, HostArray], device: str) -> list[TensorSpec]:
+        """Gives the outputs' specs, with unknown shapes unless all input shapes and const `values` are known."""
+        shapes = self._shapes(inputs, values) or [None] * len(self.output_dtypes)
+        return [spec_of(dtype, shape, device) for dtype, shape in zip(self.output_dtypes, shapes, strict=True)]
+
+    def kernel(self, xp: Namespace, state: object = None) -> Kernel:
+        """Gives a function of the flat inputs. It returns a bare array if `has_bare_output`, else a sequence."""
+        kernel = self.op.kernel
+        run: Kernel
+        if isinstance(kernel, str):
+            run = getattr(xp, kernel)
+        else:
+            run = functools.partial(kernel, xp, **_keywords(kernel, {**self.attrs, "state": state}))
+        if any(arg.is_list for arg in self.op.inputs):
+            run = self._grouping(run)
+        if self.op.widen and any(dtype in dtypes.HALVES for dtype in self.input_dtypes):
+            run = self._widening(run, xp)
+        return run
+
+    @property
+    def has_bare_output(self) -> bool:
+        return len(self.op.outputs) == 1 and not self.op.outputs[0].is_list
+
+    def group(self, flat: Sequence[T]) -> list[T | list[T]]:
+        """Folds flat inputs back into one item per argument."""
+        rest = iter(flat)
+        return [[next(rest) for _ in arg.dtypes(self.attrs)] if arg.is_list else next(rest) for arg in self.op.inputs]
+
+    def input_name(self, position: int) -> str:
+        arg = self.input_args[position]
+        return f"{arg.name}[{position - self.input_args.index(arg)}]" if arg.is_list else arg.name
+
+    def _shapes(self, inputs: Sequence[TensorSpec], values: Mapping[int, HostArray]) -> Sequence[Shape | None] | None:
+        operands: list[Operand | HostArray] = []
+        for position, spec in enumerate(inputs):
+            is_const = self.input_args[position].is_const
+            if spec.shape is None or (is_const and position not in values):
+                return None
+            operands.append(values[position] if is_const else Operand(spec.dtype, spec.shape))
+        shapes = self.op.shape(*self.group(operands), **_keywords(self.op.shape, self.attrs))
+        return [shapes] if self.has_bare_output else shapes
+
+    def _grouping(self, run: Kernel) -> Kernel:
+        return lambda *flat: run(*self.group(flat))
+
+    def _widening(self, run: Kernel, xp: Namespace) -> Kernel:
+        is_narrow = [
+            dtype in dtypes.HALVES and not arg.is_const
+            for arg, dtype in zip(self.input_args, self.input_dtypes, strict=True)
+        ]
+
+        def narrow(array: Array, dtype: DType) -> Array:
+            return xp.astype(xp.asarray(array), dtype, copy=False)
+
+        def widened(*flat: Array) -> Any:
+            wide = (xp.astype(x, dtypes.FLOAT32) if is_it else x for x, is_it in zip(flat, is_narrow, strict=True))
+            if self.has_bare_output:
+                return narrow(run(*wide), self.output_dtypes[0])
+            return list(map(narrow, run(*wide), self.output_dtypes))
+
+        return widened
+
+
+def convert_attrs(op: Op, given: Attrs) -> dict[str, Any]:
+    """Checks the attrs that a caller set, and gives their canonical values."""
+    if not given.keys() <= op.attrs.keys():
+        unknown = next(name for name in given if name not in op.attrs)
+        raise InvalidArgumentError(f"there is no attr {unknown!r:.80}; its attrs are: {', '.join(op.attrs) or 'none'}")
+    return {name: op.attrs[name].convert(name, value) for name, value in given.items()}
+
+
+def bind(op: Op, inputs: Sequence[Sequence[DType]], given: Attrs) -> BoundOp:
+    """Settles every attr from `given` (canonical), the inputs' dtypes (a sequence per argument) and the defaults."""
+    attrs = dict(given)
+    for arg, found in zip(op.inputs, inputs, strict=True):
+        for name, value in _implied_attrs(arg, found):
+            if name not in attrs:
+                attrs[name] = _convert_implied(op, arg, name, value)
+            elif attrs[name] != value:
+                origin = "was set to" if name in given else "is, by an earlier input,"
+                raise InvalidTypeError(
+                    f"input {arg.name!r} needs attr {name!r} to be {show(value)}, but it {origin} "
+                    f"{show(attrs[name])}. Ops do not promote dtypes: use Cast, or an operator"
+                )
+    for name, attr in op.attrs.items():
+        if attrs.setdefault(name, attr.default) is REQUIRED:
+            raise InvalidArgumentError(f"attr {name!r} ({attr.type_name}) has no default, so it must be set")
+    if any(arg.number_attr and attrs[arg.number_attr] > MAX_TENSORS_PER_OP for arg in (*op.inputs, *op.outputs)):
+        raise InvalidArgumentError(f"a list of inputs or outputs holds at most {MAX_TENSORS_PER_OP} tensors")
+    input_args = tuple(arg for arg, found in zip(op.inputs, inputs, strict=True) for _ in found)
+    return BoundOp(
+        op,
+        attrs,
+        input_args,
+        input_dtypes=tuple(dtype for found in inputs for dtype in found),
+        output_dtypes=tuple(dtype for arg in op.outputs for dtype in arg.dtypes(attrs)),
+        const_positions=tuple(position for position, arg in enumerate(input_args) if arg.is_const),
+    )
+
+
+def bind_flat(op: Op, inputs: Sequence[DType], given: Attrs) -> BoundOp:
+    """`bind` for inputs as the wire has them. In every op, all list arguments are equally long."""
+    lists = sum(arg.is_list for arg in op.inputs)
+    length, left_over = divmod(len(inputs) - (len(op.inputs) - lists), lists or 1)
+    if length < 0 or left_over or (length and not lists):
+        raise InvalidArgumentError(f"{len(inputs)} inputs do not fit its signature, {op.signature!r}")
+    rest = iter(inputs)
+    return bind(op, [[next(rest) for _ in range(length if arg.is_list else 1)] for arg in op.inputs], given)
+
+
+def _implied_attrs(arg: Arg, found: Sequence[DType]) -> Iterator[tuple[str, Any]]:
+    if arg.number_attr:
+        yield arg.number_attr, len(found)
+    elif arg.is_list:
+        yield arg.type_attr, tuple(found)
+        return
+    for dtype in found:
+        if arg.dtype is None:
+            yield arg.type_attr, dtype
+        elif dtype != arg.dtype:
+            raise InvalidTypeError(f"input {arg.name!r} must be {name_of(arg.dtype)}, not {name_of(dtype)}")
+
+
+def _convert_implied(op: Op, arg: Arg, name: str, value: Any) -> Any:
+    try:
+        return op.attrs[name].convert(name, value)
+    except InvalidArgumentError as error:
+        raise InvalidTypeError(f"input {arg.name!r} does not fit: {error}") from None
+
+
+def _keywords(function: Callable[..., Any], offered: Attrs) -> dict[str, Any]:
+    return {name: offered[name] for name in _keyword_names(function)}
+
+
+@functools.cache
+def _keyword_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    parameters = inspect.signature(function).parameters.values()
+    return tuple(parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY)

@@ -1,0 +1,1 @@
+"""One module per family of ops. Each is imported for its declarations."""

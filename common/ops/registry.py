@@ -1,0 +1,158 @@
+"""The op set. Each op is declared once, with its signature, shape rule and kernel.
+
+A signature reads `"values: N * T, const axis: Tidx -> output: T"`:
+
+- An argument's type is a dtype's name, a type attr, `N * T` for a list of `N` tensors, or a list(type) attr.
+- `const` marks an input whose value decides the output's shape. Rule and kernel both get it as a NumPy array.
+
+Rules and kernels take the inputs by position (a list argument as a list) and name the attrs that they want as
+keyword-only parameters. An op with exactly one output gives it bare, and any other gives a flat sequence.
+
+- A rule sees an `Operand` per input and gives shapes, with None for one that depends on data. It raises
+  `InvalidArgumentError` for whatever is wrong short of the data. The client calls it to fail early, and the worker
+  before every kernel, so a kernel checks only data.
+- A kernel takes the device's array namespace first. It never writes to an input, but may return one or a view of one.
+"""
+
+import difflib
+import math
+import re
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from teletensor.common import dtypes
+from teletensor.common.dtypes import DType
+from teletensor.common.errors import NotFoundError
+from teletensor.common.ops.attrs import Attr, Attrs
+from teletensor.common.specs import Shape
+
+# Back ends differ in their array classes, and the array API standard ships no protocol for them.
+Array: TypeAlias = Any
+Namespace: TypeAlias = Any
+Kernel: TypeAlias = Callable[..., Any]
+ShapeRule: TypeAlias = Callable[..., Any]
+K = TypeVar("K", bound=Kernel)
+
+
+class Operand(NamedTuple):
+    """An input as a shape rule sees it."""
+
+    dtype: DType
+    shape: Shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, slots=True)
+class Arg:
+    """An input or output. Its dtype is `dtype`, or else the value of `type_attr`."""
+
+    name: str
+    dtype: DType | None
+    type_attr: str
+    number_attr: str
+    is_list: bool
+    is_const: bool
+
+    def dtypes(self, attrs: Attrs) -> tuple[DType, ...]:
+        """The dtype of each tensor that the argument stands for."""
+        dtype: Any = attrs[self.type_attr] if self.dtype is None else self.dtype
+        if self.number_attr:
+            count: int = attrs[self.number_attr]
+            return (dtype,) * count
+        return tuple(dtype) if self.is_list else (dtype,)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Op:
+    name: str
+    summary: str
+    family: str
+    signature: str
+    inputs: tuple[Arg, ...]
+    outputs: tuple[Arg, ...]
+    attrs: Mapping[str, Attr]
+    shape: ShapeRule
+    kernel: Kernel | str
+    widen: bool
+    stateful: bool
+    lane: Callable[[Attrs], Hashable] | None
+
+
+OPS: dict[str, Op] = {}
+
+
+@dataclass(frozen=True, slots=True)
+class Family:
+    """Declares the ops of one section of the reference."""
+
+    title: str
+
+    def add(
+        self,
+        name: str,
+        signature: str,
+        summary: str,
+        *,
+        attrs: Mapping[str, Attr],
+        shape: ShapeRule,
+        kernel: Kernel | str,
+        widen: bool = False,
+        stateful: bool = False,
+        lane: Callable[[Attrs], Hashable] | None = None,
+    ) -> None:
+        """Declares an op.
+
+        Args:
+            kernel: A function, or the name of the namespace's function that is the whole kernel.
+            widen: Compute 16-bit floats in float32, and round once at the end.
+            stateful: The op has effects, or equal inputs give different results.
+            lane: Names the state, other than resource inputs, that the op touches. Ops of one lane start in order.
+        """
+        if name in OPS:
+            raise ValueError(f"{name} is declared twice")
+        ins, outs = (_parse_args(side, attrs) for side in signature.split("->"))
+        OPS[name] = Op(name, summary, self.title, signature, ins, outs, attrs, shape, kernel, widen, stateful, lane)
+
+    def op(self, name: str, signature: str, **fields: Any) -> Callable[[K], K]:
+        """`add` as a decorator of the kernel, whose docstring is the summary."""
+
+        def decorate(kernel: K) -> K:
+            self.add(name, signature, " ".join((kernel.__doc__ or "").split()), kernel=kernel, **fields)
+            return kernel
+
+        return decorate
+
+
+def find_op(name: str) -> Op:
+    if isinstance(name, str) and name in OPS:
+        return OPS[name]
+    by_lower_case = {known.lower(): known for known in OPS}
+    close = [by_lower_case[match] for match in difflib.get_close_matches(str(name)[:80].lower(), by_lower_case)]
+    remedy = f"Did you mean {' or '.join(close)}?" if close else "The op reference lists all ops."
+    raise NotFoundError(f"There is no op named {name!r:.80}. {remedy}")
+
+
+_ARG = re.compile(r"(?P<const>const )?(?P<name>\w+): (?:(?P<number>\w+) \* )?(?P<type>\w+)")
+_FIXED_DTYPES = {dtypes.name_of(dtype): dtype for dtype in (*dtypes.ALL, dtypes.RESOURCE)}
+
+
+def _parse_args(text: str, attrs: Mapping[str, Attr]) -> tuple[Arg, ...]:
+    return tuple(_parse_arg(part.strip(), attrs) for part in text.split(",") if part.strip())
+
+
+def _parse_arg(text: str, attrs: Mapping[str, Attr]) -> Arg:
+    match = _ARG.fullmatch(text)
+    if match is None:
+        raise ValueError(f"{text!r} is not an argument")
+    dtype = _FIXED_DTYPES.get(match["type"])
+    type_attr = match["type"] if dtype is None else ""
+    is_list = bool(match["number"]) or (dtype is None and attrs[type_attr].is_list)
+    return Arg(match["name"], dtype, type_attr, match["number"] or "", is_list, bool(match["const"]))

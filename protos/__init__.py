@@ -1,0 +1,1 @@
+"""The wire protocol. `make protos` generates the Python files from the .proto files beside them."""

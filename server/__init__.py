@@ -1,0 +1,1 @@
+"""The worker: gRPC services, the executor and devices."""

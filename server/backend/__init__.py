@@ -1,0 +1,12 @@
+"""The NumPy back end: the array API standard, plus the few functions that kernels need beyond it."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from teletensor.server.backend import numerics, scatter, windows
+
+# A plain object, because a kernel looks its functions up on every call.
+NUMPY = SimpleNamespace(
+    **vars(np) | {name: getattr(module, name) for module in (numerics, scatter, windows) for name in module.__all__}
+)

@@ -1,0 +1,1 @@
+"""Run tensor code on other machines' devices as if they were local."""
