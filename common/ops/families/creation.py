@@ -1,0 +1,111 @@
+"""Ops that make a tensor from a description of it."""
+
+import math
+
+import numpy as np
+
+from teletensor.common import dtypes
+from teletensor.common.dtypes import HostArray
+from teletensor.common.ops import attrs, rules
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.specs import Shape
+
+FAMILY = Family("Creation")
+
+for _name, _kernel, _summary in (
+    ("ZerosLike", "zeros_like", "Gives zeros of the input's shape and dtype."),
+    ("OnesLike", "ones_like", "Gives ones of the input's shape and dtype."),
+):
+    FAMILY.add(_name, "x: T -> y: T", _summary, attrs={"T": attrs.dtype()}, shape=rules.unchanged, kernel=_kernel)
+
+
+def _require_single(name: str, operand: Operand | HostArray) -> None:
+    """TensorFlow lets a vector of one element pass for a scalar in these ops, and old graphs rely on it."""
+    rules.require(operand.shape in ((), (1,)), f"{name} must be a scalar, but has shape {operand.shape}")
+
+
+def _fill_shape(dims: HostArray, value: Operand) -> Shape:
+    _require_single("value", value)
+    return rules.shape_vector("dims", np.atleast_1d(dims))
+
+
+@FAMILY.op(
+    "Fill",
+    "const dims: index_type, value: T -> output: T",
+    attrs={"T": attrs.dtype(), "index_type": attrs.index_dtype()},
+    shape=_fill_shape,
+)
+def _fill(xp: Namespace, dims: HostArray, value: Array) -> Array:
+    """Gives a tensor of shape `dims` whose every element is the scalar `value`."""
+    return xp.full(tuple(dims.ravel().tolist()), xp.reshape(value, ()), dtype=value.dtype)
+
+
+def _range_length(start: HostArray, limit: HostArray, delta: HostArray) -> float:
+    """The number of steps, which is not finite if a float range has no end."""
+    if start.dtype in dtypes.INTEGERS:
+        return -((int(start.item()) - int(limit.item())) // int(delta.item()))
+    # The quotient is rounded in the range's own dtype: in a wider one, float32's 0.3 / 0.1 would be more than 3.
+    with np.errstate(all="ignore"):
+        return float(np.ceil((limit - start) / delta).item())
+
+
+def _range_shape(start: HostArray, limit: HostArray, delta: HostArray) -> Shape:
+    for name, value in (("start", start), ("limit", limit), ("delta", delta)):
+        _require_single(name, value)
+    first, last, step = start.item(), limit.item(), delta.item()
+    rules.require(step != 0, "delta must not be zero")
+    rules.require(first <= last if step > 0 else first >= last, f"steps of {step} do not lead from {first} to {last}")
+    length = _range_length(start, limit, delta)
+    rules.require(math.isfinite(length), f"the steps of {step} from {first} to {last} are too many to count")
+    return (int(length),)
+
+
+_RANGE_DTYPES = tuple(dtype for dtype in dtypes.REALS if dtype != dtypes.UINT8)
+
+
+@FAMILY.op(
+    "Range",
+    "const start: Tidx, const limit: Tidx, const delta: Tidx -> output: Tidx",
+    attrs={"Tidx": attrs.dtype(_RANGE_DTYPES, dtypes.INT32)},
+    shape=_range_shape,
+)
+def _range(xp: Namespace, start: HostArray, limit: HostArray, delta: HostArray) -> Array:
+    """Counts from `start` in steps of `delta`, stopping short of `limit`. The steps must lead towards `limit`."""
+    dtype = dtypes.FLOAT32 if start.dtype in dtypes.HALVES else start.dtype
+    # Step numbers and products may wrap round in a narrow integer, but the sums fit, and so come out right.
+    values = xp.astype(xp.arange(int(_range_length(start, limit, delta))), dtype, copy=False)
+    values *= delta.item()
+    values += start.item()
+    return xp.astype(values, start.dtype, copy=False)
+
+
+def _one_hot_shape(indices: Operand, depth: HostArray, on_value: Operand, off_value: Operand, *, axis: int) -> Shape:
+    rules.require_rank("on_value", on_value, 0)
+    rules.require_rank("off_value", off_value, 0)
+    size = rules.int_scalar("depth", depth)
+    rules.require(size >= 0, f"depth must not be negative, but is {size}")
+    rules.require(-1 <= axis <= indices.ndim, f"axis {axis} is not in [-1, {indices.ndim}]")
+    axis %= indices.ndim + 1
+    return (*indices.shape[:axis], size, *indices.shape[axis:])
+
+
+@FAMILY.op(
+    "OneHot",
+    "indices: TI, const depth: int32, on_value: T, off_value: T -> output: T",
+    attrs={
+        "axis": attrs.integer(-1),
+        "T": attrs.dtype(),
+        "TI": attrs.dtype((dtypes.UINT8, dtypes.INT8, *dtypes.INDICES), dtypes.INT64),
+    },
+    shape=_one_hot_shape,
+)
+def _one_hot(xp: Namespace, indices: Array, depth: HostArray, on_value: Array, off_value: Array, *, axis: int) -> Array:
+    """Adds an axis of size `depth` at `axis` (-1: last), holding `on_value` at each index and `off_value` elsewhere.
+    An index outside `[0, depth)` gives `off_value` throughout."""
+    axis %= indices.ndim + 1
+    before, size, after = indices.shape[:axis], depth.item(), indices.shape[axis:]
+    classes = xp.reshape(xp.astype(indices, xp.int64, copy=False), (math.prod(before), math.prod(after)))
+    rows, columns = xp.nonzero((classes >= 0) & (classes < size))
+    output = xp.full((classes.shape[0], size, classes.shape[1]), off_value, dtype=off_value.dtype)
+    output[rows, classes[rows, columns], columns] = on_value
+    return xp.reshape(output, (*before, size, *after))

@@ -1,0 +1,185 @@
+"""Ops that report a tensor's shape, or view its elements in another one."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.ops import attrs, rules
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.specs import MAX_RANK, Shape
+
+FAMILY = Family("Shapes")
+
+_MEASURE_ATTRS = {"T": attrs.dtype(), "out_type": attrs.index_dtype()}
+
+
+def _require_countable(count: int, out_type: DType) -> None:
+    rules.require(count <= np.iinfo(out_type).max, f"size {count} does not fit in {out_type}: set out_type to int64")
+
+
+def _shape_shape(x: Operand, *, out_type: DType) -> Shape:
+    _require_countable(max(x.shape, default=0), out_type)
+    return (x.ndim,)
+
+
+@FAMILY.op("Shape", "input: T -> output: out_type", attrs=_MEASURE_ATTRS, shape=_shape_shape)
+def _shape(xp: Namespace, x: Array, *, out_type: DType) -> Array:
+    """Gives the size of each axis, as a vector."""
+    return xp.asarray(x.shape, dtype=out_type)
+
+
+@FAMILY.op(
+    "ShapeN",
+    "input: N * T -> output: N * out_type",
+    attrs={"N": attrs.integer(minimum=1), **_MEASURE_ATTRS},
+    shape=lambda xs, *, out_type: [_shape_shape(x, out_type=out_type) for x in xs],
+)
+def _shape_n(xp: Namespace, xs: list[Array], *, out_type: DType) -> list[Array]:
+    """Gives the shape of each input."""
+    return [xp.asarray(x.shape, dtype=out_type) for x in xs]
+
+
+def _size_shape(x: Operand, *, out_type: DType) -> Shape:
+    _require_countable(x.size, out_type)
+    return ()
+
+
+@FAMILY.op("Size", "input: T -> output: out_type", attrs=_MEASURE_ATTRS, shape=_size_shape)
+def _size(xp: Namespace, x: Array, *, out_type: DType) -> Array:
+    """Gives the number of elements."""
+    return xp.asarray(math.prod(x.shape), dtype=out_type)
+
+
+@FAMILY.op("Rank", "input: T -> output: int32", attrs={"T": attrs.dtype()}, shape=rules.scalar)
+def _rank(xp: Namespace, x: Array) -> Array:
+    """Gives the number of axes."""
+    return xp.asarray(x.ndim, dtype=xp.int32)
+
+
+def _reshape_shape(x: Operand, shape: HostArray) -> Shape:
+    rules.require(shape.size <= MAX_RANK, f"a tensor has at most {MAX_RANK} dimensions, but shape has {shape.size}")
+    sizes = rules.int_vector("shape", np.atleast_1d(shape))
+    rules.require(min(sizes, default=0) >= -1, f"shape {sizes} has a negative size other than -1")
+    rules.require(sizes.count(-1) <= 1, f"shape {sizes} has more than one size of -1")
+    result = _with_inferred_size(x.shape, sizes)
+    rules.require(math.prod(result) == x.size, f"the {x.size} elements of shape {x.shape} do not fit shape {sizes}")
+    return result
+
+
+def _with_inferred_size(old: Shape, new: Sequence[int]) -> Shape:
+    if -1 not in new:
+        return tuple(new)
+    # Zeros on both sides cancel, so that an empty batch is flattened like any other: (0, 2, 3) to [0, -1] is (0, 6).
+    total = math.prod(filter(None, old) if 0 in new else old)
+    missing = total // -math.prod(filter(None, new))
+    return tuple(missing if size == -1 else size for size in new)
+
+
+@FAMILY.op(
+    "Reshape",
+    "tensor: T, const shape: Tshape -> output: T",
+    attrs={"T": attrs.dtype(), "Tshape": attrs.index_dtype()},
+    shape=_reshape_shape,
+)
+def _reshape(xp: Namespace, x: Array, shape: HostArray) -> Array:
+    """Lays the elements out, in row-major order, in another shape. One size may be -1, for whatever is left."""
+    sizes = shape.tolist() if shape.ndim else [shape.item()]
+    return xp.reshape(x, _with_inferred_size(x.shape, sizes) if 0 in sizes else tuple(sizes))
+
+
+def _expand_dims_shape(x: Operand, dim: HostArray) -> Shape:
+    rules.require(dim.size == 1, f"dim must hold one value, but has shape {dim.shape}")
+    axis = rules.axis_index(dim.item(), x.ndim + 1)
+    return (*x.shape[:axis], 1, *x.shape[axis:])
+
+
+@FAMILY.op(
+    "ExpandDims",
+    "input: T, const dim: Tdim -> output: T",
+    attrs={"T": attrs.dtype(), "Tdim": attrs.index_dtype()},
+    shape=_expand_dims_shape,
+)
+def _expand_dims(xp: Namespace, x: Array, dim: HostArray) -> Array:
+    """Inserts an axis of size 1, which is axis `dim` of the output."""
+    return xp.expand_dims(x, axis=dim.item())
+
+
+def _squeezed(shape: Shape, axes: tuple[int, ...]) -> Shape:
+    if not axes:
+        return tuple(size for size in shape if size != 1)
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes and axis - len(shape) not in axes)
+
+
+def _squeeze_shape(x: Operand, *, squeeze_dims: tuple[int, ...]) -> Shape:
+    for axis in squeeze_dims:
+        rules.require(x.shape[rules.axis_index(axis, x.ndim)] == 1, f"axis {axis} of shape {x.shape} is not of size 1")
+    return _squeezed(x.shape, squeeze_dims)
+
+
+@FAMILY.op(
+    "Squeeze",
+    "input: T -> output: T",
+    attrs={"T": attrs.dtype(), "squeeze_dims": attrs.integers((), minimum=0)},
+    shape=_squeeze_shape,
+)
+def _squeeze(xp: Namespace, x: Array, *, squeeze_dims: tuple[int, ...]) -> Array:
+    """Removes the axes in `squeeze_dims`, which must be of size 1. If it is empty, removes every axis of size 1."""
+    return xp.reshape(x, _squeezed(x.shape, squeeze_dims))
+
+
+def _transpose_shape(x: Operand, perm: HostArray) -> Shape:
+    given = rules.int_vector("perm", perm)
+    axes = [rules.axis_index(axis, x.ndim) for axis in given]
+    rules.require(sorted(axes) == list(range(x.ndim)), f"perm {given} must name each axis of shape {x.shape} once")
+    return tuple(x.shape[axis] for axis in axes)
+
+
+@FAMILY.op(
+    "Transpose",
+    "x: T, const perm: Tperm -> y: T",
+    attrs={"T": attrs.dtype(), "Tperm": attrs.index_dtype()},
+    shape=_transpose_shape,
+)
+def _transpose(xp: Namespace, x: Array, perm: HostArray) -> Array:
+    """Reorders the axes: axis `i` of the output is axis `perm[i]` of the input."""
+    return xp.permute_dims(x, tuple(perm.tolist()))
+
+
+def _broadcast_to_shape(x: Operand, shape: HostArray) -> Shape:
+    target = rules.shape_vector("shape", shape)
+    rules.require(rules.broadcast_shapes(x.shape, target) == target, f"shape {x.shape} does not broadcast to {target}")
+    return target
+
+
+@FAMILY.op(
+    "BroadcastTo",
+    "input: T, const shape: Tidx -> output: T",
+    attrs={"T": attrs.dtype(), "Tidx": attrs.index_dtype()},
+    shape=_broadcast_to_shape,
+)
+def _broadcast_to(xp: Namespace, x: Array, shape: HostArray) -> Array:
+    """Repeats the input along new leading axes and along its axes of size 1."""
+    return xp.broadcast_to(x, tuple(shape.tolist()))
+
+
+def _broadcast_axes(s0: HostArray, s1: HostArray) -> list[list[int]]:
+    shapes = rules.shape_vector("s0", s0), rules.shape_vector("s1", s1)
+    if shapes[0] == shapes[1]:
+        return [[], []]
+    rank = len(rules.broadcast_shapes(*shapes))
+    aligned = ((1,) * (rank - len(shape)) + shape for shape in shapes)
+    return [[axis for axis, size in enumerate(shape) if size == 1] for shape in aligned]
+
+
+@FAMILY.op(
+    "BroadcastGradientArgs",
+    "const s0: T, const s1: T -> r0: T, r1: T",
+    attrs={"T": attrs.index_dtype()},
+    shape=lambda s0, s1: [(len(axes),) for axes in _broadcast_axes(s0, s1)],
+)
+def _broadcast_gradient_args(xp: Namespace, s0: HostArray, s1: HostArray) -> list[Array]:
+    """For each of two shapes that broadcast together, gives the axes over which its gradient is summed: those where
+    it is missing or of size 1. Equal shapes give no axes."""
+    return [xp.asarray(axes, dtype=s0.dtype) for axes in _broadcast_axes(s0, s1)]

@@ -1,0 +1,37 @@
+"""Small strategies and checks shared by the tests of the ops that move elements about."""
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+from teletensor.common.errors import InvalidArgumentError
+from tests.ops.harness import allowed, arrays, evaluate
+
+
+def tensor(draw, op, shape, attr="T"):
+    """Draws an array of any dtype that the attr allows."""
+    return draw(arrays(draw(allowed(op, attr)), shape))
+
+
+def ints(draw, op, attr, values):
+    """Gives the values in any dtype that the attr allows."""
+    return np.array(values, draw(allowed(op, attr)))
+
+
+def axes(rank):
+    return st.integers(-rank, rank - 1)
+
+
+def either_sign(draw, chosen, rank):
+    """Counts some of the chosen axes from the end."""
+    return [axis - rank * draw(st.booleans()) for axis in chosen]
+
+
+def values_of(name, *inputs, **attrs):
+    return [output.tolist() for output in evaluate(name, *inputs, **attrs)]
+
+
+def assert_refused(complaint, name, *inputs, **attrs):
+    with pytest.raises(InvalidArgumentError) as caught:
+        evaluate(name, *inputs, **attrs)
+    assert complaint in str(caught.value)

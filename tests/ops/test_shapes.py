@@ -1,0 +1,131 @@
+import math
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+from tests.ops.drawing import assert_refused, axes, either_sign, ints, tensor, values_of
+from tests.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
+
+X = np.arange(6).reshape(2, 3)
+
+
+@calls_of("Shape", "Size", "Rank")
+def measurements(draw, op):
+    attrs = {"out_type": draw(allowed(op, "out_type"))} if "out_type" in op.attrs else {}
+    return Call([tensor(draw, op, draw(shapes()))], attrs)
+
+
+@calls_of("ShapeN")
+def shape_lists(draw, op):
+    dtype = draw(allowed(op))
+    values = [draw(arrays(dtype, shape)) for shape in draw(st.lists(shapes(), min_size=1, max_size=3))]
+    return Call([values], {"out_type": draw(allowed(op, "out_type"))})
+
+
+@calls_of("Reshape")
+def reshapes(draw, op):
+    shape = draw(shapes())
+    sizes, merged = draw(st.permutations(shape)), draw(st.integers(0, len(shape)))
+    target = [draw(st.sampled_from([-1, math.prod(sizes[:merged])])), *sizes[merged:]]
+    return Call([tensor(draw, op, shape), ints(draw, op, "Tshape", target)])
+
+
+@calls_of("ExpandDims")
+def expansions(draw, op):
+    shape = draw(shapes())
+    return Call([tensor(draw, op, shape), ints(draw, op, "Tdim", draw(axes(len(shape) + 1)))])
+
+
+@calls_of("Squeeze")
+def squeezes(draw, op):
+    shape = draw(shapes(max_size=2))
+    chosen = [axis for axis, size in enumerate(shape) if size == 1 and draw(st.booleans())]
+    return Call([tensor(draw, op, shape)], {"squeeze_dims": either_sign(draw, chosen, len(shape))})
+
+
+@calls_of("Transpose")
+def transposes(draw, op):
+    shape = draw(shapes())
+    perm = either_sign(draw, draw(st.permutations(range(len(shape)))), len(shape))
+    return Call([tensor(draw, op, shape), ints(draw, op, "Tperm", perm)])
+
+
+def stretchable_to(draw, shape):
+    return tuple(draw(st.sampled_from([size, 1])) for size in shape[draw(st.integers(0, len(shape))) :])
+
+
+@calls_of("BroadcastTo")
+def broadcasts(draw, op):
+    shape = draw(shapes())
+    return Call([tensor(draw, op, stretchable_to(draw, shape)), ints(draw, op, "Tidx", shape)])
+
+
+@calls_of("BroadcastGradientArgs")
+def shape_pairs(draw, op):
+    shape, dtype = draw(shapes()), draw(allowed(op))
+    return Call([np.array(stretchable_to(draw, shape), dtype) for _ in range(2)])
+
+
+def test_measurements():
+    assert values_of("Shape", X) == [[2, 3]]
+    assert values_of("ShapeN", [X, X[0, 0]]) == [[2, 3], []]
+    assert values_of("Size", X) == [6]
+    assert values_of("Rank", X) == [2]
+
+
+@pytest.mark.parametrize("name", ["Shape", "Size"])
+def test_a_size_beyond_int32_needs_int64(name):
+    huge = np.broadcast_to(True, (2**31,))
+    assert_refused("set out_type to int64", name, huge)
+    assert evaluate(name, huge, out_type="int64")[0].item() == 2**31
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "expected"),
+    [
+        ("Reshape", [[3, -1]], [[0, 1], [2, 3], [4, 5]]),
+        ("Reshape", [6], [0, 1, 2, 3, 4, 5]),
+        ("ExpandDims", [-2], [[[0, 1, 2]], [[3, 4, 5]]]),
+        ("Squeeze", [], [[0, 1, 2], [3, 4, 5]]),
+        ("Transpose", [[-1, 0]], [[0, 3], [1, 4], [2, 5]]),
+        ("BroadcastTo", [[2, 2, 3]], [[[0, 1, 2], [3, 4, 5]]] * 2),
+    ],
+)
+def test_a_new_shape_is_a_view(name, inputs, expected):
+    (output,) = evaluate(name, X, *inputs)
+    assert output.tolist() == expected
+    assert np.shares_memory(output, X)
+
+
+def test_reshape_follows_the_order_of_the_elements_and_not_of_memory():
+    assert values_of("Reshape", X.T, [-1]) == [[0, 3, 1, 4, 2, 5]]
+
+
+@pytest.mark.parametrize(("target", "expected"), [([0, -1], (0, 6)), ([-1, 5], (0, 5)), ([0, 4, -1], (0, 4, 1))])
+def test_reshape_infers_a_size_of_an_empty_tensor(target, expected):
+    assert evaluate("Reshape", np.zeros((0, 2, 3)), target)[0].shape == expected
+
+
+@pytest.mark.parametrize(("dims", "expected"), [([], (2,)), ([-1], (1, 2)), ([0, -3], (2, 1))])
+def test_squeeze_removes_the_named_axes_or_else_all_of_size_one(dims, expected):
+    assert evaluate("Squeeze", np.zeros((1, 2, 1)), squeeze_dims=dims)[0].shape == expected
+
+
+@pytest.mark.parametrize(
+    ("s0", "s1", "expected"),
+    [([2, 1], [2, 1], [[], []]), ([2, 3, 1], [3, 4], [[2], [0]]), ([1, 1], [1], [[0, 1], [0, 1]])],
+)
+def test_broadcast_gradient_args(s0, s1, expected):
+    assert values_of("BroadcastGradientArgs", s0, s1) == expected
+
+
+def test_refusals_say_what_is_wrong():
+    assert_refused("6 elements of shape (2, 3) do not fit shape (4, -1)", "Reshape", X, [4, -1])
+    assert_refused("do not fit", "Reshape", X, [0, -1])
+    assert_refused("more than one size of -1", "Reshape", X, [-1, -1])
+    assert_refused("other than -1", "Reshape", X, [-2, -3])
+    assert_refused("at most 32 dimensions", "Reshape", X, [6] + [1] * 32)
+    assert_refused("axis 1 of shape (2, 3) is not of size 1", "Squeeze", X, squeeze_dims=[1])
+    assert_refused("each axis of shape (2, 3) once", "Transpose", X, [1, -1])
+    assert_refused("does not broadcast to (1, 3)", "BroadcastTo", X, [1, 3])
