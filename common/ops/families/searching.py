@@ -1,0 +1,107 @@
+"""Ops that find elements by their values, and tell where they are."""
+
+import numpy as np
+
+from teletensor.common import dtypes
+from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.ops import attrs, rules
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.specs import Shape
+
+FAMILY = Family("Searching and sets")
+
+_SET_ATTRS = {"T": attrs.dtype(), "out_idx": attrs.index_dtype()}
+
+
+def _require_indexable(size: int, dtype: DType) -> None:
+    rules.require(size - 1 <= np.iinfo(dtype).max, f"{dtype} cannot index {size} elements: ask for int64 indices")
+
+
+@FAMILY.op(
+    "Where", "input: T -> index: int64", attrs={"T": attrs.dtype(default=dtypes.BOOL)}, shape=rules.data_dependent
+)
+def _where(xp: Namespace, x: Array) -> Array:
+    """Gives a row of coordinates for each element that is not zero, in row-major order."""
+    (positions,) = xp.nonzero(xp.reshape(xp.astype(x, xp.bool, copy=False), (-1,)))
+    # Searching the flat tensor and dividing is several times faster than NumPy's search in more dimensions.
+    index = xp.empty((positions.shape[0], x.ndim), dtype=xp.int64)
+    for axis in reversed(range(1, x.ndim)):
+        outer = positions // x.shape[axis]
+        index[:, axis] = positions - outer * x.shape[axis]
+        positions = outer
+    index[:, :1] = positions[:, None]
+    return index
+
+
+def _list_diff_shapes(x: Operand, y: Operand, *, out_idx: DType) -> list[None]:
+    rules.require_rank("x", x, 1)
+    rules.require_rank("y", y, 1)
+    _require_indexable(x.size, out_idx)
+    return [None, None]
+
+
+@FAMILY.op("ListDiff", "x: T, y: T -> out: T, idx: out_idx", attrs=_SET_ATTRS, shape=_list_diff_shapes, widen=True)
+def _list_diff(xp: Namespace, x: Array, y: Array, *, out_idx: DType) -> list[Array]:
+    """Gives the elements of the vector `x` that are not in `y`, in order and with repeats, and their positions."""
+    (positions,) = xp.nonzero(xp.isin(x, y, invert=True))
+    return [xp.take(x, positions), xp.astype(positions, out_idx, copy=False)]
+
+
+def _unique_shapes(x: Operand, *, out_idx: DType) -> list[Shape | None]:
+    rules.require_rank("x", x, 1)
+    _require_indexable(x.size, out_idx)
+    return [None, x.shape]
+
+
+def _labels(xp: Namespace, x: Array) -> tuple[Array, int]:
+    """Gives integers that are equal where the elements are, and a bound on them that is not far above their count."""
+    (size,) = x.shape
+    if size and x.dtype in dtypes.INTEGERS:
+        low = xp.min(x)
+        span = int(xp.max(x)) - int(low) + 1
+        if span <= 2 * size:  # Dense ids, the usual input, label themselves and need no sorting.
+            return xp.astype(x, xp.int64, copy=False) - xp.astype(low, xp.int64), span
+    values, labels = xp.unique_inverse(x)
+    return labels, values.shape[0]
+
+
+@FAMILY.op("Unique", "x: T -> y: T, idx: out_idx", attrs=_SET_ATTRS, shape=_unique_shapes, widen=True)
+def _unique(xp: Namespace, x: Array, *, out_idx: DType) -> list[Array]:
+    """Gives a vector's distinct values in the order that they first appear, and each element's position among them.
+    Every NaN is distinct."""
+    (size,) = x.shape
+    labels, bound = _labels(xp, x)
+    first_seen = xp.full(bound, size, dtype=xp.int64)
+    xp.scatter_into(first_seen, (labels,), xp.arange(size, dtype=xp.int64), "minimum")
+    firsts = xp.sort(first_seen[first_seen < size], stable=False)
+    ranks = xp.empty(bound, dtype=out_idx)
+    ranks[xp.take(labels, firsts)] = xp.arange(firsts.shape[0], dtype=out_idx)
+    return [xp.take(x, firsts), xp.take(ranks, labels)]
+
+
+def _top_k_shapes(x: Operand, k: HostArray, *, index_type: DType) -> list[Shape]:
+    rules.require_min_rank("input", x, 1)
+    count, size = rules.int_scalar("k", k), x.shape[-1]
+    rules.require(0 <= count <= size, f"k = {count} is not in [0, {size}]")
+    _require_indexable(size, index_type)
+    return [(*x.shape[:-1], count)] * 2
+
+
+_TOP_K_INDEX = attrs.dtype((dtypes.INT16, *dtypes.INDICES), dtypes.INT32)
+
+
+@FAMILY.op(
+    "TopKV2",
+    "input: T, const k: Tk -> values: T, indices: index_type",
+    attrs={"sorted": attrs.flag(True), "T": attrs.dtype(dtypes.REALS), "Tk": _TOP_K_INDEX, "index_type": _TOP_K_INDEX},
+    shape=_top_k_shapes,
+    widen=True,
+)
+def _top_k(xp: Namespace, x: Array, k: HostArray, *, index_type: DType) -> list[Array]:
+    """Gives the `k` largest values along the last axis and their indices, largest first whatever `sorted` says. Ties
+    go to the lower index, and NaN is larger than any number."""
+    shape = (*x.shape[:-1], k.item())
+    if 0 in shape:
+        return [xp.empty(shape, dtype=x.dtype), xp.empty(shape, dtype=index_type)]
+    indices = xp.reshape(xp.top_k_indices(xp.reshape(x, (-1, x.shape[-1])), k.item()), shape)
+    return [xp.take_along_axis(x, indices, axis=-1), xp.astype(indices, index_type, copy=False)]

@@ -1,0 +1,58 @@
+"""Checking, following and choosing indices, where the array API standard has no way or only a slow one."""
+
+import numpy as np
+
+from teletensor.common import dtypes
+from teletensor.common.dtypes import HostArray
+
+__all__ = ["all_in_range", "take_slices", "top_k_indices"]
+
+_UNSIGNED = dict(zip(dtypes.SIGNED, dtypes.UNSIGNED, strict=True))
+
+
+def all_in_range(indices: HostArray, size: int) -> bool:
+    """Whether every index is in `[0, size)`."""
+    if indices.size == 0:
+        return True
+    if indices.dtype in _UNSIGNED:
+        # Read as unsigned, the negative numbers lie above all the others, so one pass checks both ends.
+        size = min(size, 1 << (8 * indices.itemsize - 1))
+        indices = indices.view(_UNSIGNED[indices.dtype])
+    return int(np.maximum.reduce(indices, axis=None)) < size
+
+
+def take_slices(x: HostArray, indices: HostArray, axis: int) -> HostArray:
+    """`take` for indices of any rank. `axis` is not negative."""
+    if x.flags.c_contiguous:
+        return x.take(indices, axis)
+    return x[(slice(None),) * axis + (indices,)]  # `take` would begin by copying the whole of a view.
+
+
+def top_k_indices(rows: HostArray, k: int) -> HostArray:
+    """The columns of each row's `k` largest values, largest first. NaN is above all; ties go to the lower column."""
+    if k == 1:
+        return np.asarray(rows.argmax(axis=1, keepdims=True))
+    # A stable sort is ascending, so it is given the columns from last to first, and its result is read backwards.
+    columns = (np.flatnonzero(_top_k_mask(rows, k)) % rows.shape[1]).reshape(-1, k)[:, ::-1]
+    order = np.argsort(np.take_along_axis(rows, columns, axis=1), axis=1, kind="stable")
+    return np.take_along_axis(columns, order[:, ::-1], axis=1)
+
+
+def _top_k_mask(rows: HostArray, k: int) -> HostArray:
+    least = np.partition(rows, -k, axis=1)[:, -k, None]
+    chosen: HostArray = ~(rows < least)
+    if np.count_nonzero(chosen) > len(rows) * k:
+        crowded = np.count_nonzero(chosen, axis=1) > k
+        chosen[crowded] = _break_ties(rows[crowded], least[crowded], k)
+    return chosen
+
+
+def _break_ties(rows: HostArray, least: HostArray, k: int) -> HostArray:
+    """Chooses all that are above the least value to be kept, and the first few that equal it."""
+    is_nan, least_is_nan = np.isnan(rows), np.isnan(least)
+    above = (rows > least) | (is_nan & ~least_is_nan)
+    tied = (rows == least) | (is_nan & least_is_nan)
+    vacancies = k - np.count_nonzero(above, axis=1, keepdims=True)
+    places = np.cumsum(tied, axis=1, dtype=np.min_scalar_type(rows.shape[1]))
+    chosen: HostArray = above | (tied & (places <= vacancies))
+    return chosen
