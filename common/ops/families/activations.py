@@ -1,0 +1,120 @@
+"""Biases and element-wise activations, with their gradients.
+
+Kernels avoid `where` when they can: signs are irregular, and on such a mask it is several times slower than arithmetic.
+"""
+
+from teletensor.common import dtypes
+from teletensor.common.ops import attrs, rules
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.specs import Shape
+
+FAMILY = Family("Activations")
+
+_FORWARD = "features: T -> activations: T"
+_BACKWARD = "gradients: T, features: T -> backprops: T"
+_REAL = {"T": attrs.dtype(dtypes.REALS)}
+_FLOAT = {"T": attrs.dtype(dtypes.FLOATS)}
+_LEAKY = {"alpha": attrs.real(0.2), "T": attrs.dtype(dtypes.FLOATS, dtypes.FLOAT32)}
+_BIAS = {"T": attrs.dtype(dtypes.NUMBERS), "data_format": attrs.string("NHWC", ("NHWC", "NCHW"))}
+
+
+def _channel_axis(rank: int, data_format: str) -> int:
+    return 1 if data_format == "NCHW" else rank - 1
+
+
+def _bias_shape(value: Operand, *, data_format: str) -> Shape:
+    rules.require_min_rank("the input", value, 2)
+    return (value.shape[_channel_axis(value.ndim, data_format)],)
+
+
+def _bias_add_shape(value: Operand, bias: Operand, *, data_format: str) -> Shape:
+    wanted = _bias_shape(value, data_format=data_format)
+    rules.require(bias.shape == wanted, f"bias must have shape {wanted}, a value per channel, but has {bias.shape}")
+    return value.shape
+
+
+@FAMILY.op("BiasAdd", "value: T, bias: T -> output: T", attrs=_BIAS, shape=_bias_add_shape)
+def bias_add(xp: Namespace, value: Array, bias: Array, *, data_format: str) -> Array:
+    """Adds a vector along the channels of a tensor of rank 2 or more: its last axis, or axis 1 under `NCHW`."""
+    if data_format == "NCHW":
+        bias = xp.reshape(bias, (*bias.shape, *[1] * (value.ndim - 2)))
+    return value + bias
+
+
+@FAMILY.op("BiasAddGrad", "out_backprop: T -> output: T", attrs=_BIAS, shape=_bias_shape, widen=True)
+def bias_add_grad(xp: Namespace, out_backprop: Array, *, data_format: str) -> Array:
+    """The gradient of `BiasAdd` by its bias: the sum over all axes but the channels."""
+    channels = _channel_axis(out_backprop.ndim, data_format)
+    others = tuple(axis for axis in range(out_backprop.ndim) if axis != channels)
+    return xp.sum(out_backprop, axis=others, dtype=out_backprop.dtype)
+
+
+@FAMILY.op("Relu", _FORWARD, attrs=_REAL, shape=rules.unchanged, widen=True)
+def relu(xp: Namespace, features: Array) -> Array:
+    """`max(features, 0)`. NaN stays NaN."""
+    return xp.maximum(features, 0)
+
+
+@FAMILY.op("ReluGrad", _BACKWARD, attrs=_REAL, shape=rules.same, widen=True)
+def relu_grad(xp: Namespace, gradients: Array, features: Array) -> Array:
+    """`gradients * (features > 0)`."""
+    return gradients * (features > 0)
+
+
+@FAMILY.op("Relu6", _FORWARD, attrs=_REAL, shape=rules.unchanged, widen=True)
+def relu6(xp: Namespace, features: Array) -> Array:
+    """`min(max(features, 0), 6)`. NaN stays NaN."""
+    return xp.clip(features, 0, 6)
+
+
+@FAMILY.op("Relu6Grad", _BACKWARD, attrs=_REAL, shape=rules.same, widen=True)
+def relu6_grad(xp: Namespace, gradients: Array, features: Array) -> Array:
+    """`gradients * (0 < features < 6)`."""
+    return gradients * ((features > 0) & (features < 6))
+
+
+@FAMILY.op("LeakyRelu", _FORWARD, attrs=_LEAKY, shape=rules.unchanged, widen=True)
+def leaky_relu(xp: Namespace, features: Array, *, alpha: float) -> Array:
+    """`features` where it is positive, and `alpha * features` elsewhere."""
+    if 0 < alpha <= 1:
+        return xp.maximum(features, features * alpha)
+    return xp.where(features > 0, features, features * alpha)
+
+
+@FAMILY.op("LeakyReluGrad", _BACKWARD, attrs=_LEAKY, shape=rules.same, widen=True)
+def leaky_relu_grad(xp: Namespace, gradients: Array, features: Array, *, alpha: float) -> Array:
+    """`gradients` where `features` is positive, and `alpha * gradients` elsewhere."""
+    if 0 < alpha <= 1:
+        return gradients * xp.maximum(xp.astype(features > 0, features.dtype), alpha)
+    return xp.where(features > 0, gradients, gradients * alpha)
+
+
+@FAMILY.op("Elu", _FORWARD, attrs=_FLOAT, shape=rules.unchanged, widen=True)
+def elu(xp: Namespace, features: Array) -> Array:
+    """`exp(features) - 1` where `features` is negative, and `features` elsewhere."""
+    # As exact near 0 as expm1, which NumPy vectorises on few processors: expm1(x) = 2t / (1 - t) for t = tanh(x / 2).
+    t = xp.tanh(xp.minimum(features, 0) * 0.5)
+    t /= 1 - t
+    t *= 2
+    return xp.maximum(features, t)
+
+
+@FAMILY.op("EluGrad", "gradients: T, outputs: T -> backprops: T", attrs=_FLOAT, shape=rules.same, widen=True)
+def elu_grad(xp: Namespace, gradients: Array, outputs: Array) -> Array:
+    """`gradients * (outputs + 1)` where `Elu`'s `outputs` are negative, and `gradients` elsewhere."""
+    return gradients * (xp.fmin(outputs, 0) + 1)
+
+
+@FAMILY.op("Softplus", _FORWARD, attrs=_FLOAT, shape=rules.unchanged, widen=True)
+def softplus(xp: Namespace, features: Array) -> Array:
+    """`log(1 + exp(features))`, without overflow."""
+    # As exact as log1p, which NumPy vectorises on few processors: the last term restores what the sum rounded away.
+    tail = xp.exp(-xp.abs(features))
+    rounded = 1 + tail
+    return xp.maximum(features, 0) + xp.log(rounded) + (tail - (rounded - 1)) / rounded
+
+
+@FAMILY.op("SoftplusGrad", _BACKWARD, attrs=_FLOAT, shape=rules.same, widen=True)
+def softplus_grad(xp: Namespace, gradients: Array, features: Array) -> Array:
+    """`gradients * sigmoid(features)`."""
+    return gradients / (xp.exp(-features) + 1)

@@ -1,0 +1,108 @@
+"""Softmax, the cross-entropies built on it, and weight decay."""
+
+from teletensor.common import dtypes
+from teletensor.common.errors import InvalidArgumentError
+from teletensor.common.ops import attrs, rules
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.specs import Shape
+
+FAMILY = Family("Softmax and losses")
+
+_FLOAT = {"T": attrs.dtype(dtypes.FLOATS)}
+
+
+def _shifted(xp: Namespace, logits: Array) -> Array:
+    """Logits with the same softmax and a maximum of 0, whose `exp` cannot overflow."""
+    return logits - xp.max(logits, axis=-1, keepdims=True) if logits.shape[-1] else logits
+
+
+def _normalized(xp: Namespace, shifted: Array) -> tuple[Array, Array]:
+    """The softmax, in an array that the caller may write to, and what each row was divided by."""
+    weights = xp.exp(shifted)
+    totals = xp.sum(weights, axis=-1, keepdims=True)
+    weights /= totals
+    return weights, totals
+
+
+def _softmax_shape(logits: Operand) -> Shape:
+    rules.require_min_rank("logits", logits, 1)
+    return logits.shape
+
+
+@FAMILY.op("Softmax", "logits: T -> softmax: T", attrs=_FLOAT, shape=_softmax_shape, widen=True)
+def softmax(xp: Namespace, logits: Array) -> Array:
+    """`exp(logits) / sum(exp(logits))` along the last axis, without overflow."""
+    if 0 in logits.shape:
+        return logits
+    return _normalized(xp, _shifted(xp, logits))[0]
+
+
+@FAMILY.op("LogSoftmax", "logits: T -> logsoftmax: T", attrs=_FLOAT, shape=_softmax_shape, widen=True)
+def log_softmax(xp: Namespace, logits: Array) -> Array:
+    """`logits - log(sum(exp(logits)))` along the last axis, without overflow."""
+    if 0 in logits.shape:
+        return logits
+    shifted = _shifted(xp, logits)
+    shifted -= xp.log(xp.sum(xp.exp(shifted), axis=-1, keepdims=True))
+    return shifted
+
+
+def _cross_entropy_shapes(features: Operand, labels: Operand) -> list[Shape]:
+    shape = rules.broadcast(features, labels)
+    rules.require(len(shape) == 2, f"features and labels must broadcast to a matrix, but give shape {shape}")
+    return [shape[:1], shape]
+
+
+@FAMILY.op(
+    "SoftmaxCrossEntropyWithLogits",
+    "features: T, labels: T -> loss: T, backprop: T",
+    attrs=_FLOAT,
+    shape=_cross_entropy_shapes,
+    widen=True,
+)
+def cross_entropy(xp: Namespace, features: Array, labels: Array) -> tuple[Array, Array]:
+    """Each row's cross-entropy between `labels` and `softmax(features)`, and `softmax(features) - labels`, which is
+    its gradient if the row's labels sum to 1. The inputs broadcast to `[batch, classes]`."""
+    if features.shape != labels.shape:
+        features, labels = xp.broadcast_arrays(features, labels)
+    shifted = _shifted(xp, features)
+    backprop, totals = _normalized(xp, shifted)
+    backprop -= labels
+    return xp.vecdot(labels, xp.log(totals) - shifted), backprop
+
+
+def _sparse_cross_entropy_shapes(features: Operand, labels: Operand) -> list[Shape]:
+    rules.require_rank("features", features, 2)
+    batch, classes = features.shape
+    rules.require(classes, f"features must have at least one class, but has shape {features.shape}")
+    rules.require(labels.shape == (batch,), f"labels must have shape {(batch,)}, one per row, but has {labels.shape}")
+    return [labels.shape, features.shape]
+
+
+@FAMILY.op(
+    "SparseSoftmaxCrossEntropyWithLogits",
+    "features: T, labels: Tlabels -> loss: T, backprop: T",
+    attrs={**_FLOAT, "Tlabels": attrs.index_dtype(dtypes.INT64)},
+    shape=_sparse_cross_entropy_shapes,
+    widen=True,
+)
+def sparse_cross_entropy(xp: Namespace, features: Array, labels: Array) -> tuple[Array, Array]:
+    """Each row's cross-entropy between `softmax(features)` and the class in `[0, classes)` that its label names, and
+    the gradient by `features`."""
+    batch, classes = features.shape
+    is_outside = (labels < 0) | (labels >= classes)
+    if xp.any(is_outside):
+        row = int(xp.nonzero(is_outside)[0][0])
+        raise InvalidArgumentError(f"labels[{row}] = {int(labels[row])} is not in [0, {classes})")
+    shifted = _shifted(xp, features)
+    backprop, totals = _normalized(xp, shifted)
+    labelled = xp.arange(batch), labels
+    backprop[labelled] -= 1
+    return xp.log(totals[:, 0]) - shifted[labelled], backprop
+
+
+@FAMILY.op("L2Loss", "t: T -> output: T", attrs=_FLOAT, shape=rules.scalar, widen=True)
+def l2_loss(xp: Namespace, t: Array) -> Array:
+    """`sum(t ** 2) / 2`."""
+    flat = xp.reshape(t, (-1,))
+    return xp.vecdot(flat, flat) / 2
