@@ -1,0 +1,291 @@
+"""Two-dimensional convolution and its gradients.
+
+Each is a matrix product with the input's patches, one per row. All patches together are the input's size times the
+filter's area, so they exist only a block at a time. Kernels work channels-last, and see NCHW through a transposed view.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from teletensor.common import dtypes
+from teletensor.common.dtypes import HostArray
+from teletensor.common.ops import attrs, rules
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.ops.sweeps import RANK, Sweep, pads_per_axis, require_per_axis, spatial_axes, sweep
+from teletensor.common.specs import Shape
+
+FAMILY = Family("Convolution")
+
+# Few enough elements to stay in cache between the copy and the product, and enough to hide Python's overhead.
+_BLOCK_ELEMENTS = 2**19
+
+_WINDOW = {
+    "strides": attrs.integers(),
+    "use_cudnn_on_gpu": attrs.flag(True),
+    "padding": attrs.string(allowed=("SAME", "VALID", "EXPLICIT")),
+    "explicit_paddings": attrs.integers(()),
+    "data_format": attrs.string("NHWC", ("NHWC", "NCHW")),
+    "dilations": attrs.integers((1, 1, 1, 1)),
+}
+_FLOAT_OR_INT32 = attrs.dtype((*dtypes.FLOATS, dtypes.INT32))
+
+
+class _Block(NamedTuple):
+    """Some windows of some images. `outputs` indexes their results."""
+
+    images: slice
+    rows: Sweep
+    columns: Sweep
+    outputs: tuple[slice, ...]
+
+    def patches_shape(self, channels: int) -> Shape:
+        batch = self.images.stop - self.images.start
+        return batch, self.rows.windows, self.columns.windows, self.rows.taps, self.columns.taps, channels
+
+    def overlaps(self, xp: Namespace, patches: Array, x: Array) -> Iterator[tuple[Array, Array]]:
+        """Pairs of views, into the patches and into the input, that stand for the same elements."""
+        # A run keeps either its windows' axis or its taps', and in both cases rows must come before columns.
+        patches = xp.permute_dims(patches, (0, 1, 3, 2, 4, 5))
+        for row, column in itertools.product(self.rows.runs(), self.columns.runs()):
+            in_patches = patches[:, row.windows, row.taps, column.windows, column.taps, :]
+            yield in_patches, x[self.images, row.inputs, column.inputs, :]
+
+
+class _Plan(NamedTuple):
+    """A convolution's checked geometry."""
+
+    batch: int
+    rows: Sweep
+    columns: Sweep
+    channels: int
+    filters: int
+    groups: int
+    data_format: str
+
+    @property
+    def output_shape(self) -> Shape:
+        return _reorder((self.batch, self.rows.windows, self.columns.windows, self.filters), "NHWC", self.data_format)
+
+    def blocks(self) -> Iterator[_Block]:
+        """Covers the output. If it or the input is empty, there is nothing to multiply and no block."""
+        if 0 in (*self.output_shape, self.rows.size, self.columns.size, self.channels):
+            return
+        patch = self.rows.taps * self.columns.taps * self.channels
+        # Every block passes over the whole filter, so it should not be the smaller of the two.
+        windows = max(_BLOCK_ELEMENTS // max(patch, self.filters), self.filters // self.groups, 1)
+        lines = max(windows // self.columns.windows, 1)
+        batch = max(lines // self.rows.windows, 1)
+        for first in range(0, self.batch, batch):
+            images = slice(first, min(first + batch, self.batch))
+            for ys, rows in self.rows.split(lines):
+                for xs, columns in self.columns.split(windows):
+                    yield _Block(images, rows, columns, (images, ys, xs, slice(None)))
+
+    def require_output(self, out_backprop: Operand) -> None:
+        rules.require(
+            out_backprop.shape == self.output_shape,
+            f"out_backprop must have the convolution's shape {self.output_shape}, but has {out_backprop.shape}",
+        )
+
+
+def _plan(
+    input_shape: Shape,
+    filter_shape: Shape,
+    strides: Shape,
+    padding: str,
+    explicit_paddings: Shape,
+    data_format: str,
+    dilations: Shape,
+) -> _Plan:
+    for name, shape in ("input", input_shape), ("filter", filter_shape):
+        rules.require(len(shape) == RANK, f"the {name} must have rank {RANK}, but has shape {shape}")
+    for name, steps in ("strides", strides), ("dilations", dilations):
+        require_per_axis(name, steps)
+        rules.require(_reorder(steps, data_format, "NC") == (1, 1), f"{name} must be 1 for batch and channels")
+    batch, channels = _reorder(input_shape, data_format, "NC")
+    height, width, depth, filters = filter_shape
+    rules.require(height and width and depth, f"only the last axis of the filter may be empty, not {filter_shape}")
+    rules.require(channels % depth == 0, f"the input's {channels} channels are no multiple of the filter's {depth}")
+    groups = max(channels // depth, 1)
+    rules.require(filters % groups == 0, f"{filters} output channels do not divide into {groups} groups")
+    pads = pads_per_axis(padding, explicit_paddings, data_format)
+    rows, columns = (
+        sweep(input_shape[axis], taps, strides[axis], pads[axis], dilations[axis])
+        for axis, taps in zip(spatial_axes(data_format), (height, width), strict=True)
+    )
+    return _Plan(batch, rows, columns, channels, filters, groups, data_format)
+
+
+def _reorder(values: Shape, layout: str, wanted: str) -> Shape:
+    return tuple(values[layout.index(letter)] for letter in wanted)
+
+
+def _channels_last(xp: Namespace, x: Array, data_format: str) -> Array:
+    """A view, so that writes to it reach `x`."""
+    return x if data_format == "NHWC" else xp.permute_dims(x, (0, 2, 3, 1))
+
+
+def _by_group(xp: Namespace, x: Array, groups: int) -> Array:
+    """[..., channels] as a matrix per group: [groups, the leading axes, a group's channels]."""
+    return xp.permute_dims(xp.reshape(x, (math.prod(x.shape[:-1]), groups, x.shape[-1] // groups)), (1, 0, 2))
+
+
+def _merge_groups(xp: Namespace, x: Array, shape: Shape) -> Array:
+    """Undoes `_by_group`."""
+    return xp.reshape(xp.permute_dims(x, (1, 0, 2)), shape)
+
+
+def _patches(xp: Namespace, x: Array, block: _Block, groups: int) -> Array:
+    """[groups, windows, a group's share of one patch]."""
+    patches = xp.zeros(block.patches_shape(x.shape[-1]), dtype=x.dtype)
+    for in_patches, in_input in block.overlaps(xp, patches, x):
+        in_patches[...] = in_input
+    return xp.reshape(_by_group(xp, patches, groups), (groups, math.prod(patches.shape[:3]), -1))
+
+
+def _conv_shape(
+    x: Operand,
+    weights: Operand,
+    *,
+    strides: Shape,
+    padding: str,
+    explicit_paddings: Shape,
+    data_format: str,
+    dilations: Shape,
+) -> Shape:
+    return _plan(x.shape, weights.shape, strides, padding, explicit_paddings, data_format, dilations).output_shape
+
+
+@FAMILY.op(
+    "Conv2D", "input: T, filter: T -> output: T", attrs={"T": _FLOAT_OR_INT32, **_WINDOW}, shape=_conv_shape, widen=True
+)
+def conv2d(
+    xp: Namespace,
+    x: Array,
+    weights: Array,
+    *,
+    strides: Shape,
+    padding: str,
+    explicit_paddings: Shape,
+    data_format: str,
+    dilations: Shape,
+) -> Array:
+    """Cross-correlates images with a `[height, width, in, out]` filter, in groups if they have a multiple of `in`
+    channels. `strides`, `dilations` and the pairs in `explicit_paddings` follow `data_format`; `use_cudnn_on_gpu` is
+    ignored."""
+    plan = _plan(x.shape, weights.shape, strides, padding, explicit_paddings, data_format, dilations)
+    output = xp.zeros(plan.output_shape, dtype=x.dtype)
+    x, y = _channels_last(xp, x, data_format), _channels_last(xp, output, data_format)
+    matrices = _by_group(xp, weights, plan.groups)
+    for block in plan.blocks():
+        product = _patches(xp, x, block, plan.groups) @ matrices
+        y[block.outputs] = _merge_groups(xp, product, y[block.outputs].shape)
+    return output
+
+
+def _filter_grad_shape(
+    x: Operand,
+    filter_sizes: HostArray,
+    out_backprop: Operand,
+    *,
+    strides: Shape,
+    padding: str,
+    explicit_paddings: Shape,
+    data_format: str,
+    dilations: Shape,
+) -> Shape:
+    shape = rules.shape_vector("filter_sizes", filter_sizes)
+    _plan(x.shape, shape, strides, padding, explicit_paddings, data_format, dilations).require_output(out_backprop)
+    return shape
+
+
+@FAMILY.op(
+    "Conv2DBackpropFilter",
+    "input: T, const filter_sizes: int32, out_backprop: T -> output: T",
+    attrs={"T": attrs.dtype(dtypes.FLOATS), **_WINDOW},
+    shape=_filter_grad_shape,
+    widen=True,
+)
+def conv2d_backprop_filter(
+    xp: Namespace,
+    x: Array,
+    filter_sizes: HostArray,
+    out_backprop: Array,
+    *,
+    strides: Shape,
+    padding: str,
+    explicit_paddings: Shape,
+    data_format: str,
+    dilations: Shape,
+) -> Array:
+    """The gradient of `Conv2D` by its filter, whose shape is `filter_sizes`."""
+    shape = tuple(filter_sizes.tolist())
+    plan = _plan(x.shape, shape, strides, padding, explicit_paddings, data_format, dilations)
+    x, dy = _channels_last(xp, x, data_format), _channels_last(xp, out_backprop, data_format)
+    matrices = xp.zeros((plan.groups, math.prod(shape[:-1]), plan.filters // plan.groups), dtype=x.dtype)
+    for block in plan.blocks():
+        matrices += _patches(xp, x, block, plan.groups).mT @ _by_group(xp, dy[block.outputs], plan.groups)
+    return _merge_groups(xp, matrices, shape)
+
+
+def _input_shape(input_sizes: HostArray, weights: Array, out_backprop: Array, data_format: str) -> Shape:
+    sizes = rules.shape_vector("input_sizes", input_sizes)
+    if len(sizes) != 2:
+        return sizes
+    return _reorder((out_backprop.shape[0], *sizes, weights.shape[2]), "NHWC", data_format)
+
+
+def _input_grad_shape(
+    input_sizes: HostArray,
+    weights: Operand,
+    out_backprop: Operand,
+    *,
+    strides: Shape,
+    padding: str,
+    explicit_paddings: Shape,
+    data_format: str,
+    dilations: Shape,
+) -> Shape:
+    rules.require_rank("filter", weights, RANK)
+    rules.require_rank("out_backprop", out_backprop, RANK)
+    shape = _input_shape(input_sizes, weights, out_backprop, data_format)
+    plan = _plan(shape, weights.shape, strides, padding, explicit_paddings, data_format, dilations)
+    plan.require_output(out_backprop)
+    return shape
+
+
+@FAMILY.op(
+    "Conv2DBackpropInput",
+    "const input_sizes: int32, filter: T, out_backprop: T -> output: T",
+    attrs={"T": _FLOAT_OR_INT32, **_WINDOW},
+    shape=_input_grad_shape,
+    widen=True,
+)
+def conv2d_backprop_input(
+    xp: Namespace,
+    input_sizes: HostArray,
+    weights: Array,
+    out_backprop: Array,
+    *,
+    strides: Shape,
+    padding: str,
+    explicit_paddings: Shape,
+    data_format: str,
+    dilations: Shape,
+) -> Array:
+    """The gradient of `Conv2D` by its input, also known as transposed convolution. `input_sizes` is the input's shape,
+    or only its height and width."""
+    shape = _input_shape(input_sizes, weights, out_backprop, data_format)
+    plan = _plan(shape, weights.shape, strides, padding, explicit_paddings, data_format, dilations)
+    output = xp.zeros(shape, dtype=weights.dtype)
+    dx, dy = _channels_last(xp, output, data_format), _channels_last(xp, out_backprop, data_format)
+    matrices = _by_group(xp, weights, plan.groups).mT
+    for block in plan.blocks():
+        product = _by_group(xp, dy[block.outputs], plan.groups) @ matrices
+        by_tap = xp.reshape(product, (plan.groups, -1, weights.shape[2]))
+        patches = _merge_groups(xp, by_tap, block.patches_shape(plan.channels))
+        for in_patches, in_input in block.overlaps(xp, patches, dx):
+            in_input += in_patches
+    return output

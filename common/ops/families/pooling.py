@@ -1,0 +1,259 @@
+"""Maxima and means over sliding windows.
+
+Both are separable, so an op pools one axis after another. No axis is special, which covers pooling across channels and
+both layouts at no cost.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from teletensor.common import dtypes
+from teletensor.common.dtypes import HostArray
+from teletensor.common.ops import attrs, rules
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.ops.sweeps import RANK, Run, Sweep, pads_per_axis, require_per_axis, sweep
+from teletensor.common.specs import Shape
+
+FAMILY = Family("Pooling")
+
+_WINDOW = {"ksize": attrs.integers(minimum=RANK), "strides": attrs.integers(minimum=RANK)}
+_AVG_ATTRS = _WINDOW | {
+    "padding": attrs.string(allowed=("SAME", "VALID")),
+    "data_format": attrs.string("NHWC", ("NHWC", "NCHW")),
+    "T": attrs.dtype(dtypes.FLOATS),
+}
+_MAX_WINDOW = _WINDOW | {
+    "padding": attrs.string(allowed=("SAME", "VALID", "EXPLICIT")),
+    "explicit_paddings": attrs.integers(()),
+}
+
+
+def _sweeps(
+    shape: Shape, ksize: Shape, strides: Shape, padding: str, data_format: str, explicit_paddings: Shape = ()
+) -> list[Sweep]:
+    rules.require(len(shape) == RANK, f"the input must have rank {RANK}, but has shape {shape}")
+    require_per_axis("ksize", ksize)
+    require_per_axis("strides", strides)
+    pads = pads_per_axis(padding, explicit_paddings, data_format)
+    rules.require(
+        all(pad is None or max(pad) < taps for pad, taps in zip(pads, ksize, strict=True)),
+        f"explicit_paddings {list(explicit_paddings)} must be smaller than ksize {list(ksize)}",
+    )
+    return list(map(sweep, shape, ksize, strides, pads))
+
+
+def _pooled_shape(sweeps: Sequence[Sweep]) -> Shape:
+    return tuple(along.windows for along in sweeps)
+
+
+def _require_pooled(name: str, operand: Operand, pooled: Shape) -> None:
+    rules.require(operand.shape == pooled, f"{name} must have the pooled shape {pooled}, but has {operand.shape}")
+
+
+def _passes(sweeps: Sequence[Sweep]) -> list[tuple[int, Sweep]]:
+    """The axes to pool. Those that padding lengthens come last, so that no intermediate outgrows input and output."""
+    passes = [(axis, along) for axis, along in enumerate(sweeps) if not along.is_identity]
+    return sorted(passes, key=lambda item: item[1].windows > item[1].size)
+
+
+def _resized(x: Array, axis: int, size: int) -> Shape:
+    return (*x.shape[:axis], size, *x.shape[axis + 1 :])
+
+
+def _indices(axis: int, run: Run) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+    """Indexes a run in the pooled tensor and in the input. A single window keeps its axis, and so broadcasts."""
+    windows = slice(run.windows, run.windows + 1) if isinstance(run.windows, int) else run.windows
+    before, after = (slice(None),) * axis, (slice(None),) * (RANK - 1 - axis)
+    return (*before, windows, *after), (*before, run.inputs, *after)
+
+
+def _window_sums(xp: Namespace, x: Array, sweeps: Sequence[Sweep]) -> Array:
+    for axis, along in _passes(sweeps):
+        sums = xp.zeros(_resized(x, axis, along.windows), dtype=x.dtype)
+        for run in along.runs():
+            windows, inputs = _indices(axis, run)
+            sums[windows] += xp.sum(x[inputs], axis=axis, keepdims=True) if isinstance(run.windows, int) else x[inputs]
+        x = sums
+    return x
+
+
+def _window_sizes(xp: Namespace, sweeps: Sequence[Sweep], like: Array) -> Array:
+    """How many elements of the input each window has, in a shape that broadcasts to the pooled one."""
+    ones = xp.ones(tuple(1 if along.is_identity else along.size for along in sweeps), dtype=like.dtype)
+    return _window_sums(xp, ones, sweeps)
+
+
+def _lowest(x: Array) -> float:
+    return int(np.iinfo(x.dtype).min) if x.dtype in dtypes.INTEGERS else -math.inf
+
+
+def _maxima_along(xp: Namespace, x: Array, axis: int, along: Sweep) -> Array:
+    maxima = xp.full(_resized(x, axis, along.windows), _lowest(x), dtype=x.dtype)
+    for run in along.runs():
+        windows, inputs = _indices(axis, run)
+        found = xp.max(x[inputs], axis=axis, keepdims=True) if isinstance(run.windows, int) else x[inputs]
+        xp.maximum_into(maxima[windows], found)
+    return maxima
+
+
+def _route_to_maxima(xp: Namespace, grad: Array, x: Array, passes: Sequence[tuple[int, Sweep]]) -> Array:
+    """The gradient of pooling `x` by `passes`, in that order. Along each axis, a window's first maximum wins."""
+    if not passes:
+        return grad
+    axis, along = passes[0]
+    routed = xp.zeros(x.shape, dtype=x.dtype)
+    if along.windows > 2 * along.size:
+        # Ties fix the order of passes, so an axis that padding lengthens cannot wait until the others have shrunk.
+        for some, part in along.split(along.size):
+            routed += _route_to_maxima(xp, grad[(*[slice(None)] * axis, some, ...)], x, [(axis, part), *passes[1:]])
+        return routed
+    maxima = _maxima_along(xp, x, axis, along)
+    grad = _route_to_maxima(xp, grad, maxima, passes[1:])
+    unclaimed = xp.ones(maxima.shape, dtype=dtypes.BOOL)
+    # A product is several times faster than `where` on an irregular mask, but 0 * inf is not 0.
+    is_finite = bool(xp.all(xp.isfinite(grad)))
+    for run in along.runs():
+        windows, inputs = _indices(axis, run)
+        wins = (x[inputs] == maxima[windows]) | xp.isnan(x[inputs])
+        if isinstance(run.windows, int):
+            wins &= xp.cumulative_sum(xp.astype(wins, dtypes.INT64), axis=axis) == 1
+        else:
+            wins &= unclaimed[windows]
+            unclaimed[windows] ^= wins
+        routed[inputs] += grad[windows] * xp.astype(wins, x.dtype) if is_finite else xp.where(wins, grad[windows], 0)
+    return routed
+
+
+def _avg_pool_shape(value: Operand, *, ksize: Shape, strides: Shape, padding: str, data_format: str) -> Shape:
+    return _pooled_shape(_sweeps(value.shape, ksize, strides, padding, data_format))
+
+
+@FAMILY.op("AvgPool", "value: T -> output: T", attrs=_AVG_ATTRS, shape=_avg_pool_shape, widen=True)
+def avg_pool(xp: Namespace, value: Array, *, ksize: Shape, strides: Shape, padding: str, data_format: str) -> Array:
+    """The mean of each window of a rank-4 tensor, not counting padding. `ksize` and `strides` have an entry per
+    axis, in the order of `data_format`."""
+    sweeps = _sweeps(value.shape, ksize, strides, padding, data_format)
+    if 0 in _pooled_shape(sweeps):
+        return xp.zeros(_pooled_shape(sweeps), dtype=value.dtype)
+    return _window_sums(xp, value, sweeps) / _window_sizes(xp, sweeps, value)
+
+
+def _avg_pool_grad_shape(
+    orig_input_shape: HostArray, grad: Operand, *, ksize: Shape, strides: Shape, padding: str, data_format: str
+) -> Shape:
+    shape = rules.shape_vector("orig_input_shape", orig_input_shape)
+    _require_pooled("grad", grad, _pooled_shape(_sweeps(shape, ksize, strides, padding, data_format)))
+    return shape
+
+
+@FAMILY.op(
+    "AvgPoolGrad",
+    "const orig_input_shape: int32, grad: T -> output: T",
+    attrs=_AVG_ATTRS,
+    shape=_avg_pool_grad_shape,
+    widen=True,
+)
+def avg_pool_grad(
+    xp: Namespace,
+    orig_input_shape: HostArray,
+    grad: Array,
+    *,
+    ksize: Shape,
+    strides: Shape,
+    padding: str,
+    data_format: str,
+) -> Array:
+    """The gradient of `AvgPool`: shares each element of `grad` evenly among the inputs in its window."""
+    shape = tuple(orig_input_shape.tolist())
+    if 0 in grad.shape:
+        return xp.zeros(shape, dtype=grad.dtype)
+    sweeps = _sweeps(shape, ksize, strides, padding, data_format)
+    shares = grad / _window_sizes(xp, sweeps, grad)
+    for axis, along in reversed(_passes(sweeps)):
+        spread = xp.zeros(_resized(shares, axis, along.size), dtype=grad.dtype)
+        for run in along.runs():
+            windows, inputs = _indices(axis, run)
+            spread[inputs] += shares[windows]
+        shares = spread
+    return shares
+
+
+def _max_pool_shape(
+    x: Operand, *, ksize: Shape, strides: Shape, padding: str, explicit_paddings: Shape, data_format: str
+) -> Shape:
+    return _pooled_shape(_sweeps(x.shape, ksize, strides, padding, data_format, explicit_paddings))
+
+
+@FAMILY.op(
+    "MaxPool",
+    "input: T -> output: T",
+    attrs={
+        "T": attrs.dtype((*dtypes.SIGNED, dtypes.UINT8, dtypes.UINT16, *dtypes.FLOATS), dtypes.FLOAT32),
+        **_MAX_WINDOW,
+        "data_format": attrs.string("NHWC", ("NHWC", "NCHW", "NCHW_VECT_C")),
+    },
+    shape=_max_pool_shape,
+    widen=True,
+)
+def max_pool(
+    xp: Namespace, x: Array, *, ksize: Shape, strides: Shape, padding: str, explicit_paddings: Shape, data_format: str
+) -> Array:
+    """The maximum of each window of a rank-4 tensor, or NaN if it has one; padding never wins. `ksize` and `strides`
+    have an entry per axis, channels included, in the order of `data_format`; `NCHW_VECT_C` is not supported."""
+    sweeps = _sweeps(x.shape, ksize, strides, padding, data_format, explicit_paddings)
+    if 0 in x.shape + _pooled_shape(sweeps):
+        return xp.full(_pooled_shape(sweeps), _lowest(x), dtype=x.dtype)
+    for axis, along in _passes(sweeps):
+        x = _maxima_along(xp, x, axis, along)
+    return x
+
+
+def _max_pool_grad_shape(
+    x: Operand,
+    orig_output: Operand,
+    grad: Operand,
+    *,
+    ksize: Shape,
+    strides: Shape,
+    padding: str,
+    explicit_paddings: Shape,
+    data_format: str,
+) -> Shape:
+    pooled = _pooled_shape(_sweeps(x.shape, ksize, strides, padding, data_format, explicit_paddings))
+    _require_pooled("orig_output", orig_output, pooled)
+    _require_pooled("grad", grad, pooled)
+    return x.shape
+
+
+@FAMILY.op(
+    "MaxPoolGrad",
+    "orig_input: T, orig_output: T, grad: T -> output: T",
+    attrs={
+        **_MAX_WINDOW,
+        "data_format": attrs.string("NHWC", ("NHWC", "NCHW")),
+        "T": attrs.dtype(dtypes.REALS, dtypes.FLOAT32),
+    },
+    shape=_max_pool_grad_shape,
+    widen=True,
+)
+def max_pool_grad(
+    xp: Namespace,
+    x: Array,
+    orig_output: Array,
+    grad: Array,
+    *,
+    ksize: Shape,
+    strides: Shape,
+    padding: str,
+    explicit_paddings: Shape,
+    data_format: str,
+) -> Array:
+    """The gradient of `MaxPool`: gives each element of `grad` to the first maximum of its window, in row-major order.
+    Only the shape of `orig_output` matters."""
+    if 0 in x.shape + grad.shape:
+        return xp.zeros(x.shape, dtype=x.dtype)
+    sweeps = _sweeps(x.shape, ksize, strides, padding, data_format, explicit_paddings)
+    # The axis that is pooled last has the first say in a tie, so row-major order means pooling from the last axis on.
+    return _route_to_maxima(xp, grad, x, sorted(_passes(sweeps), reverse=True))

@@ -1,0 +1,128 @@
+import tracemalloc
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+from teletensor.common.errors import InvalidArgumentError
+from teletensor.common.ops import OPS
+from teletensor.common.ops.families import convolution
+from tests.ops.harness import Call, allowed, arrays, calls_of, evaluate
+from tests.ops.windows import draw_axis, draw_layout, reads
+
+VALID = {"strides": [1, 1, 1, 1], "padding": "VALID"}
+
+
+def draw_convolution(draw, op, dtype):
+    """Gives input, filter and output gradient in NHWC; how to transpose them; attrs; and each axis' geometry."""
+    padding, layout, order = draw_layout(draw, op)
+    taps, strides, dilations = ([draw(st.integers(1, most)) for _ in "HW"] for most in (4, 3, 2))
+    spans = [(count - 1) * dilation + 1 for count, dilation in zip(taps, dilations, strict=True)]
+    sizes, pads, windows = zip(*(draw_axis(draw, padding, spans[i], strides[i], 4) for i in (0, 1)), strict=True)
+    batch = draw(st.sampled_from([2, 3, 1, 0]))
+    groups, depth, filters = (draw(st.integers(1, 3)) for _ in range(3))
+    shapes = (batch, *sizes, groups * depth), (*taps, depth, groups * filters), (batch, *windows, groups * filters)
+    attrs = {
+        "strides": np.take([1, *strides, 1], order).tolist(),
+        "dilations": np.take([1, *dilations, 1], order).tolist(),
+        "padding": padding,
+        "data_format": layout,
+    }
+    if padding == "EXPLICIT":
+        attrs["explicit_paddings"] = np.array([(0, 0), *pads, (0, 0)])[order].ravel().tolist()
+    axes = list(zip(sizes, taps, strides, pads, dilations, strict=True))
+    return [draw(arrays(dtype, shape)) for shape in shapes], order, attrs, axes
+
+
+def inputs_of(x, weights, dy):
+    return {
+        "Conv2D": [x, weights],
+        "Conv2DBackpropInput": [np.int32(x.shape), weights, dy],
+        "Conv2DBackpropFilter": [x, np.int32(weights.shape), dy],
+    }
+
+
+@calls_of("Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter")
+def convolutions(draw, op):
+    (x, weights, dy), order, attrs, _ = draw_convolution(draw, op, draw(allowed(op)))
+    return Call(inputs_of(x.transpose(order), weights, dy.transpose(order))[op.name], attrs)
+
+
+@settings(max_examples=max(100, settings().max_examples))
+@given(data=st.data(), block=st.sampled_from([1, 50, 1000, 2**19]))
+def test_results_follow_the_definition_whatever_the_block_size(data, block):
+    tensors, order, attrs, (rows, columns) = draw_convolution(data.draw, OPS["Conv2D"], "int8")
+    x, weights, dy = (tensor.astype(float) for tensor in tensors)
+    y, dx, dweights = np.zeros_like(dy), np.zeros_like(x), np.zeros_like(weights)
+    depth = weights.shape[2]
+    per_group = dy.shape[3] * depth // x.shape[3]
+    for i, j, out in np.ndindex(dy.shape[1:]):
+        (row_taps, ys), (column_taps, xs) = reads(i, *rows), reads(j, *columns)
+        patch = np.ix_(range(len(x)), ys, xs, out // per_group * depth + np.arange(depth))
+        taps = (*np.ix_(row_taps, column_taps, range(depth)), out)
+        y[:, i, j, out] = np.tensordot(x[patch], weights[taps], 3)
+        dx[patch] += np.multiply.outer(dy[:, i, j, out], weights[taps])
+        dweights[taps] += np.tensordot(dy[:, i, j, out], x[patch], 1)
+    calls = inputs_of(x.transpose(order), weights, dy.transpose(order))
+    with mock.patch.object(convolution, "_BLOCK_ELEMENTS", block):
+        for name, expected in zip(calls, (y.transpose(order), dx.transpose(order), dweights), strict=True):
+            assert_array_equal(evaluate(name, *calls[name], **attrs)[0], expected)
+
+
+def test_same_padding_puts_the_odd_element_last():
+    x, weights = np.int32([1, 2, 3]).reshape(1, 1, 3, 1), np.int32([10, 1]).reshape(1, 2, 1, 1)
+    assert_array_equal(evaluate("Conv2D", x, weights, strides=[1] * 4, padding="SAME")[0].ravel(), [12, 23, 30])
+
+
+def test_input_sizes_may_be_only_height_and_width():
+    [dx] = evaluate("Conv2DBackpropInput", np.int32([2, 4]), np.ones((2, 4, 3, 2)), np.ones((5, 1, 1, 2)), **VALID)
+    assert_array_equal(dx, np.full((5, 2, 4, 3), 2.0), strict=True)
+
+
+def test_a_filter_that_just_overhangs_gives_an_empty_axis():
+    assert evaluate("Conv2D", np.ones((1, 2, 2, 1)), np.ones((3, 1, 1, 1)), **VALID)[0].shape == (1, 0, 2, 1)
+
+
+def test_no_channels_sum_to_zero():
+    [y] = evaluate("Conv2D", np.ones((1, 1, 2, 0)), np.ones((1, 1, 1, 1)), **VALID)
+    assert_array_equal(y.ravel(), [0, 0])
+
+
+def test_padding_takes_no_memory():
+    x, weights = np.arange(4.0).reshape(1, 2, 2, 1), np.ones((3, 3, 1, 1))
+    assert_array_equal(
+        evaluate("Conv2D", x, weights, strides=[1] * 4, padding="SAME", dilations=[1, 2**62, 2**62, 1])[0], x
+    )
+
+
+def test_patches_do_not_all_exist_at_once():
+    x, weights = np.ones((1, 1, 40_000, 1), "float32"), np.ones((1, 500, 1, 1), "float32")
+    tracemalloc.start()
+    try:
+        [y] = evaluate("Conv2D", x, weights, **VALID)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (y == 500).all()
+    assert peak < y.nbytes * weights.size / 10
+
+
+@pytest.mark.parametrize(
+    ("filter_shape", "attrs", "complaint"),
+    [
+        ((4, 1, 4, 1), {}, "spans 4 does not fit a padded size of 2"),
+        ((1, 1, 3, 1), {}, "4 channels are no multiple of the filter's 3"),
+        ((1, 1, 2, 3), {}, "3 output channels do not divide into 2 groups"),
+        ((0, 1, 4, 1), {}, "may be empty"),
+        ((1, 1, 4, 1), {"strides": [2, 1, 1, 1]}, "strides must be 1 for batch and channels"),
+        ((1, 1, 4, 1), {"dilations": [1, 0, 1, 1]}, "dilations must be 4 positive numbers"),
+        ((1, 1, 4, 1), {"explicit_paddings": [0] * 8}, "must be empty when padding is 'VALID'"),
+        ((1, 1, 4, 1), {"padding": "EXPLICIT", "explicit_paddings": [1] * 8}, "only height and width"),
+    ],
+)
+def test_bad_geometry_is_explained(filter_shape, attrs, complaint):
+    with pytest.raises(InvalidArgumentError, match=complaint):
+        evaluate("Conv2D", np.ones((1, 2, 2, 4)), np.ones(filter_shape), **VALID | attrs)
