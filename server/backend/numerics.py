@@ -1,1 +1,103 @@
-__all__: list[str] = []
+"""The scalar functions and matrix factorisations that the array API standard lacks."""
+
+import contextlib
+import math
+from typing import Any
+
+import numpy as np
+from numpy import fmod
+
+from teletensor.common.dtypes import HostArray
+from teletensor.common.errors import InvalidArgumentError
+
+__all__ = [
+    "cholesky_or_nan",
+    "complex_from_parts",
+    "erf",
+    "fmod",
+    "inverse",
+    "solve",
+    "solve_triangular",
+    "truncate_mantissa",
+]
+
+_SINGULAR = "the matrix is not invertible"
+
+
+def erf(x: HostArray) -> HostArray:
+    from scipy import special
+
+    result: HostArray = special.erf(x)
+    return result
+
+
+def complex_from_parts(real: HostArray, imag: HostArray) -> HostArray:
+    """Unlike `real + 1j * imag`, keeps an infinity or NaN in one part out of the other."""
+    result = np.empty(np.broadcast(real, imag).shape, np.result_type(real, np.complex64))
+    result.real, result.imag = real, imag
+    return result
+
+
+def truncate_mantissa(x: HostArray, dropped_bits: int) -> HostArray:
+    """Clears the lowest bits of real floats."""
+    cleared = x.view(f"u{x.itemsize}") >> dropped_bits << dropped_bits
+    # A NaN whose payload lies wholly in those bits would become an infinity.
+    return np.where(np.isnan(x), x, cleared.view(x.dtype))
+
+
+def cholesky_or_nan(matrices: HostArray) -> HostArray:
+    """The lower factors, all NaN below and on the diagonal for a matrix that is not positive definite."""
+    with contextlib.suppress(np.linalg.LinAlgError):
+        return np.linalg.cholesky(matrices)
+    # NumPy fails the whole batch and does not say which matrix was at fault.
+    factors = np.tril(np.full(matrices.shape, np.nan, matrices.dtype))
+    for index in np.ndindex(matrices.shape[:-2]):
+        with contextlib.suppress(np.linalg.LinAlgError):
+            factors[index] = np.linalg.cholesky(matrices[index])
+    return factors
+
+
+def inverse(matrices: HostArray) -> HostArray:
+    """`linalg.inv` with a typed error: the standard does not say what a singular matrix does."""
+    try:
+        return np.linalg.inv(matrices)
+    except np.linalg.LinAlgError:
+        raise InvalidArgumentError(_SINGULAR) from None
+
+
+def solve(matrices: HostArray, rhs: HostArray) -> HostArray:
+    """`linalg.solve` with a typed error."""
+    try:
+        return np.linalg.solve(matrices, rhs)
+    except np.linalg.LinAlgError:
+        raise InvalidArgumentError(_SINGULAR) from None
+
+
+def solve_triangular(matrices: HostArray, rhs: HostArray, *, lower: bool) -> HostArray:
+    """Reads one triangle only and broadcasts the batch axes. A zero on the diagonal gives infinities or NaN."""
+    batch = np.broadcast_shapes(matrices.shape[:-2], rhs.shape[:-2])
+    solution = np.empty(batch + rhs.shape[-2:], rhs.dtype)
+    if solution.size:
+        # BLAS takes one system per call, so Python loops over either systems or rows: whichever are fewer.
+        fill = _substitute_by_system if math.prod(batch) <= matrices.shape[-1] else _substitute_by_row
+        fill(solution, matrices, rhs, lower)
+    return solution
+
+
+def _substitute_by_system(solution: HostArray, matrices: HostArray, rhs: HostArray, lower: bool) -> None:
+    from scipy.linalg import get_blas_funcs
+
+    trsm: Any = get_blas_funcs("trsm", dtype=solution.dtype)
+    batch = solution.shape[:-2]
+    matrices, rhs = np.broadcast_to(matrices, batch + matrices.shape[-2:]), np.broadcast_to(rhs, solution.shape)
+    for index in np.ndindex(batch):
+        # BLAS is column-major, so the transposed system is the one that it reads without a copy.
+        solution[index] = trsm(1, matrices[index].T, rhs[index].T, side=1, lower=not lower).T
+
+
+def _substitute_by_row(solution: HostArray, matrices: HostArray, rhs: HostArray, lower: bool) -> None:
+    size = matrices.shape[-1]
+    for row in range(size) if lower else reversed(range(size)):
+        solved = slice(row) if lower else slice(row + 1, size)
+        known = np.einsum("...k,...kj->...j", matrices[..., row, solved], solution[..., solved, :])
+        solution[..., row, :] = (rhs[..., row, :] - known) / matrices[..., row, row, None]

@@ -1,0 +1,158 @@
+"""Elementwise arithmetic. Binary ops broadcast, and integers wrap on overflow."""
+
+import functools
+
+from teletensor.common.dtypes import FLOATS, INDICES, INEXACT, NUMBERS, REALS, SIGNED, DType
+from teletensor.common.errors import InvalidArgumentError
+from teletensor.common.ops import attrs, elementwise, rules
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.specs import Shape
+
+FAMILY = Family("Arithmetic")
+UNARY = elementwise.unary(FAMILY)
+BINARY = elementwise.binary(FAMILY)
+
+UNARY.add("Abs", FLOATS + SIGNED, "abs", "The absolute value. ComplexAbs takes complex numbers.")
+UNARY.add("Neg", INEXACT + SIGNED, "negative", "`-x`.")
+UNARY.add("Sign", INEXACT + SIGNED, "sign", "`x / abs(x)`, or 0 where `x` is 0.")
+UNARY.add("Square", NUMBERS, "square", "`x * x`.")
+UNARY.add("Ceil", FLOATS, "ceil", "Rounds up to a whole number.")
+UNARY.add("Floor", FLOATS, "floor", "Rounds down to a whole number.")
+UNARY.add("Round", INEXACT + SIGNED, "round", "Rounds to the nearest whole number, and halves to the even one.")
+
+BINARY.add("AddV2", NUMBERS, "add", "`x + y`.")
+BINARY.add("Sub", NUMBERS, "subtract", "`x - y`.")
+BINARY.add("Mul", NUMBERS, "multiply", "`x * y`.")
+BINARY.add("Maximum", REALS, "maximum", "The larger of `x` and `y`, or NaN if either is.")
+BINARY.add("Minimum", REALS, "minimum", "The smaller of `x` and `y`, or NaN if either is.")
+
+
+@FAMILY.op(
+    "AddN",
+    "inputs: N * T -> sum: T",
+    attrs={"N": attrs.integer(minimum=1), "T": attrs.dtype(NUMBERS)},
+    shape=lambda inputs: rules.same(*inputs),
+)
+def add_n(xp: Namespace, inputs: list[Array]) -> Array:
+    """The sum of tensors of one shape."""
+    return functools.reduce(xp.add, inputs)
+
+
+@BINARY.op("SquaredDifference", INEXACT + INDICES)
+def squared_difference(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
+    """`conj(x - y) * (x - y)`."""
+    if T.kind == "c":
+        difference = x - y
+        return xp.conj(difference) * difference
+    return xp.square(xp.subtract(x, y))
+
+
+@BINARY.op("Pow", INEXACT + SIGNED)
+def power(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
+    """`x ** y`. An integer exponent must not be negative."""
+    if T.kind == "i" and 0 not in x.shape and xp.any(y < 0):
+        raise InvalidArgumentError(f"an integer exponent must be 0 or more, but y holds {int(xp.min(y))}")
+    return xp.pow(x, y)
+
+
+def _check_divisor(xp: Namespace, dividend: Array, divisor: Array) -> None:
+    if not xp.all(divisor) and 0 not in dividend.shape:
+        raise InvalidArgumentError("integer division by zero")
+
+
+@BINARY.op("Div", NUMBERS)
+def divide(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
+    """`x / y`. Integers round toward zero, and their divisor must not be zero."""
+    if T.kind not in "iu":
+        return xp.divide(x, y)
+    _check_divisor(xp, x, y)
+    return (x - xp.fmod(x, y)) // y if T.kind == "i" else x // y
+
+
+BINARY.add("RealDiv", NUMBERS, divide, "`x / y`, the same as Div.")
+
+
+@UNARY.op("Reciprocal", INEXACT + SIGNED)
+def reciprocal(xp: Namespace, x: Array, *, T: DType) -> Array:
+    """`1 / x`, with Div's treatment of integers."""
+    return divide(xp, xp.ones((), dtype=T), x, T=T) if T.kind == "i" else xp.reciprocal(x)
+
+
+@BINARY.op("FloorDiv", NUMBERS)
+def floor_divide(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
+    """`floor(x / y)`, of each part if complex. An integer divisor must not be zero.
+
+    A float quotient is rounded first, so 1 by 0.1 gives 10 where Python's `//` gives 9.
+    """
+    if T.kind in "iu":
+        _check_divisor(xp, x, y)
+        return xp.floor_divide(x, y)
+    quotient = xp.divide(x, y)
+    if T.kind == "c":
+        return xp.complex_from_parts(xp.floor(xp.real(quotient)), xp.floor(xp.imag(quotient)))
+    return xp.floor(quotient)
+
+
+@BINARY.op("FloorMod", REALS)
+def floor_mod(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
+    """The remainder that has the sign of `y`, as Python's `%` does. An integer divisor must not be zero."""
+    if T.kind in "iu":
+        _check_divisor(xp, x, y)
+    return xp.remainder(x, y)
+
+
+@BINARY.op("Mod", FLOATS + INDICES)
+def mod(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
+    """The remainder that has the sign of `x`, as C's does. An integer divisor must not be zero."""
+    if T.kind == "i":
+        _check_divisor(xp, x, y)
+    return xp.fmod(x, y)
+
+
+@BINARY.op("DivNoNan", INEXACT, widen=True)
+def div_no_nan(xp: Namespace, x: Array, y: Array) -> Array:
+    """`x / y`, but 0 wherever `y` is 0."""
+    return xp.where(y == 0, 0, x / y)
+
+
+@BINARY.op("MulNoNan", INEXACT, widen=True)
+def mul_no_nan(xp: Namespace, x: Array, y: Array) -> Array:
+    """`x * y`, but 0 wherever `y` is 0, even if `x` is infinite or NaN."""
+    return xp.where(y == 0, 0, x * y)
+
+
+@BINARY.op("Xdivy", INEXACT, widen=True)
+def xdivy(xp: Namespace, x: Array, y: Array) -> Array:
+    """`x / y`, but 0 wherever `x` is 0."""
+    return xp.where(x == 0, 0, x / y)
+
+
+@BINARY.op("Xlogy", INEXACT, widen=True)
+def xlogy(xp: Namespace, x: Array, y: Array) -> Array:
+    """`x * log(y)`, but 0 wherever `x` is 0."""
+    return xp.where(x == 0, 0, x * xp.log(y))
+
+
+def _clip_shape(t: Operand, low: Operand, high: Operand) -> Shape:
+    for name, bound in ("clip_value_min", low), ("clip_value_max", high):
+        rules.require(
+            bound.shape in ((), t.shape), f"{name} must be a scalar or have shape {t.shape}, not {bound.shape}"
+        )
+    return t.shape
+
+
+@FAMILY.op(
+    "ClipByValue",
+    "t: T, clip_value_min: T, clip_value_max: T -> output: T",
+    attrs={"T": attrs.dtype(NUMBERS)},
+    shape=_clip_shape,
+)
+def clip_by_value(xp: Namespace, t: Array, low: Array, high: Array, *, T: DType) -> Array:
+    """Limits `t`, or each part of a complex `t`, to bounds that are scalars or have its shape.
+
+    Where the bounds cross, the lower one wins.
+    """
+    if T.kind == "c":
+        parts = (xp.maximum(xp.minimum(part(t), part(high)), part(low)) for part in (xp.real, xp.imag))
+        return xp.complex_from_parts(*parts)
+    return xp.maximum(xp.minimum(t, high), low)

@@ -1,0 +1,74 @@
+"""Casts between dtypes, and the parts of complex numbers."""
+
+from teletensor.common.dtypes import BFLOAT16, COMPLEX, COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64, DType
+from teletensor.common.ops import attrs, rules
+from teletensor.common.ops.registry import Array, Family, Namespace
+
+FAMILY = Family("Casts and complex numbers")
+
+_MANTISSA_BITS = {BFLOAT16: 7, FLOAT16: 10, FLOAT32: 23, COMPLEX64: 23, FLOAT64: 52, COMPLEX128: 52}
+_PART_DTYPE = attrs.dtype((FLOAT32, FLOAT64), FLOAT32)
+_COMPLEX_DTYPE = attrs.dtype(COMPLEX, COMPLEX64)
+_TO_PART = {"T": _COMPLEX_DTYPE, "Tout": _PART_DTYPE}
+
+
+@FAMILY.op(
+    "Cast",
+    "x: SrcT -> y: DstT",
+    attrs={"SrcT": attrs.dtype(), "DstT": attrs.dtype(), "Truncate": attrs.flag(False)},
+    shape=rules.unchanged,
+)
+def cast(xp: Namespace, x: Array, *, SrcT: DType, DstT: DType, Truncate: bool) -> Array:
+    """Converts to `DstT`: complex numbers lose their imaginary part, and floats round toward zero to become integers.
+
+    `Truncate` cuts off the mantissa bits that a narrower float lacks, rather than rounding to the nearest.
+    """
+    if SrcT.kind == "c" and DstT.kind != "c":
+        x = xp.real(x)
+    if Truncate and SrcT in _MANTISSA_BITS and DstT in _MANTISSA_BITS:
+        x = _truncated(xp, x, _MANTISSA_BITS[SrcT] - _MANTISSA_BITS[DstT])
+    return xp.astype(x, DstT, copy=False)
+
+
+def _truncated(xp: Namespace, x: Array, dropped_bits: int) -> Array:
+    if dropped_bits <= 0:
+        return x
+    if x.dtype in COMPLEX:
+        return xp.complex_from_parts(*(xp.truncate_mantissa(part(x), dropped_bits) for part in (xp.real, xp.imag)))
+    return xp.truncate_mantissa(x, dropped_bits)
+
+
+@FAMILY.op(
+    "Complex", "real: T, imag: T -> out: Tout", attrs={"T": _PART_DTYPE, "Tout": _COMPLEX_DTYPE}, shape=rules.broadcast
+)
+def from_parts(xp: Namespace, real: Array, imag: Array, *, Tout: DType) -> Array:
+    """Pairs real and imaginary parts, which broadcast. `Tout` is complex64 unless set, whatever their dtype."""
+    return xp.astype(xp.complex_from_parts(real, imag), Tout, copy=False)
+
+
+@FAMILY.op("Real", "input: T -> output: Tout", attrs=_TO_PART, shape=rules.unchanged)
+def real_part(xp: Namespace, x: Array, *, Tout: DType) -> Array:
+    """The real part. `Tout` is float32 unless set."""
+    return xp.astype(xp.real(x), Tout, copy=False)
+
+
+@FAMILY.op("Imag", "input: T -> output: Tout", attrs=_TO_PART, shape=rules.unchanged)
+def imaginary_part(xp: Namespace, x: Array, *, Tout: DType) -> Array:
+    """The imaginary part. `Tout` is float32 unless set."""
+    return xp.astype(xp.imag(x), Tout, copy=False)
+
+
+@FAMILY.op("ComplexAbs", "x: T -> y: Tout", attrs=_TO_PART, shape=rules.unchanged)
+def magnitude(xp: Namespace, x: Array, *, Tout: DType) -> Array:
+    """The magnitude. `Tout` is float32 unless set."""
+    return xp.astype(xp.abs(x), Tout, copy=False)
+
+
+FAMILY.add(
+    "Conj",
+    "input: T -> output: T",
+    "The complex conjugate.",
+    attrs={"T": _COMPLEX_DTYPE},
+    shape=rules.unchanged,
+    kernel="conj",
+)

@@ -1,0 +1,178 @@
+"""Matrix products, factorisations and solvers. Except in MatMul, axes before the last two are batch axes."""
+
+from teletensor.common import dtypes
+from teletensor.common.dtypes import HostArray
+from teletensor.common.ops import attrs, rules
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.specs import Shape
+
+FAMILY = Family("Linear algebra")
+
+_MULTIPLIABLE = dtypes.INEXACT + dtypes.UNSIGNED + dtypes.INDICES
+_FACTORABLE = attrs.dtype((dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64, *dtypes.COMPLEX))
+
+
+def _adjoint(xp: Namespace, x: Array) -> Array:
+    return xp.conj(x).mT if x.dtype.kind == "c" else x.mT
+
+
+def _product_shape(x: Operand, y: Operand, transpose_x: bool, transpose_y: bool) -> Shape:
+    rows, x_inner = reversed(x.shape[-2:]) if transpose_x else x.shape[-2:]
+    y_inner, columns = reversed(y.shape[-2:]) if transpose_y else y.shape[-2:]
+    rules.require(
+        x_inner == y_inner, f"shapes {x.shape} and {y.shape} do not multiply: inner sizes are {x_inner} and {y_inner}"
+    )
+    return (*rules.broadcast_shapes(x.shape[:-2], y.shape[:-2]), rows, columns)
+
+
+def _matmul_shape(a: Operand, b: Operand, *, transpose_a: bool, transpose_b: bool) -> Shape:
+    rules.require_rank("a", a, 2)
+    rules.require_rank("b", b, 2)
+    return _product_shape(a, b, transpose_a, transpose_b)
+
+
+@FAMILY.op(
+    "MatMul",
+    "a: T, b: T -> product: T",
+    attrs={
+        "transpose_a": attrs.flag(False),
+        "transpose_b": attrs.flag(False),
+        "T": attrs.dtype(_MULTIPLIABLE),
+        "grad_a": attrs.flag(False),
+        "grad_b": attrs.flag(False),
+    },
+    shape=_matmul_shape,
+    widen=True,
+)
+def matmul(xp: Namespace, a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
+    """The product of two matrices, either of which may be transposed first. `grad_a` and `grad_b` have no effect."""
+    return xp.matmul(a.mT if transpose_a else a, b.mT if transpose_b else b)
+
+
+def _batch_matmul_shape(x: Operand, y: Operand, *, adj_x: bool, adj_y: bool) -> Shape:
+    rules.require_min_rank("x", x, 2)
+    rules.require_min_rank("y", y, 2)
+    return _product_shape(x, y, adj_x, adj_y)
+
+
+@FAMILY.op(
+    "BatchMatMulV2",
+    "x: T, y: T -> output: T",
+    attrs={
+        "T": attrs.dtype((*_MULTIPLIABLE, dtypes.INT16)),
+        "adj_x": attrs.flag(False),
+        "adj_y": attrs.flag(False),
+        "grad_x": attrs.flag(False),
+        "grad_y": attrs.flag(False),
+    },
+    shape=_batch_matmul_shape,
+    widen=True,
+)
+def batch_matmul(xp: Namespace, x: Array, y: Array, *, adj_x: bool, adj_y: bool) -> Array:
+    """Matrix products over batch axes that broadcast.
+
+    `adj_x` and `adj_y` take the conjugate transpose first; `grad_x` and `grad_y` have no effect.
+    """
+    return xp.matmul(_adjoint(xp, x) if adj_x else x, _adjoint(xp, y) if adj_y else y)
+
+
+def _band_shape(x: Operand, num_lower: HostArray, num_upper: HostArray) -> Shape:
+    rules.require_min_rank("input", x, 2)
+    for name, value, limit in ("num_lower", num_lower, x.shape[-2]), ("num_upper", num_upper, x.shape[-1]):
+        count = rules.int_scalar(name, value)
+        rules.require(count <= limit, f"{name} is {count}, but can be at most {limit} for shape {x.shape}")
+    return x.shape
+
+
+@FAMILY.op(
+    "MatrixBandPart",
+    "input: T, const num_lower: Tindex, const num_upper: Tindex -> band: T",
+    attrs={"T": attrs.dtype(), "Tindex": attrs.index_dtype(dtypes.INT64)},
+    shape=_band_shape,
+)
+def band_part(xp: Namespace, x: Array, num_lower: HostArray, num_upper: HostArray) -> Array:
+    """Keeps the diagonal and that many diagonals below and above it, and zeroes the rest. A negative keeps all."""
+    if 0 in x.shape:
+        return x
+    if num_lower >= 0:
+        x = xp.triu(x, k=-int(num_lower))
+    return xp.tril(x, k=int(num_upper)) if num_upper >= 0 else x
+
+
+def _square_shape(x: Operand) -> Shape:
+    rules.require(x.ndim >= 2 and x.shape[-2] == x.shape[-1], f"shape {x.shape} does not end in a square matrix")
+    return x.shape
+
+
+FAMILY.add(
+    "Cholesky",
+    "input: T -> output: T",
+    "The lower triangular `L` whose product with its adjoint is the input, of which only the lower triangle is read. "
+    "A matrix that is not positive definite gives NaN.",
+    attrs={"T": _FACTORABLE},
+    shape=_square_shape,
+    kernel="cholesky_or_nan",
+    widen=True,
+)
+
+
+@FAMILY.op(
+    "MatrixDeterminant",
+    "input: T -> output: T",
+    attrs={"T": _FACTORABLE},
+    shape=lambda x: _square_shape(x)[:-2],
+    widen=True,
+)
+def determinant(xp: Namespace, x: Array) -> Array:
+    """The determinant of each square matrix."""
+    return xp.linalg.det(x)
+
+
+_INVERSION_ATTRS = {"adjoint": attrs.flag(False), "T": _FACTORABLE}
+
+
+@FAMILY.op("MatrixInverse", "input: T -> output: T", attrs=_INVERSION_ATTRS, shape=_square_shape, widen=True)
+def inverse(xp: Namespace, x: Array, *, adjoint: bool) -> Array:
+    """The inverse of each matrix, or of its conjugate transpose if `adjoint`. A singular matrix is an error."""
+    return xp.inverse(_adjoint(xp, x) if adjoint else x)
+
+
+def _solution_shape(matrix: Operand, rhs: Operand) -> Shape:
+    size = _square_shape(matrix)[-1]
+    rules.require_min_rank("rhs", rhs, 2)
+    rules.require(rhs.shape[-2] == size, f"rhs must have {size} rows, as matrix does, but has shape {rhs.shape}")
+    return rules.broadcast_shapes(matrix.shape[:-2], rhs.shape[:-2]) + rhs.shape[-2:]
+
+
+def _unbroadcast_solution_shape(matrix: Operand, rhs: Operand) -> Shape:
+    rules.require(matrix.shape[:-2] == rhs.shape[:-2], f"shapes {matrix.shape} and {rhs.shape} differ in batch axes")
+    return _solution_shape(matrix, rhs)
+
+
+_SYSTEM = "matrix: T, rhs: T -> output: T"
+
+
+@FAMILY.op("MatrixSolve", _SYSTEM, attrs=_INVERSION_ATTRS, shape=_unbroadcast_solution_shape, widen=True)
+def solve(xp: Namespace, matrix: Array, rhs: Array, *, adjoint: bool) -> Array:
+    """Solves `matrix @ output = rhs`, with the conjugate transpose of `matrix` if `adjoint`.
+
+    Batch axes do not broadcast, and a singular matrix is an error.
+    """
+    if 0 in rhs.shape:
+        return rhs
+    return xp.solve(_adjoint(xp, matrix) if adjoint else matrix, rhs)
+
+
+@FAMILY.op(
+    "MatrixTriangularSolve",
+    _SYSTEM,
+    attrs={"lower": attrs.flag(True), "adjoint": attrs.flag(False), "T": attrs.dtype(dtypes.INEXACT)},
+    shape=_solution_shape,
+    widen=True,
+)
+def triangular_solve(xp: Namespace, matrix: Array, rhs: Array, *, lower: bool, adjoint: bool) -> Array:
+    """MatrixSolve that reads only the `lower` (or else upper) triangle, and whose batch axes broadcast.
+
+    A zero on the diagonal gives infinities or NaN.
+    """
+    return xp.solve_triangular(_adjoint(xp, matrix) if adjoint else matrix, rhs, lower=lower != adjoint)

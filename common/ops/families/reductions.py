@@ -1,0 +1,177 @@
+"""Reductions and scans. Results keep the input's dtype, so integers wrap; 16-bit floats accumulate in float32."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from teletensor.common import dtypes
+from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.ops import attrs, rules
+from teletensor.common.ops.registry import Array, Family, K, Kernel, Namespace, Operand
+from teletensor.common.specs import Shape
+
+FAMILY = Family("Reductions and scans")
+
+
+def _axes(indices: HostArray) -> tuple[int, ...]:
+    return tuple(indices.ravel().tolist())
+
+
+def _reduced_shape(x: Operand, indices: HostArray, *, keep_dims: bool) -> Shape:
+    rules.require(indices.size <= x.ndim, f"a tensor of rank {x.ndim} cannot be reduced over {indices.size} axes")
+    axes = {rules.axis_index(axis, x.ndim) for axis in _axes(indices)}
+    rules.require(len(axes) == indices.size, f"reduction_indices {_axes(indices)} name an axis twice")
+    return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape) if keep_dims or axis not in axes)
+
+
+def _reduction(name: str, allowed: tuple[DType, ...] | None = None) -> Callable[[K], K]:
+    """Declares a reduction of the `allowed` dtypes, or else of bools."""
+    element, type_attr = ("T", {"T": attrs.dtype(allowed)}) if allowed else ("bool", {})
+    return FAMILY.op(
+        name,
+        f"input: {element}, const reduction_indices: Tidx -> output: {element}",
+        attrs={"keep_dims": attrs.flag(False), **type_attr, "Tidx": attrs.index_dtype()},
+        shape=_reduced_shape,
+        widen=True,
+    )
+
+
+@_reduction("Sum", dtypes.NUMBERS)
+def reduce_sum(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool) -> Array:
+    """The sum over the given axes, which `keep_dims` leaves in place with size 1. An empty list reduces nothing."""
+    return xp.sum(x, axis=_axes(indices), dtype=x.dtype, keepdims=keep_dims)
+
+
+@_reduction("Prod", dtypes.NUMBERS)
+def reduce_prod(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool) -> Array:
+    """The product over the given axes."""
+    return xp.prod(x, axis=_axes(indices), dtype=x.dtype, keepdims=keep_dims)
+
+
+@_reduction("Mean", dtypes.NUMBERS)
+def reduce_mean(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool, T: DType) -> Array:
+    """The mean over the given axes: NaN of no elements, or 0 for integers.
+
+    Integers are summed in 64 bits, and their mean rounds toward zero.
+    """
+    axes = _axes(indices)
+    count = math.prod([x.shape[axis] for axis in axes])
+    if T.kind not in "iu":
+        return xp.sum(x, axis=axes, keepdims=keep_dims) / count
+    total = xp.sum(x, axis=axes, dtype=dtypes.INT64 if T.kind == "i" else dtypes.UINT64, keepdims=keep_dims)
+    count = max(count, 1)
+    return xp.astype((total - xp.fmod(total, count)) // count, T)
+
+
+@_reduction("Max", dtypes.REALS)
+def reduce_max(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool, T: DType) -> Array:
+    """The largest element over the given axes, or NaN if any is. No elements give -inf, or the lowest integer."""
+    if 0 in x.shape:
+        lowest = np.iinfo(T).min if T.kind in "iu" else -math.inf
+        return xp.full(_reduced_shape(x, indices, keep_dims=keep_dims), lowest, dtype=x.dtype)
+    return xp.max(x, axis=_axes(indices), keepdims=keep_dims)
+
+
+@_reduction("Min", dtypes.REALS)
+def reduce_min(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool, T: DType) -> Array:
+    """The smallest element over the given axes, or NaN if any is. No elements give inf, or the highest integer."""
+    if 0 in x.shape:
+        highest = np.iinfo(T).max if T.kind in "iu" else math.inf
+        return xp.full(_reduced_shape(x, indices, keep_dims=keep_dims), highest, dtype=x.dtype)
+    return xp.min(x, axis=_axes(indices), keepdims=keep_dims)
+
+
+@_reduction("All")
+def reduce_all(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool) -> Array:
+    """Whether every element over the given axes is true."""
+    return xp.all(x, axis=_axes(indices), keepdims=keep_dims)
+
+
+@_reduction("Any")
+def reduce_any(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool) -> Array:
+    """Whether some element over the given axes is true."""
+    return xp.any(x, axis=_axes(indices), keepdims=keep_dims)
+
+
+def _search_shape(x: Operand, dimension: HostArray, *, output_type: DType) -> Shape:
+    axis = rules.axis_index(rules.int_scalar("dimension", dimension), x.ndim)
+    size = x.shape[axis]
+    rules.require(size, f"axis {axis} of shape {x.shape} has no elements to choose from")
+    rules.require(size - 1 <= np.iinfo(output_type).max, f"output_type {output_type} cannot index {size} elements")
+    return x.shape[:axis] + x.shape[axis + 1 :]
+
+
+def _search(name: str, axis_dtypes: tuple[DType, ...], output_dtypes: tuple[DType, ...]) -> Callable[[K], K]:
+    return FAMILY.op(
+        name,
+        "input: T, const dimension: Tidx -> output: output_type",
+        attrs={
+            "T": attrs.dtype((*dtypes.REALS, dtypes.BOOL)),
+            "Tidx": attrs.dtype(axis_dtypes, dtypes.INT32),
+            "output_type": attrs.dtype(output_dtypes, dtypes.INT64),
+        },
+        shape=_search_shape,
+        widen=True,
+    )
+
+
+def _replace_nan(xp: Namespace, x: Array, replacement: float) -> Array:
+    if x.dtype.kind == "f" and xp.any(is_nan := xp.isnan(x)):
+        return xp.where(is_nan, replacement, x)
+    return x
+
+
+@_search("ArgMax", (dtypes.INT16, *dtypes.INDICES), (dtypes.INT16, dtypes.UINT16, *dtypes.INDICES))
+def arg_max(xp: Namespace, x: Array, dimension: HostArray, *, output_type: DType) -> Array:
+    """The index of the first largest element along an axis, which must not be empty. NaN counts as -inf."""
+    return xp.astype(xp.argmax(_replace_nan(xp, x, -math.inf), axis=int(dimension)), output_type, copy=False)
+
+
+@_search("ArgMin", dtypes.INDICES, dtypes.INDICES)
+def arg_min(xp: Namespace, x: Array, dimension: HostArray, *, output_type: DType) -> Array:
+    """The index of the first smallest element along an axis, which must not be empty. NaN counts as inf."""
+    return xp.astype(xp.argmin(_replace_nan(xp, x, math.inf), axis=int(dimension)), output_type, copy=False)
+
+
+def _scan_shape(x: Operand, axis: HostArray) -> Shape:
+    rules.axis_index(rules.int_scalar("axis", axis), x.ndim)
+    return x.shape
+
+
+def _scan(name: str) -> Callable[[K], K]:
+    return FAMILY.op(
+        name,
+        "x: T, const axis: Tidx -> out: T",
+        attrs={
+            "exclusive": attrs.flag(False),
+            "reverse": attrs.flag(False),
+            "T": attrs.dtype(dtypes.NUMBERS),
+            "Tidx": attrs.index_dtype(),
+        },
+        shape=_scan_shape,
+        widen=True,
+    )
+
+
+def _accumulate(xp: Namespace, cumulative: Kernel, x: Array, axis: int, exclusive: bool, reverse: bool) -> Array:
+    if 0 in x.shape:
+        return x
+    if reverse:
+        x = xp.flip(x, axis=axis)
+    if exclusive:
+        x = x[(*[slice(None)] * (axis % x.ndim), slice(-1), ...)]
+    result = cumulative(x, axis=axis, dtype=x.dtype, include_initial=exclusive)
+    return xp.flip(result, axis=axis) if reverse else result
+
+
+@_scan("Cumsum")
+def cumsum(xp: Namespace, x: Array, axis: HostArray, *, exclusive: bool, reverse: bool) -> Array:
+    """Running sums along an axis, from its end if `reverse`. `exclusive` leaves each element out of its own sum."""
+    return _accumulate(xp, xp.cumulative_sum, x, int(axis), exclusive, reverse)
+
+
+@_scan("Cumprod")
+def cumprod(xp: Namespace, x: Array, axis: HostArray, *, exclusive: bool, reverse: bool) -> Array:
+    """Running products along an axis, with the attrs of Cumsum."""
+    return _accumulate(xp, xp.cumulative_prod, x, int(axis), exclusive, reverse)

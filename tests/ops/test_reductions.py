@@ -1,0 +1,120 @@
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from numpy import inf, nan
+
+from teletensor.common.errors import InvalidArgumentError
+from tests.ops.examples import assert_values, f32, i32, result
+from tests.ops.harness import Call, allowed, arrays, calls_of, shapes
+
+TABLE = [[1, 2, 3], [4, 5, 6]]
+
+
+@calls_of("Sum", "Prod", "Mean", "Max", "Min", "All", "Any")
+def reductions(draw, op):
+    x = draw(arrays(draw(allowed(op)) if "T" in op.attrs else bool, draw(shapes())))
+    order = draw(st.permutations(range(x.ndim)))[draw(st.integers(0, x.ndim)) :]
+    axes = np.array([axis - draw(st.sampled_from([0, x.ndim])) for axis in order], draw(allowed(op, "Tidx")))
+    if axes.size == 1 and draw(st.booleans()):
+        axes = axes.reshape(())
+    return Call([x, axes], {"keep_dims": draw(st.booleans())})
+
+
+def along_an_axis(draw, op, min_size):
+    shape = list(draw(shapes(min_rank=1)))
+    axis = draw(st.integers(-len(shape), len(shape) - 1))
+    shape[axis] = max(shape[axis], min_size)
+    return [draw(arrays(draw(allowed(op)), tuple(shape))), np.array(axis, draw(allowed(op, "Tidx")))]
+
+
+@calls_of("ArgMax", "ArgMin")
+def searches(draw, op):
+    return Call(along_an_axis(draw, op, 1), {"output_type": draw(allowed(op, "output_type"))})
+
+
+@calls_of("Cumsum", "Cumprod")
+def scans(draw, op):
+    return Call(along_an_axis(draw, op, 0), {"exclusive": draw(st.booleans()), "reverse": draw(st.booleans())})
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "axes", "expected"),
+    [
+        ("Sum", TABLE, -1, [6, 15]),
+        ("Sum", TABLE, [1, 0], 21),
+        ("Sum", TABLE, i32(), TABLE),
+        ("Sum", np.uint8([200, 100]), 0, 44),
+        ("Sum", np.ones((1024, 2), "bfloat16"), 0, [1024, 1024]),
+        ("Prod", TABLE, 0, [4, 10, 18]),
+        ("Mean", f32(1, 2), 0, 1.5),
+        ("Mean", np.int8([[-100, -101], [100, 101]]), 1, [-100, 100]),
+        ("Mean", np.uint64([2**63 + 1]), 0, np.uint64(2**63 + 1)),
+        ("Mean", np.full(4, 60000, "float16"), 0, 60000),
+        ("Max", [[1, 2], [nan, 3]], 1, [2, nan]),
+        ("Min", [[1, 2], [3, nan]], 1, [1, nan]),
+        ("All", [[True, False], [True, True]], 1, [False, True]),
+        ("Any", [[True, False], [False, False]], 1, [True, False]),
+        ("ArgMax", [[1, 3, 3], [2, 2, 0]], -1, [1, 0]),
+        ("ArgMin", [[1, 0, 0], [2, 2, 3]], 1, [1, 0]),
+        ("ArgMax", [[1, nan, 2], [nan, nan, nan]], 1, [2, 0]),
+        ("ArgMin", np.array([nan, 1, 0], "bfloat16"), 0, 2),
+        ("Cumsum", np.uint8([200, 100]), 0, [200, 44]),
+    ],
+)
+def test_values(name, x, axes, expected):
+    assert_values(result(name, x, axes), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "expected"),
+    [
+        ("Sum", "float32", 0),
+        ("Prod", "float32", 1),
+        ("Mean", "float32", nan),
+        ("Mean", "int32", 0),
+        ("Max", "bfloat16", -inf),
+        ("Max", "int8", -128),
+        ("Min", "float64", inf),
+        ("Min", "uint16", 65535),
+        ("All", "bool", True),
+        ("Any", "bool", False),
+    ],
+)
+def test_reducing_no_elements(name, dtype, expected):
+    assert_values(result(name, np.zeros((0, 2), dtype), 0, keep_dims=True), [[expected, expected]])
+
+
+@pytest.mark.parametrize(
+    ("exclusive", "reverse", "sums", "products"),
+    [
+        (False, False, [2, 5, 9], [2, 6, 24]),
+        (True, False, [0, 2, 5], [1, 2, 6]),
+        (False, True, [9, 7, 4], [24, 12, 4]),
+        (True, True, [7, 4, 0], [12, 4, 1]),
+    ],
+)
+def test_scans(exclusive, reverse, sums, products):
+    assert_values(result("Cumsum", [[2, 3, 4]], -1, exclusive=exclusive, reverse=reverse), [sums])
+    assert_values(result("Cumprod", [[2, 3, 4]], 1, exclusive=exclusive, reverse=reverse), [products])
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "axes", "complaint"),
+    [
+        ("Sum", TABLE, [1, -1], "an axis twice"),
+        ("Sum", TABLE, 2, "out of range"),
+        ("Sum", 1.0, 0, "rank 0"),
+        ("ArgMax", f32(), 0, "no elements"),
+        ("ArgMin", TABLE, [0], "must be a scalar"),
+        ("Cumsum", 1.0, 0, "out of range"),
+    ],
+)
+def test_refusals(name, x, axes, complaint):
+    with pytest.raises(InvalidArgumentError, match=complaint):
+        result(name, x, axes)
+
+
+def test_an_index_must_fit_the_output_type():
+    assert_values(result("ArgMax", np.arange(2**15), 0, output_type="int16"), 2**15 - 1)
+    with pytest.raises(InvalidArgumentError, match="int16 cannot index 32769"):
+        result("ArgMax", np.arange(2**15 + 1), 0, output_type="int16")
