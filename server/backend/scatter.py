@@ -44,14 +44,12 @@ def scatter_into(target: HostArray, index: tuple[HostArray, ...], updates: HostA
 def _as_list(
     target: HostArray, index: tuple[HostArray, ...], updates: HostArray
 ) -> tuple[tuple[HostArray, ...], HostArray]:
-    """Lines the updates up along one axis. With more, NumPy visits them in the order of memory, and any may be last."""
+    """Makes contiguous vectors of the index, as NumPy visits it in memory's order, and that decides which is last."""
     if len({positions.shape for positions in index}) > 1:
         index = np.broadcast_arrays(*index)
     outer, inner = index[0].shape, target.shape[len(index) :]
     if updates.shape != outer + inner:
         updates = np.broadcast_to(updates, outer + inner)
-    if len(outer) == 1:
-        return index, updates
     return tuple(positions.ravel() for positions in index), updates.reshape(math.prod(outer), *inner)
 
 

@@ -65,6 +65,12 @@ def test_gather_nd_takes_elements_slices_or_the_whole():
     assert values_of("GatherNd", X, np.zeros((2, 0), int)) == [[X.tolist()] * 2]
 
 
+def test_slices_may_be_empty():
+    empty = np.zeros((2, 0))
+    assert values_of("GatherNd", empty, [[1]]) == [[[]]]
+    assert values_of("TensorScatterAdd", empty, [[1]], empty[:1]) == [[[], []]]
+
+
 def test_repeated_indices_add_up_or_the_last_wins():
     indices, updates = [[1], [0], [1]], [1, 2, 4]
     assert values_of("ScatterNd", indices, updates, [3]) == [[2, 5, 0]]
@@ -132,6 +138,11 @@ def test_the_last_update_is_the_last_in_row_major_order():
     target = np.zeros(2, int)
     NUMPY.scatter_into(target, (np.array([[0, 1], [1, 0]]).T,), np.array([[1, 2], [3, 4]]).T, "update")
     assert target.tolist() == [4, 2]
+
+
+def test_the_last_update_wins_in_reversed_views_too():
+    indices, updates = np.zeros((2, 2), int)[::-1], np.array([2, 1])[::-1]
+    assert values_of("TensorScatterUpdate", [[0]], indices, updates) == [[[2]]]
 
 
 def test_scatter_into_divides_integers_toward_zero_and_never_by_zero():
