@@ -90,6 +90,10 @@ def test_split_sizes_may_add_up_to_more_than_their_dtype_holds():
     assert [len(piece) for piece in pieces] == [100, 100, 200]
 
 
+def test_a_single_part_may_be_the_remainder():
+    assert values_of("SplitV", X, [-1], np.int32(0), num_split=1) == [X.tolist()]
+
+
 def test_tile_repeats_the_whole_tensor():
     assert values_of("Tile", [[1, 2]], [2, 2]) == [[[1, 2, 1, 2], [1, 2, 1, 2]]]
 

@@ -73,7 +73,7 @@ def _range(xp: Namespace, start: HostArray, limit: HostArray, delta: HostArray) 
     """Counts from `start` in steps of `delta`, stopping short of `limit`. The steps must lead towards `limit`."""
     dtype = dtypes.FLOAT32 if start.dtype in dtypes.HALVES else start.dtype
     # Step numbers and products may wrap round in a narrow integer, but the sums fit, and so come out right.
-    values = xp.astype(xp.arange(int(_range_length(start, limit, delta))), dtype, copy=False)
+    values = xp.arange(int(_range_length(start, limit, delta)), dtype=dtype)
     values *= delta.item()
     values += start.item()
     return xp.astype(values, start.dtype, copy=False)
