@@ -129,13 +129,41 @@ def bind(op: Op, inputs: Sequence[Sequence[DType]], given: Attrs) -> BoundOp:
 
 
 def bind_flat(op: Op, inputs: Sequence[DType], given: Attrs) -> BoundOp:
-    """`bind` for inputs as the wire has them. In every op, all list arguments are equally long."""
-    lists = sum(arg.is_list for arg in op.inputs)
-    length, left_over = divmod(len(inputs) - (len(op.inputs) - lists), lists or 1)
-    if length < 0 or left_over or (length and not lists):
-        raise InvalidArgumentError(f"{len(inputs)} inputs do not fit its signature, {op.signature!r}")
+    """`bind` for inputs as the wire has them."""
+    length = _list_length(op, len(inputs))
     rest = iter(inputs)
     return bind(op, [[next(rest) for _ in range(length if arg.is_list else 1)] for arg in op.inputs], given)
+
+
+def flat_args(op: Op, input_count: int) -> list[Arg]:
+    """The argument that each flat input belongs to."""
+    length = _list_length(op, input_count)
+    return [arg for arg in op.inputs for _ in range(length if arg.is_list else 1)]
+
+
+def count_outputs(op: Op, input_count: int, given: Attrs) -> int:
+    """Needs no dtypes, so that an op can have handles before its inputs exist."""
+    length = _list_length(op, input_count)
+    count = 0
+    for arg in op.outputs:
+        if arg.number_attr:
+            count += given.get(arg.number_attr, length)
+        elif arg.is_list:
+            count += len(given.get(arg.type_attr, range(length)))
+        else:
+            count += 1
+    if count > MAX_TENSORS_PER_OP:
+        raise InvalidArgumentError(f"an op has at most {MAX_TENSORS_PER_OP} outputs, but this one would have {count}")
+    return count
+
+
+def _list_length(op: Op, input_count: int) -> int:
+    """In every op, all list arguments are equally long."""
+    lists = sum(arg.is_list for arg in op.inputs)
+    length, left_over = divmod(input_count - (len(op.inputs) - lists), lists or 1)
+    if length < 0 or left_over or (length and not lists):
+        raise InvalidArgumentError(f"{input_count} inputs do not fit its signature, {op.signature!r}")
+    return length
 
 
 def _implied_attrs(arg: Arg, found: Sequence[DType]) -> Iterator[tuple[str, Any]]:

@@ -15,6 +15,7 @@ keyword-only parameters. An op with exactly one output gives it bare, and any ot
 """
 
 import difflib
+import functools
 import math
 import re
 from collections.abc import Callable, Hashable, Mapping
@@ -70,7 +71,7 @@ class Arg:
         return tuple(dtype) if self.is_list else (dtype,)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Op:
     name: str
     summary: str
@@ -84,6 +85,10 @@ class Op:
     widen: bool
     stateful: bool
     lane: Callable[[Attrs], Hashable] | None
+
+    @functools.cached_property
+    def has_const_inputs(self) -> bool:
+        return any(arg.is_const for arg in self.inputs)
 
 
 OPS: dict[str, Op] = {}

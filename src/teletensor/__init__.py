@@ -1,1 +1,27 @@
 """Run tensor code on other machines' devices as if they were local."""
+
+from teletensor import errors
+from teletensor.client.environment import ExecutionEnvironment, Operation, OperationBuilder
+from teletensor.client.handles import Device
+from teletensor.client.local_cluster import LocalCluster
+from teletensor.client.session import EagerSession
+from teletensor.client.stats import SessionStats, WorkerStats
+from teletensor.client.tensor import Tensor
+from teletensor.common.placement import DevicePlacementPolicy, PlacementWarning
+from teletensor.protos.tensor_pb2 import RemoteTensorHandle
+
+__all__ = [
+    "Device",
+    "DevicePlacementPolicy",
+    "EagerSession",
+    "ExecutionEnvironment",
+    "LocalCluster",
+    "Operation",
+    "OperationBuilder",
+    "PlacementWarning",
+    "RemoteTensorHandle",
+    "SessionStats",
+    "Tensor",
+    "WorkerStats",
+    "errors",
+]

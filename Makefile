@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PROTOC_VENV := .venv-protoc
+
+.PHONY: demo test test-full lint bench protos docs
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/.test
+	$(BIN)/pytest -m "not huge"
+
+# Adds the multi-gigabyte transfers, which need about 14 GiB of memory.
+test-full: $(VENV)/.test
+	$(BIN)/pytest
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: $(VENV)/.demo
+	$(BIN)/python docs/make_op_reference.py
+
+protos: $(PROTOC_VENV)/.ready
+	PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc -Iteletensor/protos=protos \
+		--python_out=src --mypy_out=quiet:src protos/*.proto
+	PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc -Iteletensor/protos=protos \
+		--grpc_python_out=src --mypy_grpc_out=quiet:src protos/worker.proto
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp per extra, so that each target installs only what it needs.
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+# An old generator on purpose: its output loads on protobuf 5 and later, which newer output does not.
+$(PROTOC_VENV)/.ready:
+	$(PYTHON) -m venv $(PROTOC_VENV)
+	$(PROTOC_VENV)/bin/pip install --quiet grpcio-tools==1.65.5 mypy-protobuf==3.6.0
+	touch $@

@@ -1,0 +1,276 @@
+"""Issues ops: places them, infers their outputs, brings their inputs over, and never waits for a result.
+
+All that depends only on an op, its attrs and its inputs' specs is worked out once, as a `Plan`.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from teletensor.client import sources
+from teletensor.client.bulk import MAX_VALUE_WEIGHT
+from teletensor.client.connection import Connection
+from teletensor.client.deadline import NEVER, Deadline
+from teletensor.client.handles import Device, Handle
+from teletensor.client.placer import Placer
+from teletensor.client.templates import Template, template_of
+from teletensor.common import codec, dtypes
+from teletensor.common.dtypes import HostArray
+from teletensor.common.errors import Error, InvalidArgumentError
+from teletensor.common.ops import OPS
+from teletensor.common.ops.attrs import Attrs
+from teletensor.common.ops.binding import bind_flat, flat_args
+from teletensor.common.ops.registry import Op
+from teletensor.common.packed import key_of, split_key
+from teletensor.common.placement import DevicePlacementPolicy, PlacementWarning, judge
+from teletensor.common.specs import TensorSpec, spec_of
+from teletensor.protos.worker_pb2 import Item
+
+Input: TypeAlias = Handle | HostArray
+
+# Host values up to this size travel inside their op's record, and a tensor this small is remembered for inference.
+LITERAL_BYTES = 256
+MAX_PLANS = 8192
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """If an op without outputs keeps its completion, `outputs` is that."""
+
+    device: Device
+    template: Template
+    outputs: Sequence[TensorSpec]
+    warnings: Sequence[str]
+
+
+class Issued(NamedTuple):
+    """`done` succeeds or fails with the op. An op without outputs has one only if it was asked to keep it."""
+
+    outputs: list[Handle]
+    done: Handle | None
+
+
+@contextlib.contextmanager
+def naming(op_type: str) -> Iterator[None]:
+    """Puts the op's name in front of a complaint."""
+    try:
+        yield
+    except Error as error:
+        raise named(error, op_type) from None
+
+
+def named(error: Error, op_type: str) -> Error:
+    return type(error)(f"{op_type}: {str(error).rstrip('.')}.")
+
+
+class Dispatcher:
+    def __init__(
+        self, connection: Connection, placer: Placer, policy: DevicePlacementPolicy, asynchronous: bool
+    ) -> None:
+        self.connection = connection
+        self.placer = placer
+        self.policy = policy
+        self.asynchronous = asynchronous
+        self.round_trips = 0
+        self.bytes_received = 0
+        # Operators' plans that need no cast, copy or wait, under keys that cost less to build.
+        self.shortcuts: dict[Hashable, Any] = {}
+        self._plans: dict[Hashable, Plan] = {}
+
+    def execute(
+        self,
+        op: Op,
+        inputs: Sequence[Input],
+        attrs: Attrs,
+        requested: Device | None,
+        controls: Sequence[Handle] = (),
+        keep_completion: bool = False,
+        wait: bool = False,
+    ) -> Issued:
+        plan = self.plan(op, inputs, attrs, requested, len(controls), keep_completion or wait)
+        device, source = plan.device, sources.caller()
+        for warning in plan.warnings:
+            sources.warn(PlacementWarning(warning))
+        # These live until the op is queued, so that no release can come before it.
+        local = [self._bring(given, device) for given in inputs] + [self.signal(done, device) for done in controls]
+        operands = [given.key if isinstance(given, Handle) else given for given in local]
+        key = key_of(device._link.issue(plan.template, source, operands))
+        handles = [Handle(device, key + number, spec) for number, spec in enumerate(plan.outputs)]
+        if wait:
+            self._wait_for_op(handles[0])
+        return Issued([] if plan.template.message.keep_completion else handles, handles[0] if handles else None)
+
+    def plan(
+        self,
+        op: Op,
+        inputs: Sequence[Input],
+        attrs: Attrs,
+        requested: Device | None,
+        controls: int = 0,
+        keep_completion: bool = False,
+    ) -> Plan:
+        specs = tuple([self.spec(given) for given in inputs])
+        values = _const_values(op, inputs)
+        fingerprint = tuple([(position, value.dtype, value.tobytes()) for position, value in values.items()])
+        key = (op, tuple(attrs.items()), specs, fingerprint, requested, controls, keep_completion)
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= MAX_PLANS:
+                self._plans.clear()
+            with naming(op.name):
+                device = self.placer.choose([given for given in inputs if isinstance(given, Handle)], requested)
+                plan = self._plans[key] = self._new_plan(op, specs, values, attrs, device, controls, keep_completion)
+        return plan
+
+    def spec(self, given: Input) -> TensorSpec:
+        """A host value's spec has no device."""
+        if not isinstance(given, Handle):
+            return spec_of(given.dtype if given.dtype.isnative else dtypes.as_dtype(given.dtype), given.shape, "")
+        if given.device.session is not self.placer.first.session:
+            raise InvalidArgumentError(
+                f"A {given.spec} tensor on {given.device} belongs to another session. Move it over with "
+                "session.put(tensor.numpy())."
+            )
+        return given.spec
+
+    def put(self, array: HostArray, device: Device) -> Handle:
+        spec = spec_of(dtypes.as_dtype(array.dtype), array.shape, device.name)
+        handle = Handle(device, key_of(self.connection.bulk[device._link].put(array, spec, sources.caller())), spec)
+        if spec.nbytes <= LITERAL_BYTES:
+            handle.constant = array.astype(spec.dtype)
+        return handle
+
+    def fetch(self, handle: Handle, deadline: Deadline) -> HostArray:
+        array = self.connection.bulk[handle.device._link].fetch(handle.key, deadline)
+        with self.connection.issuer.lock:
+            self.round_trips += 1
+            self.bytes_received += array.nbytes
+        if handle.spec.shape is None:
+            handle.spec = spec_of(handle.spec.dtype, array.shape, handle.spec.device)
+        return array
+
+    def wait(self, handle: Handle, deadline: Deadline = NEVER) -> None:
+        """Waits until the value exists, learns its shape, and raises if it has failed."""
+        self.count_round_trip()
+        tensor = handle.device._link.read(handle.key, True, deadline).tensor
+        handle.spec = spec_of(handle.spec.dtype, codec.decode_shape(tensor.tensor_shape), handle.spec.device)
+
+    def count_round_trip(self) -> None:
+        with self.connection.issuer.lock:
+            self.round_trips += 1
+
+    def copy(self, handle: Handle, device: Device, *, explicit: bool = False) -> Handle:
+        """The value on `device`. It crosses only if no copy is there yet."""
+        if handle.device is device:
+            return handle
+        if handle.spec.dtype == dtypes.RESOURCE:
+            raise InvalidArgumentError(f"A resource stays on its device, {handle.device}. Copy its value instead.")
+        device._link.make_room()
+        with self.connection.issuer.lock:
+            copy = handle.copy_on(device) or self._issue_copy(handle, device, explicit)
+            handle.copies = handle.copies or {}
+            if not isinstance(handle.copies.get(device), Handle):
+                handle.copies[device] = weakref.ref(copy) if explicit else copy
+        return copy
+
+    def signal(self, handle: Handle, device: Device) -> Handle:
+        """A handle on `device`'s worker that succeeds or fails as `handle` does, without moving its value."""
+        self.spec(handle)
+        if handle.device._link is device._link:
+            return handle
+        home = handle.device
+        template = template_of(OPS["NoOp"], (), home.name, (), controls=1, keep_completion=True, counts_as=0)
+        op_id = home._link.issue(template, sources.caller(), [handle.key])
+        return self.copy(Handle(home, key_of(op_id), spec_of(dtypes.BOOL, (), home.name)), device)
+
+    def colocate(self, op_type: str, inputs: Sequence[Handle]) -> list[Handle]:
+        """Brings inputs to where one op on all of them would run, so that casts on the way do not sway placement."""
+        specs = list(map(self.spec, inputs))
+        with naming(op_type):
+            device = self.placer.choose(inputs, self.placer.requested(None))
+            warnings = self._judge(op_type, "xy", specs, device)
+        for warning in warnings:
+            sources.warn(PlacementWarning(warning))
+        return [self.copy(handle, device) for handle in inputs]
+
+    def _new_plan(
+        self,
+        op: Op,
+        specs: Sequence[TensorSpec],
+        values: dict[int, HostArray],
+        attrs: Attrs,
+        device: Device,
+        controls: int,
+        keep_completion: bool,
+    ) -> Plan:
+        bound = bind_flat(op, [spec.dtype for spec in specs], attrs)
+        warnings = self._judge(op.name, [bound.input_name(position) for position in range(len(specs))], specs, device)
+        outputs = bound.infer(specs, values, device.name)
+        keep_completion &= not outputs
+        slots = tuple(spec if not spec.device and spec.nbytes <= LITERAL_BYTES else "" for spec in specs)
+        payload = sum(
+            slot.nbytes
+            for slot, arg in zip(slots, bound.input_args, strict=True)
+            if isinstance(slot, TensorSpec) and slot.shape and not arg.is_const
+        )
+        template = template_of(
+            op,
+            tuple(attrs.items()),
+            device.name,
+            slots,
+            controls=controls,
+            keep_completion=keep_completion,
+            payload=payload,
+        )
+        return Plan(device, template, [spec_of(dtypes.BOOL, (), device.name)] if keep_completion else outputs, warnings)
+
+    def _judge(self, op_type: str, names: Sequence[str], specs: Sequence[TensorSpec], device: Device) -> list[str]:
+        verdicts = (
+            judge(self.policy, op_type, name, spec.dtype, spec.device, device.name)
+            for name, spec in zip(names, specs, strict=False)
+            if spec.device
+        )
+        return [warning for warning in verdicts if warning]
+
+    def _bring(self, given: Input, device: Device) -> Handle | bytes:
+        if isinstance(given, Handle):
+            return given if given.device is device else self.copy(given, device)
+        if given.nbytes > LITERAL_BYTES:
+            return self.put(given, device)
+        return (given if given.dtype.isnative else given.astype(dtypes.as_dtype(given.dtype))).tobytes()
+
+    def _issue_copy(self, handle: Handle, device: Device, explicit: bool) -> Handle:
+        link = device._link
+        nearby = (handle.copy_on(other) for other in handle.copies or () if other._link is link)
+        origin = next(filter(None, nearby), handle)
+        is_remote = origin.device._link is not link
+        if is_remote:
+            origin.device._link.check()
+        slots = (origin.device.name if is_remote else "",)
+        template = template_of(OPS["Identity"], (), device.name, slots, counts_as=int(explicit))
+        # The weight bounds how far producers can run ahead of a slow consumer, and so the memory between them.
+        weight = min(handle.spec.nbytes // 16, MAX_VALUE_WEIGHT)
+        op_id = link.issue_copy(template, sources.caller(), origin.key, origin if is_remote else None, weight)
+        copy = Handle(device, key_of(op_id), spec_of(handle.spec.dtype, handle.spec.shape, device.name))
+        copy.constant = handle.constant
+        return copy
+
+    def _wait_for_op(self, output: Handle) -> None:
+        try:
+            self.wait(output)
+        except KeyboardInterrupt:
+            output.device._link.send(Item(stop_waiting=split_key(output.key)[0]))
+            raise
+
+
+def _const_values(op: Op, inputs: Sequence[Input]) -> dict[int, HostArray]:
+    if not op.has_const_inputs:
+        return {}
+    values = (
+        (position, given.constant if isinstance(given, Handle) else given)
+        for position, (arg, given) in enumerate(zip(flat_args(op, len(inputs)), inputs, strict=True))
+        if arg.is_const
+    )
+    return {position: value for position, value in values if value is not None}

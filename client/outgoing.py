@@ -1,0 +1,108 @@
+"""What a client has issued to one worker and not yet had acknowledged.
+
+Callers only append to a deque, which is atomic: so Ctrl-C cannot tear a batch, and a finalizer may add a release
+from any thread, whatever lock that thread holds. gRPC's sending thread cuts the queue into numbered batches. It gets
+the interpreter when the caller waits or pauses, so a lone op leaves at once and a busy caller's ops leave in batches.
+"""
+
+import queue
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from teletensor.protos.worker_pb2 import Item, Read, SessionRequest
+
+BATCH_BYTES = 2 << 20
+_ITEM_BYTES = 64
+
+
+@dataclass(slots=True)
+class Barrier:
+    """Learns the number of the batch that holds everything issued before it."""
+
+    sequence: int | None = None
+
+    def passed(self, frontier: int) -> bool:
+        return self.sequence is not None and self.sequence <= frontier
+
+
+@dataclass(frozen=True, slots=True)
+class Parcel:
+    """An item and its size, which is known when it is made and costly to ask of protobuf."""
+
+    item: Item
+    size: int = 0
+
+
+class Outgoing:
+    """Work has a weight. `issued - settled_weight` is the weight in flight, which the caller keeps within a window."""
+
+    def __init__(self) -> None:
+        self.entries: deque[bytes | Parcel | Read | Barrier] = deque()  # Bytes are packed records.
+        self.awake = False
+        self.issued = 0
+        self.settled_weight = 0
+        self.settled = 0
+        self.finished = 0
+        self._wakes: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._unsettled: deque[tuple[int, int]] = deque()  # Batch numbers, and the weight issued up to each.
+        self._sequence = 0
+
+    def wake(self) -> None:
+        self._wakes.put(True)
+        self.awake = True
+
+    def add(self, entry: bytes | Parcel | Read | Barrier) -> None:
+        self.entries.append(entry)
+        self.wake()
+
+    def end(self) -> None:
+        """Ends the stream after what is queued."""
+        self._wakes.put(False)
+
+    def abandon(self) -> None:
+        self.entries = deque(maxlen=0)
+        self.end()
+
+    def acknowledge(self, settled: int, finished: int) -> None:
+        while self._unsettled and self._unsettled[0][0] <= settled:
+            self.settled_weight = self._unsettled.popleft()[1]
+        self.settled, self.finished = settled, finished
+
+    def batches(self) -> Iterator[SessionRequest]:
+        is_open = True
+        while is_open:
+            is_open = self._wakes.get()
+            self.awake = False
+            while self.entries:
+                yield self._next_batch()
+
+    def _next_batch(self) -> SessionRequest:
+        self._sequence += 1
+        request = SessionRequest(sequence=self._sequence)
+        entries, issued = self.entries, self.issued
+        records: list[bytes] = []
+        size = 0
+        while entries and size < BATCH_BYTES:
+            entry = entries.popleft()
+            if isinstance(entry, bytes):
+                records.append(entry)
+                size += len(entry)
+            elif isinstance(entry, Read):
+                request.reads.append(entry)
+            elif isinstance(entry, Barrier):
+                entry.sequence = self._sequence
+            else:
+                _move_records(records, request)
+                request.items.append(entry.item)
+                size += entry.size + _ITEM_BYTES
+        _move_records(records, request)
+        if size < BATCH_BYTES:
+            self._unsettled.append((self._sequence, issued))
+        return request
+
+
+def _move_records(records: list[bytes], request: SessionRequest) -> None:
+    if records:
+        request.items.add().packed = b"".join(records)
+        records.clear()

@@ -1,0 +1,245 @@
+"""`EagerSession`: the client's way in."""
+
+import atexit
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from types import TracebackType
+from typing import Any, Self
+
+from teletensor.client.cluster_spec import cluster_from_environment, tasks_of
+from teletensor.client.connection import Connection
+from teletensor.client.deadline import Deadline
+from teletensor.client.dispatch import Dispatcher, Input, named, naming
+from teletensor.client.environment import ExecutionEnvironment, Operation, OpRequest
+from teletensor.client.handles import Device, Handle
+from teletensor.client.inputs import constant_value, flatten_inputs
+from teletensor.client.local_cluster import LocalCluster
+from teletensor.client.operand import Operand
+from teletensor.client.placer import DeviceLike, Placer
+from teletensor.client.stats import SessionStats, worker_stats
+from teletensor.client.tensor import Tensor
+from teletensor.client.values import host_array
+from teletensor.common.device_names import parse_device_name
+from teletensor.common.errors import Error, FailedPreconditionError, InvalidArgumentError
+from teletensor.common.ops import OPS, find_op
+from teletensor.common.ops.attrs import Attrs
+from teletensor.common.ops.binding import convert_attrs
+from teletensor.common.ops.registry import Op
+from teletensor.common.placement import DevicePlacementPolicy
+from teletensor.common.transport import clean_token
+
+_open_sessions: dict["EagerSession", None] = {}  # Oldest first.
+
+
+class EagerSession(ExecutionEnvironment):
+    """Runs ops on workers as they are issued. Any number of threads may share one session.
+
+    Args:
+        cluster: A `LocalCluster`, a list of `host:port` (the job `worker`), or a dict of such lists by job. None means
+            `TELETENSOR_CLUSTER`, else `TF_CONFIG`, else a `LocalCluster` that lives as long as the session.
+        placement_policy: What happens to an input that is on another device than its op.
+        asynchronous: If false, every op waits for its worker and raises at its call.
+        token: The workers' token. By default the cluster's own, else `TELETENSOR_TOKEN`.
+        connect_timeout: How many seconds to wait for workers that are not up yet.
+    """
+
+    _defers = False
+
+    def __init__(
+        self,
+        cluster: Any = None,
+        *,
+        placement_policy: DevicePlacementPolicy = DevicePlacementPolicy.SILENT,
+        asynchronous: bool = True,
+        token: str | None = None,
+        connect_timeout: float | None = 30,
+    ) -> None:
+        if not isinstance(placement_policy, DevicePlacementPolicy):
+            choices = ", ".join(map(str, DevicePlacementPolicy))
+            raise InvalidArgumentError(f"{placement_policy!r} is not a placement policy. Use one of: {choices}.")
+        cluster = cluster_from_environment() if cluster is None else cluster
+        self._own_cluster = LocalCluster() if cluster is None else None
+        self._cluster = cluster = self._own_cluster or cluster  # Workers stop when nothing refers to their cluster.
+        try:
+            token = token or getattr(cluster, "token", None) or os.environ.get("TELETENSOR_TOKEN")
+            token = clean_token(token) if token else None
+            self._connection = Connection(tasks_of(cluster), placement_policy, token, connect_timeout)
+        except BaseException:
+            self._close_own_cluster()
+            raise
+        self._devices = tuple(
+            Device(self, link, parse_device_name(name))
+            for link in self._connection.links
+            for name in (link.opened.devices if link.opened else ())
+        )
+        self._placer = Placer(self._devices)
+        self._dispatcher = Dispatcher(self._connection, self._placer, placement_policy, asynchronous)
+        _open_sessions[self] = None
+
+    @property
+    def devices(self) -> list[Device]:
+        return list(self._devices)
+
+    def device(self, device: DeviceLike | None) -> AbstractContextManager[Device | None]:
+        """A scope in which this thread's or task's ops run on `device`.
+
+        A partial name is completed from the enclosing scope, and means the first device that matches. None lifts all
+        enclosing scopes.
+        """
+        return self._placer.scoped(device)
+
+    def put(self, value: Any, device: DeviceLike | None = None) -> Tensor:
+        """Uploads `value` as it is now, with the dtype that NumPy gives it."""
+        self._connection.check()
+        target = self._placer.requested(device)
+        if isinstance(value, Operand):
+            handle = self._own(value._as_input(self, False))
+            assert isinstance(handle, Handle)
+            return Tensor(handle).to_device(target or handle.device)
+        with naming("put"):
+            array = host_array(value)
+        handle = self._dispatcher.put(array, target or self._placer.first)
+        if not self._dispatcher.asynchronous:
+            self._dispatcher.wait(handle)
+        return Tensor(handle)
+
+    def execute(self, op_type: str, /, *inputs: Any, device: DeviceLike | None = None, **attrs: Any) -> list[Tensor]:
+        """Runs one op and returns its outputs, flat. An input that is a list of tensors is a Python list."""
+        return self._run(find_op(op_type), inputs, attrs, device)[0]
+
+    def sync(self, timeout: float | None = None) -> None:
+        """Waits for everything issued so far, then raises any failure that no read has reported."""
+        self._connection.check()
+        self._dispatcher.count_round_trip()
+        self._connection.finish(Deadline(timeout))
+        self._connection.check()
+        if error := self._connection.failures.take_unreported():
+            raise error
+
+    def stats(self, timeout: float | None = None) -> SessionStats:
+        """Counts traffic and memory, once the work and releases issued so far have taken effect."""
+        deadline = Deadline(timeout)
+        self._connection.check()
+        # The first wait lets copies finish, which frees their sources; the second delivers those releases.
+        self._connection.settle(deadline)
+        self._connection.settle(deadline)
+        links = self._connection.links
+        return SessionStats(
+            ops=sum(link.ops for link in links),
+            round_trips=self._dispatcher.round_trips,
+            bytes_sent=sum(link.bytes_sent for link in links),
+            bytes_received=self._dispatcher.bytes_received,
+            workers=tuple(worker_stats(link, deadline) for link in links),
+        )
+
+    def close(self) -> None:
+        """Finishes what can run, frees everything, and raises any failure that nothing has reported. Safe to repeat."""
+        if error := self._close(finish_work=True):
+            raise error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        if error is None:
+            self.close()
+        else:
+            # Whoever pressed Ctrl-C wants out now, not after the queue.
+            self._close(finish_work=not isinstance(error, KeyboardInterrupt))
+
+    def __repr__(self) -> str:
+        state = ", closed" if self._connection.ended else ""
+        return f"<EagerSession on {', '.join(str(link.address) for link in self._connection.links)}{state}>"
+
+    def _build(self, request: OpRequest) -> Operation:
+        controls = [self._control(control) for control in request.controls]
+        outputs, done = self._run(request.op, request.inputs, request.attrs, request.device, controls, True)
+        return Operation(request.name or request.op.name, request.op.name, outputs, done)
+
+    def _apply(self, op_type: str, *inputs: Any, **attrs: Any) -> Tensor:
+        return self._run(OPS[op_type], inputs, attrs, None)[0][0]
+
+    def _colocate(self, op_type: str, operands: list[Any]) -> list[Any]:
+        handles = iter(
+            self._dispatcher.colocate(op_type, [item._handle for item in operands if isinstance(item, Tensor)])
+        )
+        return [Tensor(next(handles)) if isinstance(item, Tensor) else item for item in operands]
+
+    def _run(
+        self,
+        op: Op,
+        given: Sequence[Any],
+        attrs: Attrs,
+        device: DeviceLike | None,
+        controls: Sequence[Handle] = (),
+        keep_completion: bool = False,
+    ) -> tuple[list[Tensor], Handle | None]:
+        """Gives the outputs, and a handle that succeeds or fails with the op, if there is one."""
+        self._connection.check()
+        try:
+            if op.name == "Const" and not given:
+                # As an attr the value would have to fit one message.
+                op, given, attrs = OPS["Identity"], [constant_value(op, attrs)], {}
+            attrs = convert_attrs(op, attrs)
+            inputs = flatten_inputs(self, op, given, attrs)
+        except Error as error:
+            raise named(error, op.name) from None
+        requested = self._placer.requested(device)
+        dispatcher = self._dispatcher
+        outputs, done = dispatcher.execute(
+            op, list(map(self._own, inputs)), attrs, requested, controls, keep_completion, not dispatcher.asynchronous
+        )
+        return list(map(Tensor, outputs)), done
+
+    def _own(self, item: Any) -> Input:
+        if isinstance(item, Tensor):
+            self._dispatcher.spec(item._handle)
+            return item._handle
+        if isinstance(item, Operand):
+            raise InvalidArgumentError(f"{item!r} has no value here. Fetch it with session.run().")
+        return item  # type: ignore[no-any-return]
+
+    def _control(self, control: Any) -> Handle:
+        done = control._handle if isinstance(control, Tensor) else getattr(control, "_done", None)
+        if not isinstance(done, Handle):
+            raise InvalidArgumentError(
+                f"A control input is an operation or tensor of this session, not {control!r:.80}."
+            )
+        return done
+
+    def _close(self, finish_work: bool) -> Error | None:
+        _open_sessions.pop(self, None)
+        try:
+            return self._connection.close(finish_work)
+        finally:
+            self._close_own_cluster()
+
+    def _close_own_cluster(self) -> None:
+        if self._own_cluster is not None:
+            self._own_cluster.close()
+
+
+def session_for(device: DeviceLike | None) -> EagerSession:
+    """The device's own session, else the newest open one."""
+    if isinstance(device, Device):
+        session: EagerSession = device.session
+        return session
+    if not (sessions := list(_open_sessions)):
+        raise FailedPreconditionError("No session is open. Open an EagerSession first.")
+    return sessions[-1]
+
+
+@atexit.register
+def _close_all() -> None:
+    for session in list(_open_sessions):
+        session.close()
+
+
+def _disown_all() -> None:
+    for session in _open_sessions:
+        session._connection.disown()
+    _open_sessions.clear()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,53 @@
+"""The user's line that issued an op, as one integer that travels with the op and comes back with its failure."""
+
+import sys
+import threading
+import warnings
+from types import FrameType
+
+_LINE_BITS = 24
+_LIBRARIES = ("teletensor", "numpy")  # NumPy's functions call a tensor's methods on the user's behalf.
+
+_lock = threading.RLock()
+_files = ["<unknown>"]
+_file_codes: dict[str, int] = {}  # A file's number, shifted; 0 for the libraries' own files.
+
+
+def caller(depth: int = 1) -> int:
+    """`depth` says how many frames, from the calling one outwards, are known to be ours."""
+    frame: FrameType | None = sys._getframe(depth)
+    while frame is not None:
+        code = _file_codes.get(frame.f_code.co_filename)
+        if code is None:
+            code = _learn(frame)
+        if code:
+            return code | (frame.f_lineno or 0)
+        frame = frame.f_back
+    return 0
+
+
+def describe(source: int) -> str:
+    number, line = divmod(source, 1 << _LINE_BITS)
+    return f"{_files[number]}:{line}" if 0 < number < len(_files) else _files[0]
+
+
+def warn(warning: Warning) -> None:
+    """Warns at the user's line."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back is not None and _is_library(frame):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(warning, stacklevel=level)
+
+
+def _is_library(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
+
+
+def _learn(frame: FrameType) -> int:
+    with _lock:
+        code = 0
+        if not _is_library(frame):
+            code = len(_files) << _LINE_BITS
+            _files.append(frame.f_code.co_filename)
+        _file_codes[frame.f_code.co_filename] = code
+        return code

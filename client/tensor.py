@@ -1,0 +1,206 @@
+"""`Tensor`: what the user holds. Its handle names an immutable value; writing to a tensor rebinds it to another."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from teletensor.client import sources
+from teletensor.client.deadline import Deadline
+from teletensor.client.dispatch import MAX_PLANS, Dispatcher, Input
+from teletensor.client.handles import Device, Handle
+from teletensor.client.operand import WEAK_TYPES, Evaluator, Operand, kind_of, rank_of
+from teletensor.client.placer import DeviceLike
+from teletensor.client.ufuncs import lower
+from teletensor.common import dtypes
+from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
+from teletensor.common.ops import OPS
+from teletensor.common.packed import OUTPUT_BITS
+from teletensor.common.specs import Shape
+from teletensor.protos.tensor_pb2 import RemoteTensorHandle
+
+
+def _in_place(ufunc: np.ufunc) -> Callable[["Tensor", Any], "Tensor"]:
+    return lambda self, other: self._update(ufunc, other)
+
+
+class Tensor(Operand):
+    """A value on a worker's device. Dropping the last reference frees it there. Sessions make these; users do not."""
+
+    __slots__ = ("__weakref__", "_handle")
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
+    @property
+    def dtype(self) -> DType:
+        return self._handle.spec.dtype
+
+    @property
+    def shape(self) -> Shape:
+        """Known at once, unless it depends on data. Then the first use waits for the op."""
+        if self._handle.spec.shape is None:
+            self._dispatcher.wait(self._handle)
+        assert self._handle.spec.shape is not None
+        return self._handle.spec.shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def device(self) -> Device:
+        return self._handle.device
+
+    @property
+    def handle(self) -> RemoteTensorHandle:
+        return self._handle.to_proto()
+
+    def numpy(self, timeout: float | None = None) -> HostArray:
+        """Waits for the value and downloads it, as a private, writable array."""
+        return self._dispatcher.fetch(self._handle, Deadline(timeout))
+
+    def to_device(self, device: DeviceLike) -> "Tensor":
+        """This value on `device`, taken there straight from its worker. No placement policy refuses it."""
+        dispatcher = self._dispatcher
+        dispatcher.connection.check()
+        target = dispatcher.placer.requested(device) or self.device
+        if target is self.device:
+            return self
+        copy = dispatcher.copy(self._handle, target, explicit=True)
+        if not dispatcher.asynchronous:
+            dispatcher.wait(copy)
+        return Tensor(copy)
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise InvalidTypeError(f"Only a tensor with one element is a number, but the shape is {self.shape}.")
+        return self.numpy().item()
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self._handle.spec} on {self.device}>"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        if copy is False:
+            raise InvalidArgumentError("A remote tensor cannot become an array without a copy.")
+        return np.asarray(self.numpy(), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self.dtype not in dtypes.INTEGERS or self.shape:
+            raise InvalidTypeError(f"Only an integer scalar is an index, not {self!r}.")
+        return operator.index(self.item())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise InvalidTypeError("A scalar tensor has no length.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __copy__(self) -> "Tensor":
+        return Tensor(self._handle)
+
+    def __deepcopy__(self, memo: object) -> "Tensor":
+        return Tensor(self._handle)
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidTypeError("A tensor lives in its session and cannot be pickled. Pickle tensor.numpy().")
+
+    __iadd__, __isub__, __imul__ = _in_place(np.add), _in_place(np.subtract), _in_place(np.multiply)
+    __itruediv__, __ifloordiv__ = _in_place(np.divide), _in_place(np.floor_divide)
+    __imod__, __ipow__, __imatmul__ = _in_place(np.remainder), _in_place(np.power), _in_place(np.matmul)
+    __iand__, __ior__, __ixor__ = _in_place(np.bitwise_and), _in_place(np.bitwise_or), _in_place(np.bitwise_xor)
+    __ilshift__, __irshift__ = _in_place(np.left_shift), _in_place(np.right_shift)
+
+    @property
+    def _known_shape(self) -> Shape | None:
+        return self._handle.spec.shape
+
+    @property
+    def _evaluator(self) -> Evaluator:
+        evaluator: Evaluator = self._handle.device.session
+        return evaluator
+
+    @property
+    def _dispatcher(self) -> Dispatcher:
+        dispatcher: Dispatcher = self._handle.device.session._dispatcher
+        return dispatcher
+
+    def _operate(self, ufunc: np.ufunc, other: Any, reflected: bool) -> Any:
+        """The hot path: a repeat of an operator that needed no cast and no copy is one lookup and one record."""
+        handle = self._handle
+        dispatcher = handle.device.session._dispatcher
+        scope = dispatcher.placer.scope.get()
+        if type(other) is Tensor:
+            peer = other._handle
+            key: tuple[Any, ...] = (ufunc, handle.spec, peer.spec, peer.device, scope, reflected)
+        elif type(other) in WEAK_TYPES:
+            peer = None
+            key = (ufunc, handle.spec, type(other), scope, reflected)
+        else:
+            return super()._operate(ufunc, other, reflected)
+        shortcut = dispatcher.shortcuts.get(key)
+        if shortcut is None:
+            result = super()._operate(ufunc, other, reflected)
+            if key not in dispatcher.shortcuts:
+                self._learn_shortcut(key, ufunc, [other, self] if reflected else [self, other])
+            return result
+        device, template, spec, scalar_type = shortcut
+        try:
+            operand = scalar_type(other).tobytes() if peer is None else peer.key
+        except (OverflowError, TypeError):
+            return super()._operate(ufunc, other, reflected)
+        operands = (operand, handle.key) if reflected else (handle.key, operand)
+        return Tensor(Handle(device, device._link.issue(template, sources.caller(3), operands) << OUTPUT_BITS, spec))
+
+    def _learn_shortcut(self, key: tuple[Any, ...], ufunc: np.ufunc, operands: list[Any]) -> None:
+        dispatcher = self._dispatcher
+        if len(dispatcher.shortcuts) >= MAX_PLANS:
+            dispatcher.shortcuts.clear()
+        dispatcher.shortcuts[key] = None
+        lowering = lower(ufunc, list(map(kind_of, operands)), list(map(rank_of, operands)))
+        pairs = list(zip(operands, lowering.input_dtypes, strict=True))
+        tensors = [(item, dtype) for item, dtype in pairs if isinstance(item, Tensor)]
+        if not dispatcher.asynchronous or any(tensor.dtype != dtype for tensor, dtype in tensors):
+            return
+        inputs: list[Input] = [
+            item._handle if isinstance(item, Tensor) else np.zeros((), dtype) for item, dtype in pairs
+        ]
+        plan = dispatcher.plan(OPS[lowering.op_type], inputs, lowering.attrs, dispatcher.placer.requested(None))
+        if all(tensor.device is plan.device for tensor, _ in tensors):
+            scalar_type = next((dtype.type for item, dtype in pairs if not isinstance(item, Tensor)), None)
+            dispatcher.shortcuts[key] = (plan.device, plan.template, plan.outputs[0], scalar_type)
+
+    def _update(self, ufunc: np.ufunc, other: Any) -> Self:
+        """As in NumPy, the tensor keeps its dtype, its shape and its device."""
+        with self.device.session.device(self.device):
+            result = self._operate(ufunc, other, False)
+            if not isinstance(result, Tensor):
+                return NotImplemented  # type: ignore[no-any-return]
+            if result.shape != self.shape:
+                raise InvalidArgumentError(f"A result of shape {result.shape} does not fit in place of {self.shape}.")
+            if result.dtype != self.dtype:
+                if not np.can_cast(result.dtype, self.dtype, "same_kind"):
+                    raise InvalidTypeError(f"A {result.dtype} result does not fit in place of {self.dtype}.")
+                result = result.astype(self.dtype)
+        self._handle = result._handle
+        return self

@@ -1,0 +1,33 @@
+"""Network addresses, as people type them."""
+
+import ipaddress
+import re
+from typing import NamedTuple
+
+from teletensor.common.errors import InvalidArgumentError
+
+_ADDRESS = re.compile(r"(?:grpc://)?(?P<host>\[[0-9a-f:.]+\]|[\w.-]+):(?P<port>\d{1,5})/?", re.IGNORECASE | re.ASCII)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host.strip("[]")).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+
+def parse_address(text: str) -> Address:
+    match = _ADDRESS.fullmatch(text.strip()) if isinstance(text, str) else None
+    if match is None or int(match["port"]) > 65535:
+        raise InvalidArgumentError(
+            f"{text!r:.100} is not an address. Write host:port, as in 'localhost:7470' or '[::1]:7470'."
+        )
+    return Address(match["host"].lower(), int(match["port"]))

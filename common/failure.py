@@ -1,0 +1,41 @@
+"""A failure as data: it stands in for the outputs of a failed op, and travels to whoever reads them."""
+
+import dataclasses
+from typing import Self
+
+from teletensor.common import errors
+from teletensor.protos import worker_pb2
+
+_MAX_MESSAGE_CHARS = 4000
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Failure:
+    """Unlike an exception, it keeps no frames alive, and so no tensors."""
+
+    code: int
+    message: str
+    op_id: int = 0
+    op_type: str = ""
+    device: str = ""
+    source: int = 0
+    lost_task: str = ""
+
+    @classmethod
+    def of(cls, error: Exception, lost_task: str = "") -> Self:
+        if isinstance(error, MemoryError) and not isinstance(error, errors.Error):
+            error = errors.ResourceExhaustedError(f"the worker is out of memory ({error}). Drop tensors, or use less")
+        elif not isinstance(error, errors.Error):
+            error = errors.InternalError(f"unexpected {type(error).__name__}: {error}")
+        message = str(error)[:_MAX_MESSAGE_CHARS].encode(errors="backslashreplace").decode()
+        return cls(error.code.value[0], message, lost_task=lost_task)
+
+    def blaming(self, op_id: int, op_type: str, device: str, source: int) -> Self:
+        return dataclasses.replace(self, op_id=op_id, op_type=op_type, device=device, source=source)
+
+    def to_proto(self) -> worker_pb2.Failure:
+        return worker_pb2.Failure(**dataclasses.asdict(self))
+
+    @classmethod
+    def from_proto(cls, message: worker_pb2.Failure) -> Self:
+        return cls(*(getattr(message, field.name) for field in dataclasses.fields(cls)))

@@ -1,0 +1,84 @@
+"""Ops of our own, for where operators need NumPy's results and TensorFlow has no op that gives them.
+
+For example, TensorFlow cannot add booleans or negate unsigned integers, and it rejects an integer zero divisor.
+"""
+
+from teletensor.common import dtypes
+from teletensor.common.dtypes import DType
+from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
+from teletensor.common.ops import attrs, rules
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.specs import Shape
+
+FAMILY = Family("NumPy's semantics")
+
+# Names in the array API standard.
+UNARY_FUNCTIONS = tuple(
+    """abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp expm1 floor isfinite isinf isnan log
+    log10 log1p log2 logical_not negative positive reciprocal sign signbit sin sinh sqrt square tan tanh trunc
+    """.split()  # noqa: SIM905
+)
+BINARY_FUNCTIONS = tuple(
+    """add atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign divide equal
+    floor_divide greater greater_equal hypot less less_equal logaddexp logical_and logical_or logical_xor maximum
+    minimum multiply nextafter not_equal pow remainder subtract
+    """.split()  # noqa: SIM905
+)
+
+
+@FAMILY.op(
+    "ArrayUnary",
+    "x: T -> y: Tout",
+    attrs={"function": attrs.string(allowed=UNARY_FUNCTIONS), "T": attrs.dtype(), "Tout": attrs.dtype()},
+    shape=rules.unchanged,
+)
+def array_unary(xp: Namespace, x: Array, *, function: str, Tout: DType) -> Array:
+    """The array API standard's elementwise `function` of one argument, with NumPy's result, as `Tout`."""
+    return _call(xp, function, Tout, x)
+
+
+@FAMILY.op(
+    "ArrayBinary",
+    "x: Tx, y: Ty -> z: Tout",
+    attrs={
+        "function": attrs.string(allowed=BINARY_FUNCTIONS),
+        "Tx": attrs.dtype(),
+        "Ty": attrs.dtype(),
+        "Tout": attrs.dtype(),
+    },
+    shape=rules.broadcast,
+)
+def array_binary(xp: Namespace, x: Array, y: Array, *, function: str, Tout: DType) -> Array:
+    """The array API standard's elementwise `function` of two arguments, with NumPy's result, as `Tout`."""
+    return _call(xp, function, Tout, x, y)
+
+
+def _matmul_shape(x: Operand, y: Operand) -> Shape:
+    rules.require_min_rank("x", x, 1)
+    rules.require_min_rank("y", y, 1)
+    inner, columns = (y.shape[0], ()) if y.ndim == 1 else (y.shape[-2], y.shape[-1:])
+    rules.require(x.shape[-1] == inner, f"shapes {x.shape} and {y.shape} do not align: {x.shape[-1]} is not {inner}")
+    return rules.broadcast_shapes(x.shape[:-2], y.shape[:-2]) + x.shape[-2:-1] + columns
+
+
+FAMILY.add(
+    "ArrayMatMul",
+    "x: T, y: T -> product: T",
+    "NumPy's `matmul`, which also takes vectors and booleans.",
+    attrs={"T": attrs.dtype()},
+    shape=_matmul_shape,
+    kernel="matmul",
+    widen=True,
+)
+
+
+def _call(xp: Namespace, function: str, dtype: DType, *inputs: Array) -> Array:
+    try:
+        result = getattr(xp, function)(*inputs)
+    except TypeError:
+        raise InvalidTypeError(f"{function} does not take {' and '.join(str(x.dtype) for x in inputs)}") from None
+    except ValueError as error:
+        raise InvalidArgumentError(f"{function}: {error}") from None
+    if result.dtype in dtypes.COMPLEX and dtype not in dtypes.COMPLEX:
+        raise InvalidTypeError(f"the result of {function} is {result.dtype}, which {dtype} cannot hold")
+    return xp.astype(xp.asarray(result), dtype, copy=False)

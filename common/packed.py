@@ -1,0 +1,25 @@
+"""Handle keys, and the layout of packed records. operation.proto describes both for other languages."""
+
+import struct
+from collections.abc import Iterable
+
+OUTPUT_BITS = 16
+MAX_OP_ID = 2**47 - 1
+ALL_OPS = -1
+MAX_SLOT = 2**16 - 1
+
+RELEASE_SLOT = 0
+RELEASE_RECORD = struct.Struct("<Hq")
+
+
+def key_of(op_id: int, output_num: int = 0) -> int:
+    return op_id << OUTPUT_BITS | output_num
+
+
+def split_key(key: int) -> tuple[int, int]:
+    return divmod(key, 1 << OUTPUT_BITS)
+
+
+def record_layout(inline_sizes: Iterable[int | None]) -> struct.Struct:
+    """Slot, op id, source, then per operand a key (for None) or that many bytes."""
+    return struct.Struct("<Hqq" + "".join("q" if size is None else f"{size}s" for size in inline_sizes))

@@ -1,0 +1,88 @@
+"""gRPC settings and conventions that clients, workers and peers share."""
+
+import queue
+from collections.abc import Iterator
+from typing import TypeAlias, TypeVar
+
+import grpc
+
+from teletensor.common.addresses import Address
+from teletensor.common.errors import Error, InvalidArgumentError, error_class
+
+Metadata: TypeAlias = tuple[tuple[str, str], ...]
+T = TypeVar("T")
+
+PROTOCOL_VERSIONS = range(1, 2)
+MAX_MESSAGE_BYTES = 64 << 20
+# Tensors up to this size ride on the op and peer streams. Larger ones go in chunks, on a connection of their own.
+INLINE_BYTES = 1 << 20
+AUTHORIZATION = "authorization"
+
+_BOTH = {"grpc.keepalive_permit_without_calls": 1, "grpc.max_receive_message_length": MAX_MESSAGE_BYTES}
+
+# gRPC's own threads answer pings, so a busy worker is never taken for a dead one. A frozen one is found in 8 s.
+_CHANNEL = _BOTH | {
+    "grpc.keepalive_time_ms": 2000,
+    # Both are needed, and neither may be much shorter: on a slow link, pings queue behind data.
+    "grpc.keepalive_timeout_ms": 6000,
+    "grpc.http2.ping_timeout_ms": 6000,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 500,
+    # Otherwise `http_proxy` in the environment captures even loopback.
+    "grpc.enable_http_proxy": 0,
+    # Otherwise channels with equal options share one connection, and ops queue behind bulk data.
+    "grpc.use_local_subchannel_pool": 1,
+}
+
+SERVER_OPTIONS = _BOTH | {
+    "grpc.http2.min_ping_interval_without_data_ms": 1000,
+    # Frees the sessions of a client whose machine vanished, yet outlasts one that was suspended for a moment.
+    "grpc.keepalive_time_ms": 60_000,
+    "grpc.keepalive_timeout_ms": 540_000,
+    "grpc.http2.ping_timeout_ms": 540_000,
+    "grpc.http2.max_pings_without_data": 0,
+    # Otherwise a second worker silently shares the first one's port.
+    "grpc.so_reuseport": 0,
+}
+
+
+def open_channel(address: Address) -> grpc.Channel:
+    # The scheme keeps a host named "unix" or "xds" from picking another resolver.
+    return grpc.insecure_channel(f"dns:///{address}", list(_CHANNEL.items()))
+
+
+def clean_token(text: str) -> str:
+    token = text.strip() if isinstance(text, str) else ""
+    if not token or not token.isascii() or not token.isprintable():
+        raise InvalidArgumentError("A token is one line of printable ASCII, and is not empty.")
+    return token
+
+
+def credentials(token: str | None) -> Metadata:
+    return () if token is None else ((AUTHORIZATION, f"Bearer {token}"),)
+
+
+def error_of(failed_call: grpc.RpcError, context: str) -> Error:
+    return error_class(failed_call.code().value[0])(f"{context}: {failed_call.details()}")
+
+
+def bursts(source: "queue.SimpleQueue[T | None]") -> Iterator[Iterator[T]]:
+    """Waits for an item, and yields an iterator over it and whatever else is queued by then. None ends it.
+
+    A stream's sender makes one message per burst, so load batches itself and an idle stream adds no delay.
+    A burst may be left early; its other items begin the next one.
+    """
+    ended = False
+
+    def burst(item: T | None) -> Iterator[T]:
+        nonlocal ended
+        while item is not None:
+            yield item
+            if source.empty():
+                return
+            item = source.get()
+        ended = True
+
+    while not ended and (first := source.get()) is not None:
+        yield burst(first)

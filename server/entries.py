@@ -1,0 +1,39 @@
+"""What a handle stands for on a worker: a value, a value to come, or a failure."""
+
+from typing import Any, TypeAlias
+
+from teletensor.common.errors import InvalidArgumentError
+from teletensor.common.failure import Failure
+from teletensor.common.packed import split_key
+from teletensor.common.specs import TensorSpec
+
+# (array or resource, its spec), (Pending, None) or (Failure, None). One is made per op, so it is a plain tuple.
+Entry: TypeAlias = tuple[Any, TensorSpec | None]
+
+
+class Pending:
+    """A value to come. `key` is its handle's, or 0 if no handle names it."""
+
+    __slots__ = ("dependents", "key", "result", "stalled")
+
+    def __init__(self, key: int = 0) -> None:
+        self.key = key
+        self.result: Entry | None = None
+        self.dependents: list[Any] = []
+        self.stalled = False
+
+
+class Table(dict[int, Entry]):
+    """A session's handles. Only the executor writes; values never change, so any thread may read."""
+
+    def __missing__(self, key: int) -> Entry:
+        op_id, output_num = split_key(key)
+        # An op that was refused outright has no known number of outputs, so its failure is kept under the first.
+        first = self.get(key - output_num)
+        if first is not None and isinstance(first[0], Failure):
+            return first
+        complaint = (
+            f"this session has no tensor (op {op_id}, output {output_num}) on this worker. "
+            "It was released, or never made here"
+        )
+        return Failure.of(InvalidArgumentError(complaint)), None

@@ -1,0 +1,168 @@
+"""Runs one session's ops on one worker, in the order of issue unless they have to wait.
+
+The executor has no threads, locks, clock or gRPC. One thread calls its methods; others add functions to `mail`, which
+is looked at between any two ops, so that a long batch delays neither peers nor reads. It speaks through an `Outbox`.
+"""
+
+import struct
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+from teletensor.common import codec
+from teletensor.common.errors import Error, InvalidArgumentError
+from teletensor.common.failure import Failure
+from teletensor.common.packed import MAX_OP_ID, OUTPUT_BITS, RELEASE_RECORD, RELEASE_SLOT, key_of
+from teletensor.server.entries import Entry, Pending, Table
+from teletensor.server.prepared import PeerInput, Prepared
+from teletensor.server.scheduler import Reporter, Scheduler
+from teletensor.server.watches import Watch, Watches
+
+
+class Outbox(Reporter, Protocol):
+    def progress(self, settled: int, finished: int) -> None: ...
+
+
+class Executor:
+    """A method raises only if the client has broken the protocol. An op's own failure goes into its outputs."""
+
+    def __init__(
+        self, outbox: Outbox, pull: Callable[[PeerInput, int, Pending], None], wake: Callable[[], None]
+    ) -> None:
+        """`pull` asks a peer for a tensor, and later has `scheduler.resolve` called. `wake` announces mail."""
+        self.table = Table()
+        self.mail: deque[Callable[[], None]] = deque()
+        self._watches = Watches(self.table)
+        self.scheduler = Scheduler(self.table, self._watches, outbox, self.post)
+        self._outbox = outbox
+        self._pull = pull
+        self._wake = wake
+        self._slots: dict[int, tuple[Prepared, struct.Struct]] = {}
+        self._last_op_id = 0
+        self._reported = (0, 0)
+
+    def post(self, action: Callable[[], None]) -> None:
+        """The one method that any thread may call."""
+        self.mail.append(action)
+        self._wake()
+
+    def run_batch(self, sequence: int, items: Iterable[Callable[[], None]], read_keys: Iterable[int]) -> None:
+        scheduler = self.scheduler
+        scheduler.batch = sequence
+        scheduler.settled.hold(sequence)
+        scheduler.finished.hold(sequence)
+        for item in items:
+            self.catch_up()
+            item()
+        self.catch_up()
+        for key in read_keys:
+            self._watches.review(key)
+        self._watches.review_issued(self._last_op_id)
+        scheduler.settled.release(sequence)
+        scheduler.finished.release(sequence)
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Handles the mail, runs the parked ops that can run, and reports progress."""
+        mail, scheduler = self.mail, self.scheduler
+        while mail or scheduler.ready:
+            if mail:
+                mail.popleft()()
+            else:
+                scheduler.resume(scheduler.ready.popleft())
+        progress = (scheduler.settled.position, scheduler.finished.position)
+        if progress != self._reported:
+            self._reported = progress
+            self._outbox.progress(*progress)
+
+    def watch(self, key: int, watch: Watch) -> None:
+        self._watches.add(key, watch, self._last_op_id)
+
+    def define(self, slot: int, op: Prepared, layout: struct.Struct) -> None:
+        self._slots[slot] = op, layout
+
+    def release(self, key: int) -> None:
+        self.table.pop(key, None)
+
+    def put(self, op_id: int, entry: Entry) -> None:
+        self._claim(op_id, op_id)
+        if isinstance(entry[0], Failure):
+            self._outbox.failed(entry[0])
+        self._store(key_of(op_id), entry)
+
+    def run_packed(self, records: bytes) -> None:
+        slots, release, start = self._slots, self.table.pop, self.start
+        mail, ready = self.mail, self.scheduler.ready
+        offset, end = 0, len(records)
+        while offset < end:
+            try:
+                slot = records[offset] | records[offset + 1] << 8
+                if slot == RELEASE_SLOT:
+                    release(RELEASE_RECORD.unpack_from(records, offset)[1], None)
+                    offset += RELEASE_RECORD.size
+                    continue
+                op, layout = slots[slot]
+                _, op_id, source, *operands = layout.unpack_from(records, offset)
+            except (LookupError, struct.error):
+                raise InvalidArgumentError(f"the record at byte {offset} is cut short or its slot unknown") from None
+            offset += layout.size
+            start(op, op_id, source, operands)
+            if mail or ready:
+                self.catch_up()
+
+    def start(self, op: Prepared, op_id: int, source: int, operands: Sequence[Any]) -> None:
+        """An operand is a handle's key, or the bytes of an inline tensor."""
+        if not self._last_op_id < op_id <= MAX_OP_ID:
+            self._claim(op_id, op_id)
+        self._last_op_id = op_id
+        table = self.table
+        inputs = list(map(table.__getitem__, operands)) if op.is_direct else self._gather(op, operands)
+        key = op_id << OUTPUT_BITS
+        for entry in self._dispatch(op, op_id, source, inputs):
+            table[key] = entry
+            if key in self._watches.by_key:
+                self._watches.publish(key, entry)
+            key += 1
+
+    def clear(self) -> None:
+        self.scheduler.clear()
+        self.table.clear()
+        self.mail.clear()
+        self._slots.clear()
+
+    def _dispatch(self, op: Prepared, op_id: int, source: int, inputs: Sequence[Entry]) -> list[Entry]:
+        outcome = None
+        if not (op.is_ordered and self.scheduler.lanes):
+            try:
+                outcome = op.run(inputs)
+            except Exception as error:
+                return self.scheduler.fail(op, op_id, source, Failure.of(error))
+        return outcome if isinstance(outcome, list) else self.scheduler.park(op, op_id, source, inputs, outcome)
+
+    def _gather(self, op: Prepared, operands: Sequence[Any]) -> list[Entry]:
+        if op.failure is not None:
+            return []
+        inputs: list[Any] = list(map(self.table.get, operands))
+        for position, origin in op.indirect:
+            if isinstance(origin, PeerInput):
+                inputs[position] = (Pending(), None)
+                self._pull(origin, operands[position], inputs[position][0])
+                continue
+            try:
+                inputs[position] = (codec.array_from(operands[position], origin), origin)
+            except Error as error:
+                inputs[position] = (Failure.of(error), None)
+        if None in inputs:
+            return [entry or self.table[key] for entry, key in zip(inputs, operands, strict=True)]
+        return inputs
+
+    def _store(self, key: int, entry: Entry) -> None:
+        self.table[key] = entry
+        self._watches.publish(key, entry)
+
+    def _claim(self, first: int, last: int) -> None:
+        if not self._last_op_id < first <= last <= MAX_OP_ID:
+            raise InvalidArgumentError(
+                f"op id {first} is taken or out of range: ids must rise, and the last one was {self._last_op_id}"
+            )
+        self._last_op_id = last

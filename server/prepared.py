@@ -1,0 +1,191 @@
+"""An `Operation` validated once, so that a repeat costs one lookup and its kernel.
+
+The worker distrusts the client: before a kernel first runs on some input specs, the signature, the placement policy,
+the shape rule and the size of the outputs are all checked against the values themselves. The outcome is a plan.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from teletensor.common import codec, dtypes
+from teletensor.common.device_names import parse_device_name
+from teletensor.common.errors import Error, InvalidArgumentError
+from teletensor.common.failure import Failure
+from teletensor.common.ops import find_op
+from teletensor.common.ops.binding import BoundOp, bind_flat, convert_attrs, count_outputs, flat_args
+from teletensor.common.ops.registry import Kernel
+from teletensor.common.placement import judge
+from teletensor.common.specs import TensorSpec, spec_of
+from teletensor.protos.operation_pb2 import Operation
+from teletensor.server.context import OpState, SessionContext
+from teletensor.server.devices import Device
+from teletensor.server.entries import Entry
+
+MAX_PLANS = 256
+MAX_CONST_ELEMENTS = 1 << 17
+_COMPLETION = np.array(True)
+
+
+@dataclass(frozen=True, slots=True)
+class Deferred:
+    """What a kernel gives that must wait, such as a get from an empty staging area."""
+
+    future: Future[Any]
+    to_entries: Callable[[Any], list[Entry]]
+
+
+Plan: TypeAlias = Callable[..., list[Entry] | Deferred]
+
+
+@dataclass(frozen=True, slots=True)
+class PeerInput:
+    task: str
+    device: str
+
+
+class Prepared:
+    """An op that cannot be prepared is still one: it has a `failure`, and each run of it fails alone."""
+
+    def __init__(self, message: Operation, context: SessionContext) -> None:
+        self.op_type = message.name[:80]
+        self.device_name = message.device[:200]
+        self.failure: Failure | None = None
+        self.output_count = 1
+        self.is_ordered = False
+        self.reads_peers = False
+        self.is_direct = False  # Every operand is a key of this worker's table.
+        self.indirect: list[tuple[int, TensorSpec | PeerInput]] = []
+        self._context = context
+        self._plans: dict[tuple[Hashable, ...], Plan] = {}
+        self._const_positions: list[int] = []
+        self._binding: tuple[Hashable, BoundOp, Kernel] | None = None
+        try:
+            # First, so that even an op which is refused tells the client that it needs its peers' tensors no more.
+            for position, given in enumerate(message.op_inputs):
+                if peer := self._peer_input(given.remote_handle.device):
+                    self.reads_peers = True
+                    self.indirect.append((position, peer))
+            self._validate(message)
+        except Error as error:
+            self.failure = Failure.of(error)
+
+    def run(self, inputs: Sequence[Entry]) -> list[Entry] | Deferred | None:
+        """Runs the kernel, or gives None if some input is not a value."""
+        values = []
+        signature: list[Any] = []
+        for value, spec in inputs:
+            if spec is None:
+                return None
+            values.append(value)
+            signature.append(spec)
+        for position in self._const_positions:
+            signature.append(_fingerprint(values[position]))
+        key = tuple(signature)
+        plan = self._plans.get(key)
+        if plan is None:
+            if self.failure is not None:
+                return None
+            if len(self._plans) >= MAX_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = self._plan(signature[: self._input_count], values)
+        return plan(*values)
+
+    def lanes(self, inputs: Sequence[Entry]) -> set[Hashable]:
+        """The state that the op touches. Ops that share a lane start in the order of their issue."""
+        if not self.is_ordered:
+            return set()
+        lanes: set[Hashable] = {value for value, spec in inputs if spec is not None and spec.dtype == dtypes.RESOURCE}
+        return lanes if self._lane is None else lanes | {(self.device_name, self._lane)}
+
+    def _validate(self, message: Operation) -> None:
+        self._op = op = find_op(message.name)
+        self._device = self._context.device(message.device)
+        self.device_name = str(self._device.name)
+        self._attrs = convert_attrs(
+            op,
+            {
+                name: codec.decode_attr(name, op.attrs[name], value) if name in op.attrs else None
+                for name, value in message.attrs.items()
+            },
+        )
+        self._input_count = len(message.op_inputs)
+        self.output_count = count_outputs(op, self._input_count, self._attrs) or int(message.keep_completion)
+        args = flat_args(op, self._input_count)
+        self._inline_positions = set()
+        for position, given in enumerate(message.op_inputs):
+            if given.HasField("tensor"):
+                self._inline_positions.add(position)
+                self.indirect.append((position, codec.decode_header(given.tensor, self.device_name)))
+        self._const_positions = [position for position, arg in enumerate(args) if arg.is_const]
+        self._lane = op.lane and op.lane({name: attr.default for name, attr in op.attrs.items()} | self._attrs)
+        self.is_ordered = self._lane is not None or any(arg.dtype is dtypes.RESOURCE for arg in args)
+        self.is_direct = not self.indirect
+
+    def _peer_input(self, device: str) -> PeerInput | None:
+        name = parse_device_name(device).over(self._context.task)
+        return None if name.task_name == self._context.task.task_name else PeerInput(name.task_name, str(name))
+
+    def _plan(self, specs: list[TensorSpec], values: list[Any]) -> Plan:
+        device = self._device_for(specs)
+        bound, kernel = self._bind(tuple(spec.dtype for spec in specs), device)
+        here = str(device.name)
+        verdicts = (
+            judge(self._context.policy, self.op_type, bound.input_name(position), spec.dtype, spec.device, here)
+            for position, spec in enumerate(specs)
+            if spec.device != here and position not in self._inline_positions
+        )
+        warnings = [warning for warning in verdicts if warning]
+        outputs = bound.infer(specs, {position: values[position] for position in bound.const_positions}, here)
+        self._context.check_room(*outputs)
+
+        is_plain = bound.has_bare_output and not (warnings or self._op.stateful or len(values) > len(specs))
+        if is_plain and outputs[0].shape:
+            spec = outputs[0]
+            return lambda *inputs: [(kernel(*inputs), spec)]
+
+        def to_entries(result: Any) -> list[Entry]:
+            if not outputs:
+                return [(_COMPLETION, spec_of(dtypes.BOOL, (), here))] * self.output_count
+            results = [result] if bound.has_bare_output else result
+            return [_entry(value, spec, device) for value, spec in zip(results, outputs, strict=True)]
+
+        def run(*inputs: Any) -> list[Entry] | Deferred:
+            for warning in warnings:
+                self._context.warn(warning)
+            result = kernel(*inputs[: self._input_count])
+            return Deferred(result, to_entries) if isinstance(result, Future) else to_entries(result)
+
+        return run
+
+    def _device_for(self, specs: list[TensorSpec]) -> Device:
+        homes = sorted({spec.device for spec in specs if spec.dtype == dtypes.RESOURCE})
+        if len(homes) > 1:
+            raise InvalidArgumentError(f"its resources must be on one device, but are on {' and '.join(homes)}")
+        return self._context.device(homes[0]) if homes else self._device
+
+    def _bind(self, input_dtypes: tuple[dtypes.DType, ...], device: Device) -> tuple[BoundOp, Kernel]:
+        """Remembers the last answer, because shapes and const values change far more often than dtypes."""
+        if self._binding is None or self._binding[0] != (input_dtypes, device.name):
+            bound = bind_flat(self._op, input_dtypes, self._attrs)
+            kernel = bound.kernel(device.xp, OpState(self._context, device, self.op_type))
+            self._binding = (input_dtypes, device.name), bound, kernel
+        return self._binding[1:]
+
+
+def _fingerprint(value: Any) -> bytes | None:
+    if not isinstance(value, np.ndarray):
+        return None  # A resource, which binding refuses.
+    if value.size > MAX_CONST_ELEMENTS:
+        raise InvalidArgumentError(f"an input that gives shapes or axes has {value.size} elements")
+    return value.tobytes()
+
+
+def _entry(value: Any, spec: TensorSpec, device: Device) -> Entry:
+    if spec.dtype is dtypes.RESOURCE:
+        return value, spec
+    array = device.xp.asarray(value)  # NumPy gives scalars in place of 0-d arrays.
+    return array, spec_of(spec.dtype, array.shape, spec.device) if spec.shape is None else spec

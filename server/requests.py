@@ -1,0 +1,111 @@
+"""Turns a client's items into calls on its executor. Messages travel no further than this."""
+
+import struct
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+from teletensor.common import codec
+from teletensor.common.addresses import parse_address
+from teletensor.common.device_names import parse_device_name
+from teletensor.common.dtypes import HostArray
+from teletensor.common.errors import Error, InvalidArgumentError
+from teletensor.common.failure import Failure
+from teletensor.common.packed import ALL_OPS, MAX_SLOT, record_layout
+from teletensor.common.specs import spec_of
+from teletensor.common.transport import MAX_MESSAGE_BYTES
+from teletensor.protos.operation_pb2 import Operation, PreparedOperation
+from teletensor.protos.worker_pb2 import Item, Put
+from teletensor.server.answers import checked_key
+from teletensor.server.context import SessionContext
+from teletensor.server.entries import Entry
+from teletensor.server.executor import Executor
+from teletensor.server.peers import Peers
+from teletensor.server.prepared import Prepared
+
+Step: TypeAlias = Callable[[], None]
+
+
+class Decoder:
+    """Raises for an item that breaks the protocol. An op that is merely wrong decodes, and fails alone."""
+
+    def __init__(
+        self, executor: Executor, peers: Peers, context: SessionContext, uploads: dict[int, HostArray]
+    ) -> None:
+        self._executor = executor
+        self._peers = peers
+        self._context = context
+        self._uploads = uploads
+
+    def step(self, item: Item) -> Step:
+        executor = self._executor
+        match item.WhichOneof("kind"):
+            case "packed":
+                return partial(executor.run_packed, item.packed)
+            case "operation":
+                return self._operation(item.operation)
+            case "prepare":
+                return self._prepare(item.prepare)
+            case "put":
+                return partial(executor.put, item.put.op_id, self._put(item.put))
+            case "release":
+                return partial(executor.release, checked_key(item.release.op_id, item.release.output_num))
+            case "peers":
+                addresses = {_task(task): parse_address(text) for task, text in item.peers.addresses.items()}
+                return partial(self._peers.learn, addresses)
+            case "lost_task":
+                return partial(self._peers.give_up, _task(item.lost_task))
+            case "discard_upload":
+                self._uploads.pop(item.discard_upload, None)
+                return lambda: None
+            case "stop_waiting" if item.stop_waiting == ALL_OPS:
+                return executor.scheduler.stop_all_waiting
+            case "stop_waiting":
+                return partial(executor.scheduler.stop_waiting, item.stop_waiting)
+            case _:
+                raise InvalidArgumentError("an item is empty, or of a kind that this worker does not know")
+
+    def _operation(self, message: Operation) -> Step:
+        op = Prepared(message, self._context)
+        return partial(self._executor.start, op, message.id, message.source, operands_of(message))
+
+    def _prepare(self, message: PreparedOperation) -> Step:
+        if not 1 <= message.slot <= MAX_SLOT:
+            raise InvalidArgumentError(f"slot {message.slot} is not between 1 and {MAX_SLOT}")
+        op = Prepared(message.operation, self._context)
+        return partial(self._executor.define, message.slot, op, _layout(message.operation))
+
+    def _put(self, message: Put) -> Entry:
+        try:
+            if message.HasField("upload_id"):
+                array = self._uploads.pop(message.upload_id, None)
+                if array is None:
+                    raise InvalidArgumentError(f"upload {message.upload_id} has not completed")
+            else:
+                array = codec.decode_tensor(message.tensor)
+            return array, spec_of(array.dtype, array.shape, str(self._context.device(message.device).name))
+        except Error as error:
+            return Failure.of(error).blaming(message.op_id, "put", message.device[:200], message.source), None
+
+
+def operands_of(message: Operation) -> list[int | bytes]:
+    inputs = [
+        given.tensor.tensor_content
+        if given.HasField("tensor")
+        else checked_key(given.remote_handle.op_id, given.remote_handle.output_num)
+        for given in message.op_inputs
+    ]
+    return inputs + [checked_key(op_id, 0) for op_id in message.control_op_ids]
+
+
+def _layout(message: Operation) -> struct.Struct:
+    sizes = [
+        codec.decode_header(given.tensor).nbytes if given.HasField("tensor") else None for given in message.op_inputs
+    ]
+    if sum(filter(None, sizes)) > MAX_MESSAGE_BYTES:
+        raise InvalidArgumentError("the inline tensors of a prepared op are larger than a message can be")
+    return record_layout(sizes + [None] * len(message.control_op_ids))
+
+
+def _task(name: str) -> str:
+    return parse_device_name(name).task_name

@@ -1,0 +1,219 @@
+"""One client's session on this worker: the threads and queues around its executor.
+
+Three threads serve it. One reads and decodes requests, one runs the executor, and gRPC's own sends replies. So a long
+kernel holds up neither the reads of finished tensors, nor transfers, nor any other session.
+"""
+
+import logging
+import queue
+import threading
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import grpc
+import numpy as np
+
+from teletensor.common import dtypes
+from teletensor.common.dtypes import HostArray
+from teletensor.common.errors import Error, InternalError, InvalidArgumentError
+from teletensor.common.transport import Metadata
+from teletensor.protos.worker_pb2 import ExchangeReply, Read, SessionRequest, Usage
+from teletensor.server.answers import checked_key
+from teletensor.server.context import SessionContext
+from teletensor.server.executor import Executor
+from teletensor.server.peers import Consumer, Peers
+from teletensor.server.replies import ClientReplies, PeerReplies
+from teletensor.server.requests import Decoder, Step
+from teletensor.server.watches import Reader, Watch
+
+# Past this much undone work the worker stops reading, and gRPC's flow control holds the client back.
+MAX_BACKLOG_BYTES = 128 << 20
+_ITEM_BYTES = 1024
+
+log = logging.getLogger(__name__)
+
+
+class _Batch(NamedTuple):
+    sequence: int
+    steps: list[Step]
+    read_keys: list[int]
+    weight: int
+
+
+class _Ended(BaseException):
+    """Unwinds the executor's thread from wherever it is between two ops."""
+
+
+class Session:
+    def __init__(self, session_id: bytes, context: SessionContext, replies: ClientReplies, metadata: Metadata) -> None:
+        self.id = session_id
+        self.context = context
+        self.replies = replies
+        self.error: Error | None = None
+        self.uploads: dict[int, HostArray] = {}
+        self._events: queue.SimpleQueue[_Batch | None] = queue.SimpleQueue()  # None announces mail.
+        self._state = threading.Condition()  # Guards the five fields below.
+        self._backlog = 0
+        self._peer_bytes_sent = 0
+        self._peer_bytes_received = 0
+        self._exchanges: set[PeerReplies] = set()
+        self._ended = False
+        self._closing = False
+        self._peers = Peers(
+            Consumer(
+                session_id,
+                context.task.task_name,
+                metadata,
+                resolve=lambda *news: self._executor.post(partial(self._executor.scheduler.resolve, *news)),
+                stall=lambda pending: self._executor.post(partial(self._executor.scheduler.stall, pending)),
+                check_room=context.check_room,
+                count_received=self._count_received,
+            )
+        )
+        self._executor: Executor = Executor(replies, self._peers.pull, wake=partial(self._events.put, None))
+        self.table = self._executor.table
+
+    def start(self, requests: Iterable[SessionRequest]) -> None:
+        threading.Thread(target=self._execute, name="teletensor-execute", daemon=True).start()
+        threading.Thread(target=self._receive, args=(requests,), name="teletensor-receive", daemon=True).start()
+
+    def end(self, error: Error | None = None) -> None:
+        """Ends the streams now, and frees everything once the running kernel has returned. Safe to repeat."""
+        with self._state:
+            if self._ended:
+                return
+            self._ended, self.error = True, error
+            self._state.notify_all()
+            self.replies.end()
+            for exchange in self._exchanges:
+                exchange.end()
+        self._executor.post(_raise_ended)
+
+    def serve_peer(self, reads: Iterable[Iterable[Read]]) -> Iterator[ExchangeReply]:
+        replies = PeerReplies(ExchangeReply, self.count_sent)
+
+        def receive() -> None:
+            try:
+                for group in reads:
+                    for read in group:
+                        self._read(read, replies)
+            except (grpc.RpcError, Error):
+                pass  # The peer learns of it by the end of the stream.
+            finally:
+                replies.end()
+
+        with self._state:
+            if self._ended:
+                return
+            self._exchanges.add(replies)
+        threading.Thread(target=receive, name="teletensor-exchange", daemon=True).start()
+        try:
+            yield from replies
+        finally:
+            with self._state:
+                self._exchanges.discard(replies)
+
+    def count_sent(self, size: int) -> None:
+        with self._state:
+            self._peer_bytes_sent += size
+
+    def usage(self) -> Usage:
+        held = [(value, spec) for value, spec in self.table.copy().values() if spec is not None]
+        resources = {value for value, spec in held if spec.dtype == dtypes.RESOURCE}
+        sizes = [spec.nbytes for _, spec in held if spec.dtype != dtypes.RESOURCE]
+        sizes += [owner.nbytes for owner in (*resources, *self.uploads.copy().values())]
+        return Usage(
+            tensors=len(sizes),
+            bytes=sum(sizes),
+            peer_bytes_sent=self._peer_bytes_sent,
+            peer_bytes_received=self._peer_bytes_received,
+        )
+
+    def _count_received(self, size: int) -> None:
+        with self._state:
+            self._peer_bytes_received += size
+
+    def _read(self, read: Read, reader: Reader) -> int:
+        key = checked_key(read.op_id, read.output_num)
+        entry = self.table.get(key)
+        if entry is not None and entry[1] is not None:
+            reader.answer(key, read.omit_content, entry)
+        else:
+            self._executor.post(partial(self._executor.watch, key, Watch(reader, read.omit_content)))
+        return key
+
+    def _receive(self, requests: Iterable[SessionRequest]) -> None:
+        decoder = Decoder(self._executor, self._peers, self.context, self.uploads)
+        sequence = 0
+        try:
+            for request in requests:
+                if request.sequence == sequence + 1:
+                    sequence += 1
+                    self._admit(request, decoder)
+                elif request.sequence > sequence or (not request.sequence and (request.items or request.reads)):
+                    raise InvalidArgumentError(f"batch {request.sequence} came where {sequence + 1} was due")
+            self._events.put(_Batch(sequence + 1, [self._begin_closing], [], 0))
+        except grpc.RpcError:
+            self.end()
+        except Exception as error:
+            self._crash(error)
+
+    def _admit(self, request: SessionRequest, decoder: Decoder) -> None:
+        steps = list(map(decoder.step, request.items))
+        read_keys = [self._read(read, self.replies) for read in request.reads]
+        weight = request.ByteSize() + _ITEM_BYTES * (len(steps) + 1)
+        with self._state:
+            self._backlog += weight
+            self._events.put(_Batch(request.sequence, steps, read_keys, weight))
+            while self._backlog > MAX_BACKLOG_BYTES and not self._ended:
+                self._state.wait()
+
+    def _execute(self) -> None:
+        np.seterr(all="ignore")  # Per thread. Infinities and NaNs are results, as in TensorFlow.
+        try:
+            while not (self._closing and not self._executor.scheduler.parked):
+                self._handle(self._events.get())
+            self._executor.clear()  # Before the client hears of the end, so that `close()` returns with memory freed.
+            self.end()
+        except _Ended:
+            pass
+        except Exception as error:
+            self._crash(error)
+        finally:
+            self._peers.close()
+            self._executor.clear()
+            self.uploads.clear()
+            while not self._events.empty():
+                self._events.get()
+
+    def _handle(self, batch: _Batch | None) -> None:
+        if batch is None:
+            return self._executor.catch_up()
+        self._executor.run_batch(batch.sequence, _consuming(batch.steps), batch.read_keys)
+        with self._state:
+            if self._backlog > MAX_BACKLOG_BYTES:
+                self._state.notify_all()
+            self._backlog -= batch.weight
+        return None
+
+    def _begin_closing(self) -> None:
+        self._closing = True
+        self._executor.scheduler.stop_all_waiting()
+
+    def _crash(self, error: Exception) -> None:
+        if not isinstance(error, Error):
+            log.error("A session ended by a bug", exc_info=error)
+            error = InternalError(f"unexpected {type(error).__name__}: {error}")
+        self.end(error.with_traceback(None))
+
+
+def _consuming(steps: list[Step]) -> Iterator[Step]:
+    """Lets go of each step once it has run, since a put's step holds its tensor."""
+    steps.reverse()
+    while steps:
+        yield steps.pop()
+
+
+def _raise_ended() -> None:
+    raise _Ended

@@ -1,0 +1,15 @@
+"""The `teletensor` command."""
+
+import click
+
+from teletensor.server.command import worker_command
+
+
+@click.group(commands=[worker_command])
+@click.version_option(package_name="teletensor")
+def main() -> None:
+    """Run tensor code on other machines' devices as if they were local."""
+
+
+if __name__ == "__main__":
+    main(prog_name="teletensor")
