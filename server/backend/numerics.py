@@ -47,6 +47,8 @@ def truncate_mantissa(x: HostArray, dropped_bits: int) -> HostArray:
 
 def cholesky_or_nan(matrices: HostArray) -> HostArray:
     """The lower factors, all NaN below and on the diagonal for a matrix that is not positive definite."""
+    if not matrices.size:  # NumPy would visit every matrix, and a batch of empty ones can have any length.
+        return matrices
     with contextlib.suppress(np.linalg.LinAlgError):
         return np.linalg.cholesky(matrices)
     # NumPy fails the whole batch and does not say which matrix was at fault.
@@ -59,6 +61,8 @@ def cholesky_or_nan(matrices: HostArray) -> HostArray:
 
 def inverse(matrices: HostArray) -> HostArray:
     """`linalg.inv` with a typed error: the standard does not say what a singular matrix does."""
+    if not matrices.size:
+        return matrices
     try:
         return np.linalg.inv(matrices)
     except np.linalg.LinAlgError:

@@ -71,6 +71,12 @@ def test_products_are_exact_where_the_dtype_allows():
     assert_values(result("MatMul", np.ones((2, 0)), np.ones((0, 1))), [[0], [0]])
 
 
+@pytest.mark.parametrize(("dtype", "limit"), [("uint8", 255), ("int32", 2**20), ("int64", 2**24), ("int64", 2**28)])
+def test_large_integer_products_are_exact_and_wrap(dtype, limit):
+    x, y = np.random.default_rng(0).integers(-limit, limit, (2, 32, 32)).astype(dtype)
+    assert_values(result("MatMul", x, y), x @ y)
+
+
 @pytest.mark.parametrize(
     ("below", "above", "expected"),
     [
@@ -87,6 +93,12 @@ def test_band_part(below, above, expected):
 def test_cholesky_reads_the_lower_triangle_and_fails_matrix_by_matrix():
     factors = result("Cholesky", [[[1.0, 2], [2, 1]], [[4, 99], [2, 10]]])
     assert_values(factors, [[[nan, 0], [nan, nan]], [[2, 0], [1, 3]]])
+
+
+@pytest.mark.parametrize(("name", "arity"), [("BatchMatMulV2", 2), ("Cholesky", 1), ("MatrixInverse", 1)])
+def test_a_vast_batch_of_empty_matrices_costs_nothing(name, arity):
+    batch = np.zeros((2**40, 0, 0))
+    assert result(name, *[batch] * arity).shape == batch.shape
 
 
 def test_determinants():

@@ -8,12 +8,29 @@ from teletensor.common.specs import Shape
 
 FAMILY = Family("Linear algebra")
 
+_MIN_BLAS_SIZE = 32  # Smaller integer matrices do not repay the range check and the casts.
 _MULTIPLIABLE = dtypes.INEXACT + dtypes.UNSIGNED + dtypes.INDICES
 _FACTORABLE = attrs.dtype((dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64, *dtypes.COMPLEX))
 
 
 def _adjoint(xp: Namespace, x: Array) -> Array:
     return xp.conj(x).mT if x.dtype.kind == "c" else x.mT
+
+
+def _multiply(xp: Namespace, x: Array, y: Array) -> Array:
+    if x.dtype.kind in "iu" and _pays_in_float64(xp, x, y):
+        product = xp.matmul(xp.astype(x, dtypes.FLOAT64), xp.astype(y, dtypes.FLOAT64))
+        return xp.astype(xp.astype(product, dtypes.INT64), x.dtype, copy=False)  # Only a cast between integers wraps.
+    return xp.matmul(x, y)
+
+
+def _pays_in_float64(xp: Namespace, x: Array, y: Array) -> bool:
+    """BLAS has no integers, but is many times faster, and float64 is exact while no partial sum passes 2 ** 53."""
+    if min(*x.shape[-2:], y.shape[-1]) < _MIN_BLAS_SIZE:
+        return False
+    x_bound, y_bound = (max(int(xp.max(operand)), -int(xp.min(operand))) for operand in (x, y))
+    inner: int = x.shape[-1]
+    return x_bound * y_bound * inner <= 2**53
 
 
 def _product_shape(x: Operand, y: Operand, transpose_x: bool, transpose_y: bool) -> Shape:
@@ -46,7 +63,7 @@ def _matmul_shape(a: Operand, b: Operand, *, transpose_a: bool, transpose_b: boo
 )
 def matmul(xp: Namespace, a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
     """The product of two matrices, either of which may be transposed first. `grad_a` and `grad_b` have no effect."""
-    return xp.matmul(a.mT if transpose_a else a, b.mT if transpose_b else b)
+    return _multiply(xp, a.mT if transpose_a else a, b.mT if transpose_b else b)
 
 
 def _batch_matmul_shape(x: Operand, y: Operand, *, adj_x: bool, adj_y: bool) -> Shape:
@@ -73,7 +90,9 @@ def batch_matmul(xp: Namespace, x: Array, y: Array, *, adj_x: bool, adj_y: bool)
 
     `adj_x` and `adj_y` take the conjugate transpose first; `grad_x` and `grad_y` have no effect.
     """
-    return xp.matmul(_adjoint(xp, x) if adj_x else x, _adjoint(xp, y) if adj_y else y)
+    if 0 in x.shape or 0 in y.shape:  # NumPy would visit every matrix, and a batch of empty ones can have any length.
+        return xp.zeros(_product_shape(x, y, adj_x, adj_y), dtype=x.dtype)
+    return _multiply(xp, _adjoint(xp, x) if adj_x else x, _adjoint(xp, y) if adj_y else y)
 
 
 def _band_shape(x: Operand, num_lower: HostArray, num_upper: HostArray) -> Shape:
