@@ -18,27 +18,30 @@ class Replies(Generic[Reply]):
     def __init__(self, new_reply: Callable[[], Reply], count_content: Callable[[int], None] = lambda _: None) -> None:
         self._new_reply: Callable[[], Reply] = new_reply
         self._count_content = count_content
-        # Each part writes itself into a reply, and gives the bytes of content that it added, if any.
-        self._parts: queue.SimpleQueue[Callable[[Reply], int | None] | None] = queue.SimpleQueue()
+        self._parts: queue.SimpleQueue[Callable[[Reply], object] | None] = queue.SimpleQueue()
+        self._content = 0  # Bytes of tensors in the reply being encoded.
 
     def __iter__(self) -> Iterator[Reply]:
         for burst in bursts(self._parts):
             yield self._encode(burst)
 
     def answer(self, key: int, omit_content: bool, entry: Entry) -> None:
-        self._parts.put(lambda reply: write_answer(reply.answers.add(), key, omit_content, entry))
+        def write(reply: Reply) -> None:
+            self._content += write_answer(reply.answers.add(), key, omit_content, entry)
+
+        self._parts.put(write)
 
     def end(self) -> None:
         self._parts.put(None)
 
-    def _encode(self, burst: Iterator[Callable[[Reply], int | None]]) -> Reply:
+    def _encode(self, burst: Iterator[Callable[[Reply], object]]) -> Reply:
         reply = self._new_reply()
-        content = 0
-        for count, part in enumerate(burst):
-            content += part(reply) or 0
-            if content + count * PART_BYTES > REPLY_BYTES:
+        self._content = 0
+        for count, write in enumerate(burst):
+            write(reply)
+            if self._content + count * PART_BYTES > REPLY_BYTES:
                 break
-        self._count_content(content)
+        self._count_content(self._content)
         return reply
 
 

@@ -1,7 +1,70 @@
+import contextlib
+import gc
+import os
+import threading
+from types import SimpleNamespace
+
+import psutil
+import pytest
 from hypothesis import HealthCheck, settings
+
+import teletensor as tt
+from tests.support import describe, eventually, tensor_counts
 
 settings.register_profile(
     "quick", max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=500)
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """Three workers with one device each: those that `TELETENSOR_CLUSTER` names, or else local processes."""
+    if addresses := os.environ.get("TELETENSOR_CLUSTER"):
+        yield SimpleNamespace(addresses=addresses.split(","), token=os.environ["TELETENSOR_TOKEN"])
+    else:
+        with tt.LocalCluster(workers=3) as local:
+            yield local
+
+
+@pytest.fixture(scope="session")
+def two_device_cluster():
+    with tt.LocalCluster(workers=2, devices=["cpu", "cpu"]) as local:
+        yield local
+
+
+@pytest.fixture(autouse=True)
+def no_leaks(request):
+    """Fails a test that leaves a thread or a process behind, or a session on the shared workers."""
+    threads, children = set(threading.enumerate()), set(psutil.Process().children())
+    cluster = request.getfixturevalue("cluster") if "cluster" in request.fixturenames else None
+    yield
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(10)
+        assert not thread.is_alive(), f"leaked {thread}"
+    assert set(psutil.Process().children()) <= children, "leaked a process"
+    if cluster is not None:
+        eventually(lambda: not any(describe(cluster, index).sessions for index in range(3)), "all sessions ended")
+
+
+@pytest.fixture
+def connect(cluster):
+    """Opens sessions on the shared workers, and fails a test whose tensors outlive it."""
+    sessions = []
+
+    def open_session(workers=cluster, **options):
+        sessions.append(stack.enter_context(tt.EagerSession(workers, **options)))
+        return sessions[-1]
+
+    with contextlib.ExitStack() as stack:
+        yield open_session
+        for session in sessions:
+            if any(tensor_counts(session)):
+                gc.collect()  # A caught exception's traceback holds the test's variables in a cycle.
+                assert not any(tensor_counts(session)), "leaked tensors"
+
+
+@pytest.fixture
+def session(connect):
+    return connect()

@@ -18,8 +18,10 @@ for module in pkgutil.iter_modules(ops.__path__):
     if module.name.startswith("test_") and module.name != "test_registry":
         importlib.import_module(f"{ops.__name__}.{module.name}")
 
+CALLABLE = sorted(OPS.keys() - {"Placeholder"})  # A placeholder has no valid call: it is fed instead.
 
-@pytest.mark.parametrize("name", sorted(OPS))
+
+@pytest.mark.parametrize("name", CALLABLE)
 @given(data=st.data())
 def test_the_rule_agrees_with_the_kernel(name, data):
     call = data.draw(STRATEGIES[name])
@@ -44,7 +46,7 @@ def spoil(draw, value):
     return draw(st.sampled_from(["", "x", "i->", None, 1.5, "int8"]))
 
 
-@pytest.mark.parametrize("name", sorted(OPS))
+@pytest.mark.parametrize("name", CALLABLE)
 @given(data=st.data())
 def test_bad_input_gives_a_typed_error_or_the_inferred_result(name, data):
     call = data.draw(STRATEGIES[name])

@@ -1,0 +1,138 @@
+"""Operators and methods give what NumPy gives."""
+
+import itertools
+import operator
+
+import numpy as np
+import pytest
+
+import teletensor as tt
+from teletensor.client.ufuncs import FUNCTIONS
+from teletensor.common import dtypes
+from tests.support import assert_same
+
+BINARY = "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift lt le gt ge eq ne".split()  # noqa: SIM905
+MIXED = [np.dtype(name) for name in ("bool", "uint8", "int32", "int64", "uint64", "bfloat16", "float32", "complex64")]
+
+
+def values(dtype, row):
+    return np.array([[0, 1, 7, -3, 100], [2, 0, 3, 5, 1]][row]).astype(dtype)
+
+
+def agree(function, remote, local):
+    """Both give the same value, or both refuse. Twice, since a repeat takes another path."""
+    for _ in range(2):
+        try:
+            with np.errstate(all="ignore"):
+                expected = function(*local)
+        except (TypeError, ValueError, OverflowError):
+            with pytest.raises(tt.errors.InvalidArgumentError):
+                function(*remote).numpy()
+        else:
+            tolerances = {"rtol": 1e-2 if expected.dtype in dtypes.HALVES else 1e-6}
+            assert_same(function(*remote), expected, **tolerances if expected.dtype in dtypes.INEXACT else {})
+
+
+@pytest.mark.parametrize("name", BINARY)
+def test_two_tensors(session, name):
+    for first, second in [*zip(dtypes.ALL, dtypes.ALL, strict=True), *itertools.combinations(MIXED, 2)]:
+        local = values(first, 0), values(second, 1)
+        agree(getattr(operator, name), list(map(session.put, local)), local)
+
+
+@pytest.mark.parametrize("name", BINARY)
+def test_python_numbers_are_weak(session, name):
+    for dtype in MIXED:
+        local = values(dtype, 1)
+        tensor = session.put(local)
+        for number in (True, 2, -1, 300, 0.5, 1j, np.float64(2)):
+            # For `**2`, NumPy's operator takes a shortcut through np.square that gives booleans another dtype.
+            if (name, dtype, number) != ("pow", bool, 2):
+                agree(getattr(operator, name), (tensor, number), (local, number))
+            agree(getattr(operator, name), (number, tensor), (number, local))
+
+
+@pytest.mark.parametrize("name", ["neg", "pos", "abs", "invert"])
+def test_unary_operators(session, name):
+    for dtype in dtypes.ALL:
+        agree(getattr(operator, name), [session.put(values(dtype, 0))], [values(dtype, 0)])
+
+
+def test_ufuncs_stay_remote(session):
+    for ufunc, dtype in itertools.product(FUNCTIONS, ["int16", "float32"]):
+        local = [values(dtype, row) for row in range(ufunc.nin)]
+        agree(ufunc, [*local[:-1], session.put(local[-1])], local)
+
+
+def test_a_ufunc_without_an_op_gets_the_values(session):
+    np.testing.assert_array_equal(np.gcd(session.put([4, 6]), 2), [2, 2])
+    with pytest.raises(TypeError, match="cannot write into"):
+        np.add([1], [2], out=session.put([0]))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "int32", "float32", "complex128"])
+def test_matmul_of_every_rank(session, dtype):
+    for left, right in itertools.product([(), (3,), (2, 3), (4, 2, 3), (2, 2)], [(3,), (3, 5), (1, 3, 2)]):
+        local = [np.arange(np.prod(shape, dtype=int)).reshape(shape).astype(dtype) for shape in (left, right)]
+        agree(operator.matmul, list(map(session.put, local)), local)
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "max", "min"])
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "float32"])
+def test_reductions(session, name, dtype):
+    local = (np.arange(24) * 10).reshape(2, 3, 4).astype(dtype)
+    tensor = session.put(local)
+    for axis, keepdims in itertools.product([None, 0, -1, (0, 2), (), 3], [False, True]):
+        agree(lambda x: getattr(np, name)(x, axis=axis, keepdims=keepdims), [tensor], [local])  # noqa: B023
+
+
+def test_an_empty_axis_has_no_maximum(session):
+    with pytest.raises(ValueError, match="no maximum"):
+        session.put(np.ones((0, 2))).max(axis=0)
+
+
+def test_reshape_transpose_and_astype(session):
+    local = np.arange(24).reshape(2, 3, 4)
+    tensor = session.put(local)
+    for function in (lambda x: x.T, lambda x: x.reshape(4, -1), lambda x: x.reshape([24]), lambda x: x.astype("f2")):
+        agree(function, [tensor], [local])
+    assert_same(tensor[0, 0, :1].reshape(()), local[0, 0, 0])
+
+
+def test_basic_indexing(session):
+    local = np.arange(24).reshape(2, 3, 4)
+    tensor, at = session.put(local), np.s_
+    for index in [1, -1, (), ..., None, at[::-1], at[:, -1, 1::2], at[..., None, -2], at[5:], at[-(10**30) :, 2:0:-1]]:
+        assert_same(tensor[index], local[index])
+    for index in [2, at[..., -5], at[0, 0, 0, 0], at[..., ...]]:
+        with pytest.raises(IndexError):
+            tensor[index]
+    with pytest.raises(tt.errors.UnimplementedError, match="GatherV2"):
+        tensor[[0, 1]]
+
+
+def test_in_place_operators_keep_identity_dtype_and_device(session):
+    tensor = alias = session.put(np.float32([1, 2]))
+    earlier = tensor + 0
+    with session.device(session.devices[1]):
+        tensor += session.put(np.float64([10, 20]))
+    assert tensor is alias
+    assert tensor.device is session.devices[0]
+    assert_same(alias, np.float32([11, 22]))
+    assert_same(earlier, np.float32([1, 2]))
+
+
+def test_a_refused_in_place_operator_changes_nothing(session):
+    tensor = session.put([1, 2])
+    with pytest.raises(TypeError, match="float64 result"):
+        tensor += 0.5
+    with pytest.raises(ValueError, match="shape"):
+        tensor += np.ones((2, 2), int)
+    assert_same(tensor, [1, 2])
+
+
+def test_unrelated_types_are_left_to_python(session):
+    tensor = session.put([1])
+    assert (tensor == None) is False  # noqa: E711
+    with pytest.raises(TypeError):
+        tensor + "text"

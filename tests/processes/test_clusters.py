@@ -1,0 +1,103 @@
+"""Finding workers, and the lifetime of local ones."""
+
+import json
+import socket
+
+import psutil
+import pytest
+
+import teletensor as tt
+from tests.support import assert_same, eventually, script
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_session_without_a_cluster_owns_one(monkeypatch):
+    for name in ("TELETENSOR_CLUSTER", "TF_CONFIG"):
+        monkeypatch.delenv(name, raising=False)
+    with tt.EagerSession() as session:
+        assert len(session.devices) == 2
+        assert_same(session.put(1, "/task:1"), 1)
+
+
+def test_the_environment_names_the_cluster(cluster, monkeypatch):
+    first, second, third = cluster.addresses
+    monkeypatch.delenv("TELETENSOR_CLUSTER", raising=False)
+    monkeypatch.setenv("TELETENSOR_TOKEN", cluster.token)
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": {"ps": [third]}, "task": {"type": "ps", "index": 0}}))
+    with tt.EagerSession() as session:
+        assert list(map(str, session.devices)) == ["/job:ps/replica:0/task:0/device:CPU:0"]
+    monkeypatch.setenv("TELETENSOR_CLUSTER", f" grpc://{first}, {second},")
+    with tt.EagerSession() as session:
+        assert [worker.address for worker in session.stats().workers] == [first, second]
+
+
+def test_nobody_listening_names_the_address_and_the_remedy(cluster):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with pytest.raises(tt.errors.UnavailableError, match=f"task:1 at {address}.*teletensor worker"):
+            tt.EagerSession([cluster.addresses[0], address], token=cluster.token, connect_timeout=1)
+
+
+def test_two_addresses_of_one_worker_are_refused(cluster):
+    address = cluster.addresses[0]
+    with pytest.raises(tt.errors.AlreadyExistsError, match="two addresses lead to one worker"):
+        tt.EagerSession([address, address.replace("127.0.0.1", "localhost")], token=cluster.token)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"workers": 0}, "one or more"), ({"devices": ["tpu"]}, "tpu"), ({"colour": "red"}, "--colour")],
+)
+def test_a_local_cluster_names_its_bad_argument(options, cause):
+    with pytest.raises(tt.errors.InvalidArgumentError, match=cause):
+        tt.LocalCluster(**options)
+
+
+def test_a_local_cluster_dies_with_its_parent():
+    with script("cluster = tt.LocalCluster(workers=1); print(*cluster.pids); input()") as parent:
+        pid = int(parent.stdout.readline())
+        parent.kill()
+    eventually(lambda: is_gone(pid), "the orphan stopped")
+
+
+def test_a_script_that_never_closes_still_finishes_and_hears_of_failures():
+    code = "session = tt.EagerSession(); session.execute('Assert', False, [42])"
+    with script(code, stderr=-1) as child:
+        assert "assertion failed: [42]" in child.communicate()[1]
+
+
+def test_a_forked_child_gets_an_error_and_frees_nothing():
+    code = """
+        import os, sys
+        session = tt.EagerSession()
+        kept, dropped = session.put(1), session.put(2)
+        _ = (kept + kept).item()
+        if os.fork() == 0:
+            del dropped
+            for use in (lambda: kept + kept, kept.numpy, session.sync):
+                try:
+                    use()
+                except tt.errors.FailedPreconditionError as error:
+                    print("forked" in str(error))
+            session.close()
+            os._exit(0)
+        os.wait()
+        print((kept + dropped).to_device("/task:1").item())
+    """
+    with script(code) as child:
+        assert child.communicate()[0].split() == ["True", "True", "True", "3"]
+
+
+def test_importing_the_client_loads_nothing_of_the_worker():
+    code = (
+        "import sys; print([name for name in sys.modules if name.startswith(('teletensor.server', 'scipy', 'click'))])"
+    )
+    with script(code) as child:
+        assert child.communicate()[0] == "[]\n"

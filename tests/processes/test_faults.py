@@ -1,0 +1,124 @@
+"""Workers and clients that die, freeze or are interrupted. Every wait must end."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+import teletensor as tt
+from teletensor.errors import DeadlineExceededError, UnavailableError
+from tests.support import assert_same, describe, eventually, frozen, script
+
+
+@pytest.fixture
+def doomed():
+    with tt.LocalCluster(workers=2) as local:
+        yield local
+
+
+def test_a_killed_worker_fails_every_waiter_by_name_and_the_rest_carries_on(doomed):
+    with tt.EagerSession(doomed) as session, ThreadPoolExecutor(4) as pool:
+        victim, survivor = session.devices
+        safe = session.put(1, victim).to_device(survivor)
+        session.sync()
+        os.kill(doomed.pids[0], signal.SIGSTOP)
+        lost = session.put(1, victim) + 1
+        dependent = lost.to_device(survivor) + safe
+        waits = [pool.submit(lost.numpy), pool.submit(dependent.numpy), pool.submit(session.put, np.ones(1 << 22))]
+        os.kill(doomed.pids[0], signal.SIGKILL)
+        for wait in [*(wait.result for wait in waits), lambda: lost + 1]:
+            with pytest.raises(UnavailableError, match=f"/job:worker/task:0 at {doomed.addresses[0]}"):
+                wait()
+        assert_same(safe + 1, 2)
+        assert [worker.reachable for worker in session.stats().workers] == [False, True]
+        session.sync()
+
+
+def test_a_frozen_worker_is_given_up(doomed):
+    with tt.EagerSession(doomed) as session:
+        x = session.put(1)
+        session.sync()
+        with frozen(doomed.pids[0]):
+            dependent = (x + 1).to_device("/task:1")
+            with pytest.raises(UnavailableError, match="task:0"):
+                session.sync()
+            with pytest.raises(UnavailableError, match="task:0"):
+                dependent.numpy()
+
+
+@pytest.mark.parametrize("has_work", [False, True])
+def test_close_mentions_a_lost_worker_only_if_work_was_lost(doomed, has_work):
+    session = tt.EagerSession(doomed)
+    session.sync()
+    os.kill(doomed.pids[0], signal.SIGSTOP)
+    if has_work:
+        session.put(1)
+    os.kill(doomed.pids[0], signal.SIGKILL)
+    if has_work:
+        with pytest.raises(UnavailableError, match=r"outcome .* unknown"):
+            session.close()
+    session.close()
+    assert describe(doomed, 1).total.tensors == 0
+
+
+def test_a_timeout_ends_a_wait_and_the_session_survives(session, cluster):
+    with frozen(cluster.pids[0]):
+        x = session.put(1) + 1
+        for wait in (x.numpy, session.sync, session.stats):
+            with pytest.raises(DeadlineExceededError, match="task:0"):
+                wait(timeout=0.02)
+    assert_same(x, 2)
+
+
+def test_closing_wakes_other_threads(cluster):
+    with ThreadPoolExecutor(1) as pool, tt.EagerSession(cluster) as session:
+        x = session.put(1)
+
+        def read_for_ever():
+            while True:
+                x.numpy()
+
+        reading = pool.submit(read_for_ever)
+        session.close()
+        with pytest.raises(tt.errors.FailedPreconditionError, match="closed"):
+            reading.result()
+
+
+@pytest.mark.parametrize(
+    "wait",
+    ["(x + 1).numpy()", "session.sync()", "session.put(np.ones(1 << 24))", "while True: x = x + 0"],
+    ids=["fetch", "sync", "upload", "full window"],
+)
+def test_ctrl_c_ends_a_wait_and_spares_the_session_and_its_workers(wait):
+    code = f"""
+        import os, signal
+        cluster = tt.LocalCluster(workers=1)
+        session = tt.EagerSession(cluster)
+        x = session.put(1)
+        os.kill(cluster.pids[0], signal.SIGSTOP)
+        try:
+            print("waiting")
+            {wait}
+        except KeyboardInterrupt:
+            os.kill(cluster.pids[0], signal.SIGCONT)
+            print((x + 1).item(), session.stats().workers[0].bytes < 100)
+    """
+    with script(code, start_new_session=True) as child:
+        assert child.stdout.readline() == "waiting\n"
+        eventually(lambda: psutil.Process(child.pid).cpu_percent(0.05) == 0, "the client is blocked")
+        os.killpg(child.pid, signal.SIGINT)  # As a terminal does.
+        assert child.communicate()[0] == "2 True\n"
+
+
+def test_a_killed_clients_memory_and_threads_go(cluster):
+    worker = psutil.Process(cluster.pids[0])
+    code = "session = tt.EagerSession(); x = session.put(np.ones(1 << 25)); session.sync(); print(); input()"
+    with script(code, cluster) as client:
+        client.stdout.readline()
+        assert describe(cluster, 0).total.bytes == 256 << 20
+        memory, threads = worker.memory_info().rss, worker.num_threads()
+    eventually(lambda: worker.memory_info().rss < memory - (200 << 20), "the memory went")
+    eventually(lambda: worker.num_threads() < threads, "the session's threads ended")

@@ -1,0 +1,80 @@
+"""Memory as the operating system sees it. Each scenario has fresh processes, so that their peaks are its own."""
+
+import json
+import sys
+import textwrap
+
+import pytest
+
+from tests.support import script
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
+
+MIB = 1 << 20
+HARNESS = """
+import json, os, re, zlib
+cluster = tt.LocalCluster(workers=2)
+session = tt.EagerSession(cluster)
+first, second = session.devices
+
+def peaks():
+    session.sync()
+    statuses = (open(f"/proc/{pid}/status").read() for pid in (os.getpid(), *cluster.pids))
+    return np.array([int(re.search(r"VmHWM:\\s*(\\d+)", status)[1]) for status in statuses])
+"""
+
+
+def growth(warm_up, work):
+    """By how many MiB the peaks of the client and of both workers rise during `work`."""
+    parts = [HARNESS, warm_up, "before = peaks()", work, "print(json.dumps(((peaks() - before) / 1024).tolist()))"]
+    with script("\n".join(map(textwrap.dedent, parts))) as child:
+        output = child.communicate()[0]
+    assert child.returncode == 0
+    return json.loads(output)
+
+
+def test_a_million_ops_leave_memory_flat():
+    warm_up = """
+        x = session.put(np.zeros(16))
+        for step in range(100_000):
+            x = x + step
+    """
+    work = """
+        for step in range(1_000_000):
+            x = x + step
+        assert x.numpy()[0] == sum(range(100_000)) + sum(range(1_000_000))
+    """
+    assert max(growth(warm_up, work)) < 10
+
+
+def test_uploads_to_a_slow_worker_are_held_back():
+    work = """
+        value, weights = np.ones((512, 512), "float32"), session.put(np.ones((512, 512), "float32"))
+        for _ in range(400):
+            session.put(value) @ weights
+    """
+    assert max(growth("", work)) < 100
+
+
+def test_a_chain_of_large_ops_frees_as_it_goes():
+    work = """
+        x = session.execute("Fill", [1 << 20], 0.0)[0]
+        for _ in range(300):
+            x = x + 1
+    """
+    assert max(growth("", work)) < 40
+
+
+@pytest.mark.parametrize("size", [256 * MIB, pytest.param(4096 * MIB + 1, marks=pytest.mark.huge)])
+def test_a_transfer_needs_the_tensor_and_a_few_chunks(size):
+    work = f"""
+        value = np.arange({size // 8 + 1}, dtype="int64").view("uint8")[:{size}]
+        checksum = zlib.crc32(value)
+        there = session.put(value, first)
+        del value
+        there = there.to_device(second)
+        session.stats()
+        assert zlib.crc32(there.numpy()) == checksum
+    """
+    for rise in growth("session.put(np.ones(1 << 20)).to_device(second).numpy()", work):
+        assert size / MIB - 40 < rise < size / MIB + 48

@@ -1,0 +1,89 @@
+"""Helpers that several test modules share."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+
+from teletensor.common.addresses import parse_address
+from teletensor.common.transport import credentials, open_channel
+from teletensor.protos.worker_pb2 import DescribeRequest
+from teletensor.protos.worker_pb2_grpc import WorkerStub
+
+ROOT = Path(__file__).parent.parent
+
+
+def eventually(condition, what, timeout=20):
+    """For state in another process that announces no change."""
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, f"never happened: {what}"
+        time.sleep(0.005)
+
+
+def describe(cluster, index):
+    """What a worker holds, asked without a session and so without flushing one."""
+    with open_channel(parse_address(cluster.addresses[index])) as channel:
+        return WorkerStub(channel).Describe(DescribeRequest(), timeout=20, metadata=credentials(cluster.token))
+
+
+def tensor_counts(session):
+    return [worker.tensors for worker in session.stats().workers]
+
+
+def assert_same(tensor, expected, **tolerances):
+    """Checks what the client inferred as well as the value."""
+    expected = np.asarray(expected)
+    assert (tensor.dtype, tensor.shape) == (expected.dtype, expected.shape)
+    actual = tensor.numpy()
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if expected.dtype.name == "bfloat16":
+        actual, expected = actual.astype("float32"), expected.astype("float32")
+    if tolerances:
+        np.testing.assert_allclose(actual, expected, **tolerances)
+    else:
+        np.testing.assert_array_equal(actual, expected)
+
+
+def failing(session, device=None):
+    """A tensor whose op fails on the worker, for a reason that the client cannot see."""
+    return session.execute("FloorDiv", np.int32([1, 2]), np.int32([1, 0]), device=device)[0]
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def environment(cluster=None, **extra):
+    """For a child process: it sees `cluster`, or none."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("TELETENSOR_", "TF_CONFIG"))}
+    if cluster is not None:
+        inherited |= {"TELETENSOR_CLUSTER": ",".join(cluster.addresses), "TELETENSOR_TOKEN": cluster.token}
+    return inherited | extra
+
+
+@contextlib.contextmanager
+def process(*arguments, env=None, **options):
+    """A Python child that does not outlive the block."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, *arguments], env=env or environment(), **pipes | options) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def script(code, cluster=None, **options):
+    prologue = "import numpy as np, teletensor as tt\n"
+    return process("-uc", prologue + textwrap.dedent(code), **{"env": environment(cluster)} | options)
