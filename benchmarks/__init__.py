@@ -1,0 +1,1 @@
+"""Times teletensor beside its peers, on the same work in the same run."""

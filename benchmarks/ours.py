@@ -1,0 +1,60 @@
+import numpy as np
+
+import teletensor as tt
+from benchmarks.work import small
+
+
+class Teletensor:
+    def __init__(self, cleanup):
+        cluster = cleanup.enter_context(tt.LocalCluster(workers=2))
+        self.session = cleanup.enter_context(tt.EagerSession(cluster))
+
+    def chain(self, clock, count):
+        x, one = self._ready(small(0)), self._ready(small(1))
+        with clock:
+            for _ in range(count):
+                x = x + one
+            return x.numpy()[0]
+
+    def add_and_read(self, clock, count):
+        x, one = self._ready(small(0)), self._ready(small(1))
+        with clock:
+            for _ in range(count):
+                x = x + one
+                value = x.numpy()
+        return value[0]
+
+    def bounce(self, clock, count):
+        devices = self.session.devices
+        x, ones = self._ready(small(0), 1), [self._ready(small(1), index) for index in range(2)]
+        with clock:
+            for hop in range(count):
+                with self.session.device(devices[hop % 2]):
+                    x = x + ones[hop % 2]
+            return x.numpy()[0]
+
+    def upload(self, clock, size):
+        value = np.ones(size, "float32")
+        self.session.sync()
+        with clock:
+            return self.session.put(value).max().item()
+
+    def download(self, clock, size):
+        tensor = self._ones(size)
+        with clock:
+            return tensor.numpy().max()
+
+    def worker_to_worker(self, clock, size):
+        tensor = self._ones(size)
+        with clock:
+            return tensor.to_device(self.session.devices[1]).max().item()
+
+    def _ready(self, value, index=0):
+        tensor = self.session.put(value, self.session.devices[index])
+        self.session.sync()
+        return tensor
+
+    def _ones(self, size):
+        tensor = self.session.execute("Fill", [size], np.float32(0))[0] + 1
+        self.session.sync()
+        return tensor

@@ -1,0 +1,72 @@
+"""TensorFlow's remote eager mode, in asynchronous execution. Ops are called raw, which is its cheapest way."""
+
+import numpy as np
+import tensorflow as tf
+
+from benchmarks import servers
+from benchmarks.work import small
+
+DEVICES = [f"/job:worker/replica:0/task:{task}/device:CPU:0" for task in range(2)]
+
+
+def serve(addresses, task):
+    tf.distribute.Server({"worker": addresses}, job_name="worker", task_index=task, protocol="grpc").join()
+
+
+class TensorFlow:
+    def __init__(self, cleanup):
+        addresses = servers.free_addresses(2)
+        for task in range(2):
+            servers.start(cleanup, serve, addresses, task)
+        tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec({"worker": addresses}))
+        tf.config.experimental.set_synchronous_execution(False)
+
+    def chain(self, clock, count):
+        x, one = self._ready(small(0)), self._ready(small(1))
+        with clock, tf.device(DEVICES[0]):
+            for _ in range(count):
+                x = tf.raw_ops.AddV2(x=x, y=one)
+            return x.numpy()[0]
+
+    def add_and_read(self, clock, count):
+        x, one = self._ready(small(0)), self._ready(small(1))
+        with clock, tf.device(DEVICES[0]):
+            for _ in range(count):
+                x = tf.raw_ops.AddV2(x=x, y=one)
+                value = x.numpy()
+        return value[0]
+
+    def bounce(self, clock, count):
+        x, ones = self._ready(small(0), 1), [self._ready(small(1), index) for index in range(2)]
+        with clock:
+            for hop in range(count):
+                with tf.device(DEVICES[hop % 2]):
+                    x = tf.raw_ops.AddV2(x=x, y=ones[hop % 2])
+            return x.numpy()[0]
+
+    def upload(self, clock, size):
+        value = np.ones(size, "float32")
+        with clock, tf.device(DEVICES[0]):
+            return tf.reduce_max(tf.constant(value)).numpy()
+
+    def download(self, clock, size):
+        tensor = self._ones(size)
+        with clock:
+            return tensor.numpy().max()
+
+    def worker_to_worker(self, clock, size):
+        tensor = self._ones(size)
+        with clock, tf.device(DEVICES[1]):
+            return tf.reduce_max(tensor).numpy()
+
+    def _ready(self, value, index=0):
+        with tf.device(DEVICES[index]):
+            tensor = tf.constant(value) + 0
+            tf.reduce_max(tensor).numpy()
+        return tensor
+
+    def _ones(self, size):
+        with tf.device(DEVICES[0]):
+            tensor = tf.fill([size], 1.0)
+            tf.reduce_max(tensor).numpy()
+        return tensor

@@ -1,0 +1,48 @@
+"""The workloads. A contender has a method of the same name for each that it takes part in.
+
+A method takes the size, does its set-up, and times the work alone inside `with clock:`. It returns the result, which
+must equal `expected`.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+BULK_FLOATS = 64 << 20  # 256 MiB
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    title: str
+    size: int
+    unit: str
+    expected: Callable[[int], float]
+    baseline: str
+
+    def figure(self, seconds):
+        return self.size * 4 / seconds / 1e9 if self.unit == "GB/s" else seconds / self.size * 1e6
+
+
+WORK = [
+    Work("chain", "Chain of 16-float adds, one read", 20_000, "us", float, "TensorFlow"),
+    Work("add_and_read", "One add, then read it", 500, "us", float, "TensorFlow"),
+    Work("bounce", "A value bouncing between two workers", 1000, "us", float, "TensorFlow"),
+    Work("upload", "256 MiB up", BULK_FLOATS, "GB/s", lambda _: 1.0, "bare gRPC"),
+    Work("download", "256 MiB down", BULK_FLOATS, "GB/s", lambda _: 1.0, "bare gRPC"),
+    Work("worker_to_worker", "256 MiB worker to worker", BULK_FLOATS, "GB/s", lambda _: 1.0, "bare gRPC"),
+]
+
+
+class Clock:
+    def __enter__(self):
+        self._start = time.perf_counter()
+
+    def __exit__(self, *_):
+        self.seconds = time.perf_counter() - self._start
+
+
+def small(value):
+    return np.full(16, value, "float32")
