@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PROTOC_VENV := .venv-protoc
 
+# The tests start some hundred interpreters, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-full lint bench protos docs
 
 demo: $(VENV)/.demo

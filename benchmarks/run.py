@@ -12,6 +12,7 @@ import os
 import statistics
 from concurrent.futures import ProcessPoolExecutor
 
+import psutil
 from rich.console import Console
 from rich.table import Table
 
@@ -49,11 +50,16 @@ def _measure(index):
     return clock.seconds
 
 
+def take_turn(pool, work):
+    # TensorFlow goes on releasing handles after its turn, which would be charged to the next contender.
+    for _ in range(300):
+        if psutil.cpu_percent(interval=0.1) < 10:
+            break
+    return pool.submit(_measure, WORK.index(work)).result()
+
+
 def row(work, pools, rounds):
-    runs = [
-        {name: pool.submit(_measure, WORK.index(work)).result() for name, pool in pools.items()}
-        for _ in range(rounds + 1)
-    ]
+    runs = [{name: take_turn(pool, work) for name, pool in pools.items()} for _ in range(rounds + 1)]
     del runs[0]  # The warm-up.
     cells = [
         f"{work.figure(statistics.median(run[name] for run in runs)):,.2f}" if runs[0][name] else "" for name in pools

@@ -1,7 +1,6 @@
 """Values to and from one worker. Large ones go in chunks, on a connection that ops do not share."""
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import grpc
@@ -13,11 +12,9 @@ from teletensor.client.templates import OP_WEIGHT
 from teletensor.common import chunks, codec
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import Error, ResourceExhaustedError
-from teletensor.common.packed import split_key
 from teletensor.common.specs import TensorSpec
-from teletensor.common.transport import INLINE_BYTES, error_of, open_channel
+from teletensor.common.transport import INLINE_BYTES, BulkStub, error_of
 from teletensor.protos import worker_pb2 as pb
-from teletensor.protos.worker_pb2_grpc import WorkerStub
 
 # No single value fills the window, so that the next op can be issued while it moves.
 MAX_VALUE_WEIGHT = WINDOW // 4
@@ -26,8 +23,7 @@ MAX_VALUE_WEIGHT = WINDOW // 4
 class Bulk:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._channel = open_channel(link.address)  # Connects when first used.
-        self._stub = WorkerStub(self._channel)
+        self._stub = BulkStub(link.address)
         self._upload_ids = itertools.count(1)
 
     def put(self, array: HostArray, spec: TensorSpec, source: int) -> int:
@@ -46,16 +42,16 @@ class Bulk:
             link.bytes_sent += spec.nbytes
         return op_id
 
-    def fetch(self, key: int, deadline: Deadline) -> HostArray:
-        tensor = self._link.read(key, False, deadline).tensor
-        spec = codec.decode_header(tensor)
+    def fetch(self, key: int, spec: TensorSpec, deadline: Deadline) -> HostArray:
+        answer = self._link.read(key, deadline)
+        if spec.shape is None:
+            spec = codec.spec_in(answer)
         if spec.nbytes <= INLINE_BYTES:
-            return np.array(codec.array_from(tensor.tensor_content, spec))
-        op_id, output_num = split_key(key)
-        request = pb.DownloadRequest(session_id=self._link.issuer.session_id, op_id=op_id, output_num=output_num)
-        call = self._stub.Download(request, deadline.remaining(), self._link.issuer.metadata)
+            return np.ndarray(spec.shape or (), spec.dtype, answer.content).copy()
+        request = pb.DownloadRequest(session_id=self._link.issuer.session_id, key=key)
+        call = self._stub.download(request, deadline.remaining(), self._link.issuer.metadata)
         try:
-            return chunks.assemble(spec, (chunk.data for chunk in call))
+            return chunks.assemble(spec, call)
         except grpc.RpcError as error:
             if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise deadline.exceeded(self._link) from None
@@ -66,18 +62,16 @@ class Bulk:
             call.cancel()
 
     def close(self) -> None:
-        self._channel.close()
+        self._stub.channel.close()
 
     def _upload(self, array: HostArray, spec: TensorSpec) -> int:
         header = pb.UploadRequest.Header(session_id=self._link.issuer.session_id, upload_id=next(self._upload_ids))
         codec.write_header(header.tensor, spec.dtype, array.shape)
 
-        def requests() -> Iterator[pb.UploadRequest]:
-            yield pb.UploadRequest(header=header)
-            for data in chunks.split(array, spec.dtype):
-                yield pb.UploadRequest(data=data)
-
-        call: Any = self._stub.Upload.future(requests(), metadata=self._link.issuer.metadata)
+        requests = itertools.chain(
+            [pb.UploadRequest(header=header).SerializeToString()], chunks.split(array, spec.dtype)
+        )
+        call: Any = self._stub.upload.future(requests, metadata=self._link.issuer.metadata)
         try:
             call.result()
         except BaseException as error:

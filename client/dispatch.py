@@ -16,7 +16,7 @@ from teletensor.client.deadline import NEVER, Deadline
 from teletensor.client.handles import Device, Handle
 from teletensor.client.placer import Placer
 from teletensor.client.templates import Template, template_of
-from teletensor.common import codec, dtypes
+from teletensor.common import dtypes
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import Error, InvalidArgumentError
 from teletensor.common.ops import OPS
@@ -75,7 +75,7 @@ class Dispatcher:
         self.asynchronous = asynchronous
         self.round_trips = 0
         self.bytes_received = 0
-        # Operators' plans that need no cast, copy or wait, under keys that cost less to build.
+        # Operators' plans that need no cast, warning or wait, under keys that cost less to build.
         self.shortcuts: dict[Hashable, Any] = {}
         self._plans: dict[Hashable, Plan] = {}
 
@@ -143,7 +143,7 @@ class Dispatcher:
         return handle
 
     def fetch(self, handle: Handle, deadline: Deadline) -> HostArray:
-        array = self.connection.bulk[handle.device._link].fetch(handle.key, deadline)
+        array = self.connection.bulk[handle.device._link].fetch(handle.key, handle.spec, deadline)
         with self.connection.issuer.lock:
             self.round_trips += 1
             self.bytes_received += array.nbytes
@@ -154,8 +154,8 @@ class Dispatcher:
     def wait(self, handle: Handle, deadline: Deadline = NEVER) -> None:
         """Waits until the value exists, learns its shape, and raises if it has failed."""
         self.count_round_trip()
-        tensor = handle.device._link.read(handle.key, True, deadline).tensor
-        handle.spec = spec_of(handle.spec.dtype, codec.decode_shape(tensor.tensor_shape), handle.spec.device)
+        answer = handle.device._link.read(-handle.key, deadline)
+        handle.spec = spec_of(handle.spec.dtype, tuple(answer.shape), handle.spec.device)
 
     def count_round_trip(self) -> None:
         with self.connection.issuer.lock:
@@ -165,7 +165,9 @@ class Dispatcher:
         """The value on `device`. It crosses only if no copy is there yet."""
         if handle.device is device:
             return handle
-        if handle.spec.dtype == dtypes.RESOURCE:
+        if handle.copies and isinstance(cached := handle.copies.get(device), Handle):
+            return cached
+        if handle.spec.dtype is dtypes.RESOURCE:
             raise InvalidArgumentError(f"A resource stays on its device, {handle.device}. Copy its value instead.")
         device._link.make_room()
         with self.connection.issuer.lock:
@@ -243,8 +245,10 @@ class Dispatcher:
 
     def _issue_copy(self, handle: Handle, device: Device, explicit: bool) -> Handle:
         link = device._link
-        nearby = (handle.copy_on(other) for other in handle.copies or () if other._link is link)
-        origin = next(filter(None, nearby), handle)
+        origin = handle
+        for other in handle.copies or ():
+            if other._link is link:
+                origin = handle.copy_on(other) or origin
         is_remote = origin.device._link is not link
         if is_remote:
             origin.device._link.check()

@@ -17,7 +17,7 @@ from teletensor.client.templates import OP_WEIGHT, Template
 from teletensor.common import errors
 from teletensor.common.addresses import Address
 from teletensor.common.failure import Failure
-from teletensor.common.packed import RELEASE_RECORD, RELEASE_SLOT, key_of, split_key
+from teletensor.common.packed import RELEASE_RECORD, RELEASE_SLOT
 from teletensor.common.transport import Metadata, open_channel
 from teletensor.protos import worker_pb2 as pb
 from teletensor.protos.operation_pb2 import PreparedOperation
@@ -61,7 +61,7 @@ class Link:
         self.outgoing = Outgoing()
         self._slots: dict[Template, int] = {}
         self._next_yield = 0
-        self._readers: dict[queue.SimpleQueue[pb.Answer | None], tuple[int, bool]] = {}
+        self._readers: dict[queue.SimpleQueue[pb.Answer | None], int] = {}
         self._observers: set[queue.SimpleQueue[None]] = set()
         self._channel = open_channel(address)
         self.stub = WorkerStub(self._channel)
@@ -98,7 +98,8 @@ class Link:
         self.outgoing.entries.append(template.pack(slot, op_id, source, key))
         self.outgoing.issued += template.weight + weight
         self.ops += template.counts_as
-        self.outgoing.wake()
+        if not self.outgoing.awake:
+            self.outgoing.wake()
         return op_id
 
     def send(self, item: pb.Item, size: int = 0, weight: int = 0) -> None:
@@ -130,15 +131,13 @@ class Link:
             self._next_yield = -1  # Sends every later call here, with no test of its own on the hot path.
             raise self.issuer.failures.report(self.failure)
 
-    def read(self, key: int, omit_content: bool, deadline: Deadline) -> pb.Answer:
-        """Waits until the handle has a value, and raises if it has a failure."""
+    def read(self, read: int, deadline: Deadline) -> pb.Answer:
+        """Waits until a handle has a value, and raises if it has a failure. A negated key omits the content."""
         box: queue.SimpleQueue[pb.Answer | None] = queue.SimpleQueue()
-        op_id, output_num = split_key(key)
         try:
-            self._readers[box] = (key, omit_content)
-            self.check()
-            self.outgoing.add(pb.Read(op_id=op_id, output_num=output_num, omit_content=omit_content))
-            answer = deadline.take(box, self)
+            self._readers[box] = read
+            self.outgoing.add(read)
+            answer = None if self.failure else deadline.take(box, self)
         finally:
             self._readers.pop(box, None)
         if answer is None:
@@ -229,11 +228,11 @@ class Link:
             self.opened = reply.opened
         if self._observers:
             self._notify()
-        if reply.answers:
-            answers = {(key_of(it.read.op_id, it.read.output_num), it.read.omit_content): it for it in reply.answers}
+        for answer in reply.answers:
+            read = answer.read
             for box, wanted in self._readers.copy().items():
-                if wanted in answers:
-                    box.put(answers[wanted])
+                if wanted == read:
+                    box.put(answer)
 
     def _notify(self) -> None:
         for box in self._observers.copy():

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from teletensor.protos.worker_pb2 import Item, Read, SessionRequest
+from teletensor.protos.worker_pb2 import Item, SessionRequest
 
 BATCH_BYTES = 2 << 20
 _ITEM_BYTES = 64
@@ -38,7 +38,7 @@ class Outgoing:
     """Work has a weight. `issued - settled_weight` is the weight in flight, which the caller keeps within a window."""
 
     def __init__(self) -> None:
-        self.entries: deque[bytes | Parcel | Read | Barrier] = deque()  # Bytes are packed records.
+        self.entries: deque[bytes | Parcel | int | Barrier] = deque()  # Packed records are bytes, and reads ints.
         self.awake = False
         self.issued = 0
         self.settled_weight = 0
@@ -52,7 +52,7 @@ class Outgoing:
         self._wakes.put(True)
         self.awake = True
 
-    def add(self, entry: bytes | Parcel | Read | Barrier) -> None:
+    def add(self, entry: bytes | Parcel | int | Barrier) -> None:
         self.entries.append(entry)
         self.wake()
 
@@ -79,30 +79,26 @@ class Outgoing:
 
     def _next_batch(self) -> SessionRequest:
         self._sequence += 1
-        request = SessionRequest(sequence=self._sequence)
         entries, issued = self.entries, self.issued
+        items: list[Item] = []
         records: list[bytes] = []
+        reads: list[int] = []
         size = 0
         while entries and size < BATCH_BYTES:
             entry = entries.popleft()
             if isinstance(entry, bytes):
                 records.append(entry)
                 size += len(entry)
-            elif isinstance(entry, Read):
-                request.reads.append(entry)
+            elif isinstance(entry, int):
+                reads.append(entry)
             elif isinstance(entry, Barrier):
                 entry.sequence = self._sequence
             else:
-                _move_records(records, request)
-                request.items.append(entry.item)
+                if records:
+                    items.append(Item(packed=b"".join(records)))
+                    records.clear()
+                items.append(entry.item)
                 size += entry.size + _ITEM_BYTES
-        _move_records(records, request)
         if size < BATCH_BYTES:
             self._unsettled.append((self._sequence, issued))
-        return request
-
-
-def _move_records(records: list[bytes], request: SessionRequest) -> None:
-    if records:
-        request.items.add().packed = b"".join(records)
-        records.clear()
+        return SessionRequest(sequence=self._sequence, items=items or None, packed=b"".join(records), reads=reads)

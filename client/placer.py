@@ -1,8 +1,7 @@
 """Which device an op runs on: device names, scopes, and the rule that follows the data."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Sequence
+from contextvars import ContextVar, Token
 from typing import TypeAlias
 
 from teletensor.client.handles import Device, Handle
@@ -11,6 +10,8 @@ from teletensor.common.device_names import DeviceName, parse_device_name
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 
 DeviceLike: TypeAlias = Device | str
+
+_ANYWHERE = DeviceName()
 
 
 def device_name(device: DeviceLike | None) -> DeviceName:
@@ -30,22 +31,10 @@ class Placer:
         # The name as the scopes spell it, so that an inner scope can fill in what an outer one left open.
         self.scope: ContextVar[DeviceName | None] = ContextVar("teletensor_device", default=None)
 
-    @contextlib.contextmanager
-    def scoped(self, device: DeviceLike | None) -> Iterator[Device | None]:
-        name = None if device is None else self._in_scope(device)
-        chosen = self.find(name) if name and any(field is not None for field in name) else None
-        token = self.scope.set(name if chosen else None)
-        try:
-            yield chosen
-        finally:
-            self.scope.reset(token)
-
     def requested(self, device: DeviceLike | None) -> Device | None:
         """What the call and the scope together ask for, if anything."""
-        if isinstance(device, Device) and self._devices.get(device._name) is device:
-            return device
-        name = self._in_scope(device) if device is not None else self.scope.get()
-        return None if name is None or name == DeviceName() else self.find(name)
+        name = self.scope.get() if device is None else self.in_scope(device)
+        return None if name is None else self.find(name)
 
     def find(self, name: DeviceName) -> Device:
         return self._devices.get(name) or self._devices[name.first_match(self._devices)]
@@ -59,8 +48,31 @@ class Placer:
             return homes.pop()
         return requested or (max(inputs, key=lambda handle: handle.spec.nbytes).device if inputs else self.first)
 
-    def _in_scope(self, device: DeviceLike) -> DeviceName:
-        if isinstance(device, Device) and device.session is not self.first.session:
-            raise InvalidArgumentError(f"{device} belongs to another session. Use one of this session's devices.")
-        name, outer = device_name(device), self.scope.get()
-        return name if outer is None else name.over(outer)
+    def in_scope(self, device: DeviceLike) -> DeviceName | None:
+        """A name, completed from the scope. None if the two together leave everything open."""
+        if isinstance(device, Device):
+            if device.session is not self.first.session:
+                raise InvalidArgumentError(f"{device} belongs to another session. Use one of this session's devices.")
+            return device._name
+        name = device_name(device).over(self.scope.get() or _ANYWHERE)
+        return None if name == _ANYWHERE else name
+
+
+class Scope:
+    """What `EagerSession.device` returns. Programs enter one per op, which is too often for a generator's cost."""
+
+    __slots__ = ("_device", "_placer", "_tokens")
+
+    def __init__(self, placer: Placer, device: DeviceLike | None) -> None:
+        self._placer = placer
+        self._device = device
+        self._tokens: list[Token[DeviceName | None]] = []
+
+    def __enter__(self) -> Device | None:
+        name = None if self._device is None else self._placer.in_scope(self._device)
+        chosen = None if name is None else self._placer.find(name)
+        self._tokens.append(self._placer.scope.set(name))
+        return chosen
+
+    def __exit__(self, *_: object) -> None:
+        self._placer.scope.reset(self._tokens.pop())

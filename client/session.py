@@ -16,7 +16,7 @@ from teletensor.client.handles import Device, Handle
 from teletensor.client.inputs import constant_value, flatten_inputs
 from teletensor.client.local_cluster import LocalCluster
 from teletensor.client.operand import Operand
-from teletensor.client.placer import DeviceLike, Placer
+from teletensor.client.placer import DeviceLike, Placer, Scope
 from teletensor.client.stats import SessionStats, worker_stats
 from teletensor.client.tensor import Tensor
 from teletensor.client.values import host_array
@@ -87,7 +87,7 @@ class EagerSession(ExecutionEnvironment):
         A partial name is completed from the enclosing scope, and means the first device that matches. None lifts all
         enclosing scopes.
         """
-        return self._placer.scoped(device)
+        return Scope(self._placer, device)
 
     def put(self, value: Any, device: DeviceLike | None = None) -> Tensor:
         """Uploads `value` as it is now, with the dtype that NumPy gives it."""

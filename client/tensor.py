@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from teletensor.client import sources
-from teletensor.client.deadline import Deadline
+from teletensor.client.deadline import NEVER, Deadline
 from teletensor.client.dispatch import MAX_PLANS, Dispatcher, Input
 from teletensor.client.handles import Device, Handle
 from teletensor.client.operand import WEAK_TYPES, Evaluator, Operand, kind_of, rank_of
@@ -61,7 +61,7 @@ class Tensor(Operand):
 
     def numpy(self, timeout: float | None = None) -> HostArray:
         """Waits for the value and downloads it, as a private, writable array."""
-        return self._dispatcher.fetch(self._handle, Deadline(timeout))
+        return self._dispatcher.fetch(self._handle, NEVER if timeout is None else Deadline(timeout))
 
     def to_device(self, device: DeviceLike) -> "Tensor":
         """This value on `device`, taken there straight from its worker. No placement policy refuses it."""
@@ -146,7 +146,7 @@ class Tensor(Operand):
         return dispatcher
 
     def _operate(self, ufunc: np.ufunc, other: Any, reflected: bool) -> Any:
-        """The hot path: a repeat of an operator that needed no cast and no copy is one lookup and one record."""
+        """The hot path: a repeat of an operator that needed no cast is one lookup and one record."""
         handle = self._handle
         dispatcher = handle.device.session._dispatcher
         scope = dispatcher.placer.scope.get()
@@ -164,7 +164,9 @@ class Tensor(Operand):
             if key not in dispatcher.shortcuts:
                 self._learn_shortcut(key, ufunc, [other, self] if reflected else [self, other])
             return result
-        device, template, spec, scalar_type = shortcut
+        device, template, spec, scalar_type, needs_copies = shortcut
+        if needs_copies:
+            handle, peer = dispatcher.copy(handle, device), peer and dispatcher.copy(peer, device)
         try:
             operand = scalar_type(other).tobytes() if peer is None else peer.key
         except (OverflowError, TypeError):
@@ -186,9 +188,10 @@ class Tensor(Operand):
             item._handle if isinstance(item, Tensor) else np.zeros((), dtype) for item, dtype in pairs
         ]
         plan = dispatcher.plan(OPS[lowering.op_type], inputs, lowering.attrs, dispatcher.placer.requested(None))
-        if all(tensor.device is plan.device for tensor, _ in tensors):
+        if not plan.warnings:
             scalar_type = next((dtype.type for item, dtype in pairs if not isinstance(item, Tensor)), None)
-            dispatcher.shortcuts[key] = (plan.device, plan.template, plan.outputs[0], scalar_type)
+            needs_copies = any(tensor.device is not plan.device for tensor, _ in tensors)
+            dispatcher.shortcuts[key] = (plan.device, plan.template, plan.outputs[0], scalar_type, needs_copies)
 
     def _update(self, ufunc: np.ufunc, other: Any) -> Self:
         """As in NumPy, the tensor keeps its dtype, its shape and its device."""

@@ -85,6 +85,10 @@ def decode_header(message: TensorProto, device: str = "") -> TensorSpec:
     return spec_of(decode_dtype(message.dtype), shape, device)
 
 
+def spec_in(answer: worker_pb2.Answer) -> TensorSpec:
+    return spec_of(decode_dtype(answer.dtype), tuple(answer.shape), "")
+
+
 def array_from(content: bytes, spec: TensorSpec) -> HostArray:
     """A read-only view of `content`."""
     assert spec.shape is not None

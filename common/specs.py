@@ -25,11 +25,7 @@ class TensorSpec:
     dtype: DType
     shape: Shape | None
     device: str
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the payload, or 0 while the shape is unknown."""
-        return 0 if self.shape is None else math.prod(self.shape) * self.dtype.itemsize
+    nbytes: int  # Of the payload; 0 while the shape is unknown.
 
     def __str__(self) -> str:
         return f"{name_of(self.dtype)}{'[?]' if self.shape is None else list(self.shape)}"
@@ -40,7 +36,7 @@ def spec_of(dtype: DType, shape: Shape | None, device: str) -> TensorSpec:
     """Gives equal specs the same identity. Eviction costs a miss in the caches that they key, and nothing else."""
     if shape is not None:
         check_shape(shape)
-    return TensorSpec(dtype, shape, device)
+    return TensorSpec(dtype, shape, device, 0 if shape is None else math.prod(shape) * dtype.itemsize)
 
 
 def check_shape(shape: Shape) -> None:

@@ -1,17 +1,16 @@
 """gRPC settings and conventions that clients, workers and peers share."""
 
-import queue
-from collections.abc import Iterator
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 import grpc
 
 from teletensor.common.addresses import Address
 from teletensor.common.errors import Error, InvalidArgumentError, error_class
+from teletensor.protos.worker_pb2 import DESCRIPTOR, DownloadRequest
 
 Metadata: TypeAlias = tuple[tuple[str, str], ...]
-T = TypeVar("T")
 
+SERVICE = DESCRIPTOR.services_by_name["Worker"].full_name
 PROTOCOL_VERSIONS = range(1, 2)
 MAX_MESSAGE_BYTES = 64 << 20
 # Tensors up to this size ride on the op and peer streams. Larger ones go in chunks, on a connection of their own.
@@ -52,6 +51,17 @@ def open_channel(address: Address) -> grpc.Channel:
     return grpc.insecure_channel(f"dns:///{address}", list(_CHANNEL.items()))
 
 
+class BulkStub:
+    """`Upload` and `Download` with their chunks left serialized, on their own connection, which opens on first use."""
+
+    def __init__(self, address: Address) -> None:
+        self.channel = open_channel(address)
+        self.upload: grpc.StreamUnaryMultiCallable[bytes, bytes] = self.channel.stream_unary(f"/{SERVICE}/Upload")
+        self.download: grpc.UnaryStreamMultiCallable[DownloadRequest, bytes] = self.channel.unary_stream(
+            f"/{SERVICE}/Download", DownloadRequest.SerializeToString
+        )
+
+
 def clean_token(text: str) -> str:
     token = text.strip() if isinstance(text, str) else ""
     if not token or not token.isascii() or not token.isprintable():
@@ -65,24 +75,3 @@ def credentials(token: str | None) -> Metadata:
 
 def error_of(failed_call: grpc.RpcError, context: str) -> Error:
     return error_class(failed_call.code().value[0])(f"{context}: {failed_call.details()}")
-
-
-def bursts(source: "queue.SimpleQueue[T | None]") -> Iterator[Iterator[T]]:
-    """Waits for an item, and yields an iterator over it and whatever else is queued by then. None ends it.
-
-    A stream's sender makes one message per burst, so load batches itself and an idle stream adds no delay.
-    A burst may be left early; its other items begin the next one.
-    """
-    ended = False
-
-    def burst(item: T | None) -> Iterator[T]:
-        nonlocal ended
-        while item is not None:
-            yield item
-            if source.empty():
-                return
-            item = source.get()
-        ended = True
-
-    while not ended and (first := source.get()) is not None:
-        yield burst(first)

@@ -8,6 +8,9 @@ the others are. Everything that a session made is freed when its stream ends.
 
 If the worker has a token, every call needs the metadata "authorization: Bearer <token>".
 A message holds at most 64 MiB; larger tensors go through Upload and Download.
+
+A *key* names a handle in one number: op_id * 65536 + output_num. Reads use keys, and flat messages, because every
+nested message shows in the time of a round trip.
 """
 
 import builtins
@@ -127,10 +130,13 @@ class SessionRequest(google.protobuf.message.Message):
     SEQUENCE_FIELD_NUMBER: builtins.int
     ITEMS_FIELD_NUMBER: builtins.int
     READS_FIELD_NUMBER: builtins.int
+    PACKED_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Counts from 1, without gaps. A number seen before is ignored, with all that it carries. The request that holds
     `open` may have 0 and nothing else.
     """
+    packed: builtins.bytes
+    """The same as a last item that holds `packed`."""
     @property
     def open(self) -> global___Open: ...
     @property
@@ -138,8 +144,10 @@ class SessionRequest(google.protobuf.message.Message):
         """Started in order. An op whose inputs are not there yet waits aside, and later ones go ahead."""
 
     @property
-    def reads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Read]:
-        """Of tensors from this batch or earlier ones. Each is answered as soon as its tensor exists."""
+    def reads(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Keys of tensors from this batch or earlier ones, each answered as soon as it exists. A negated key asks for the
+        dtype and shape alone. Equal reads that wait at the same time may get a single answer.
+        """
 
     def __init__(
         self,
@@ -147,10 +155,11 @@ class SessionRequest(google.protobuf.message.Message):
         open: global___Open | None = ...,
         sequence: builtins.int = ...,
         items: collections.abc.Iterable[global___Item] | None = ...,
-        reads: collections.abc.Iterable[global___Read] | None = ...,
+        reads: collections.abc.Iterable[builtins.int] | None = ...,
+        packed: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["open", b"open"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["items", b"items", "open", b"open", "reads", b"reads", "sequence", b"sequence"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["items", b"items", "open", b"open", "packed", b"packed", "reads", b"reads", "sequence", b"sequence"]) -> None: ...
 
 global___SessionRequest = SessionRequest
 
@@ -277,54 +286,36 @@ class Put(google.protobuf.message.Message):
 global___Put = Put
 
 @typing.final
-class Read(google.protobuf.message.Message):
-    """Reads that are equal and wait at the same time may get a single answer."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    OP_ID_FIELD_NUMBER: builtins.int
-    OUTPUT_NUM_FIELD_NUMBER: builtins.int
-    OMIT_CONTENT_FIELD_NUMBER: builtins.int
-    op_id: builtins.int
-    output_num: builtins.int
-    omit_content: builtins.bool
-    """Asks only for the dtype and shape."""
-    def __init__(
-        self,
-        *,
-        op_id: builtins.int = ...,
-        output_num: builtins.int = ...,
-        omit_content: builtins.bool = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["omit_content", b"omit_content", "op_id", b"op_id", "output_num", b"output_num"]) -> None: ...
-
-global___Read = Read
-
-@typing.final
 class Answer(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     READ_FIELD_NUMBER: builtins.int
-    TENSOR_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    DTYPE_FIELD_NUMBER: builtins.int
+    SHAPE_FIELD_NUMBER: builtins.int
+    CONTENT_FIELD_NUMBER: builtins.int
+    read: builtins.int
+    """As it was asked."""
+    dtype: teletensor.protos.tensor_pb2.DataType.ValueType
+    content: builtins.bytes
+    """As in TensorProto. Left out if the read said so, or if it is over 1 MiB: use Download then."""
     @property
-    def read(self) -> global___Read: ...
-    @property
-    def tensor(self) -> teletensor.protos.tensor_pb2.TensorProto:
-        """Without content if the read said so, or if it has more than 1 MiB. Use Download then."""
+    def failure(self) -> global___Failure:
+        """If this is set, the other fields are not."""
 
     @property
-    def failure(self) -> global___Failure: ...
+    def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
-        read: global___Read | None = ...,
-        tensor: teletensor.protos.tensor_pb2.TensorProto | None = ...,
+        read: builtins.int = ...,
         failure: global___Failure | None = ...,
+        dtype: teletensor.protos.tensor_pb2.DataType.ValueType = ...,
+        shape: collections.abc.Iterable[builtins.int] | None = ...,
+        content: builtins.bytes = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["failure", b"failure", "outcome", b"outcome", "read", b"read", "tensor", b"tensor"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "outcome", b"outcome", "read", b"read", "tensor", b"tensor"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["outcome", b"outcome"]) -> typing.Literal["tensor", "failure"] | None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "dtype", b"dtype", "failure", b"failure", "read", b"read", "shape", b"shape"]) -> None: ...
 
 global___Answer = Answer
 
@@ -440,8 +431,8 @@ class UploadRequest(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["tensor", b"tensor"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["session_id", b"session_id", "tensor", b"tensor", "upload_id", b"upload_id"]) -> None: ...
 
-    HEADER_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    HEADER_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     """The next part of the content. About 1 MiB is best."""
     @property
@@ -451,8 +442,8 @@ class UploadRequest(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        header: global___UploadRequest.Header | None = ...,
         data: builtins.bytes = ...,
+        header: global___UploadRequest.Header | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["header", b"header"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["data", b"data", "header", b"header"]) -> None: ...
@@ -474,23 +465,20 @@ class DownloadRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SESSION_ID_FIELD_NUMBER: builtins.int
-    OP_ID_FIELD_NUMBER: builtins.int
-    OUTPUT_NUM_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
     FOR_PEER_FIELD_NUMBER: builtins.int
     session_id: builtins.bytes
-    op_id: builtins.int
-    output_num: builtins.int
+    key: builtins.int
     for_peer: builtins.bool
     """Counts the bytes as sent to a peer."""
     def __init__(
         self,
         *,
         session_id: builtins.bytes = ...,
-        op_id: builtins.int = ...,
-        output_num: builtins.int = ...,
+        key: builtins.int = ...,
         for_peer: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["for_peer", b"for_peer", "op_id", b"op_id", "output_num", b"output_num", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["for_peer", b"for_peer", "key", b"key", "session_id", b"session_id"]) -> None: ...
 
 global___DownloadRequest = DownloadRequest
 
@@ -520,13 +508,15 @@ class ExchangeRequest(google.protobuf.message.Message):
     """In the first message only: whose tensors are meant, and what the session calls the worker that is being asked."""
     task: builtins.str
     @property
-    def reads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Read]: ...
+    def reads(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """As in SessionRequest."""
+
     def __init__(
         self,
         *,
         session_id: builtins.bytes = ...,
         task: builtins.str = ...,
-        reads: collections.abc.Iterable[global___Read] | None = ...,
+        reads: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["reads", b"reads", "session_id", b"session_id", "task", b"task"]) -> None: ...
 
@@ -541,14 +531,14 @@ class ExchangeReply(google.protobuf.message.Message):
     @property
     def answers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Answer]: ...
     @property
-    def stalled(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Read]:
-        """Reads whose tensors wait on a staging area. Their answers follow some day."""
+    def stalled(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Keys whose tensors wait on a staging area. Their answers follow some day."""
 
     def __init__(
         self,
         *,
         answers: collections.abc.Iterable[global___Answer] | None = ...,
-        stalled: collections.abc.Iterable[global___Read] | None = ...,
+        stalled: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["answers", b"answers", "stalled", b"stalled"]) -> None: ...
 

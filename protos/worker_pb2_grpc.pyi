@@ -8,6 +8,9 @@ the others are. Everything that a session made is freed when its stream ends.
 
 If the worker has a token, every call needs the metadata "authorization: Bearer <token>".
 A message holds at most 64 MiB; larger tensors go through Upload and Download.
+
+A *key* names a handle in one number: op_id * 65536 + output_num. Reads use keys, and flat messages, because every
+nested message shows in the time of a round trip.
 """
 
 import abc

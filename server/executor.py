@@ -16,10 +16,10 @@ from teletensor.common.packed import MAX_OP_ID, OUTPUT_BITS, RELEASE_RECORD, REL
 from teletensor.server.entries import Entry, Pending, Table
 from teletensor.server.prepared import PeerInput, Prepared
 from teletensor.server.scheduler import Reporter, Scheduler
-from teletensor.server.watches import Watch, Watches
+from teletensor.server.watches import Reader, Watches
 
 
-class Outbox(Reporter, Protocol):
+class Outbox(Reporter, Reader, Protocol):
     def progress(self, settled: int, finished: int) -> None: ...
 
 
@@ -39,6 +39,7 @@ class Executor:
         self._wake = wake
         self._slots: dict[int, tuple[Prepared, struct.Struct]] = {}
         self._last_op_id = 0
+        self._last_batch = 0
         self._reported = (0, 0)
 
     def post(self, action: Callable[[], None]) -> None:
@@ -46,20 +47,24 @@ class Executor:
         self.mail.append(action)
         self._wake()
 
-    def run_batch(self, sequence: int, items: Iterable[Callable[[], None]], read_keys: Iterable[int]) -> None:
-        scheduler = self.scheduler
-        scheduler.batch = sequence
-        scheduler.settled.hold(sequence)
-        scheduler.finished.hold(sequence)
-        for item in items:
+    def run_batch(self, sequence: int, steps: list[Callable[[], None]], records: bytes, reads: Sequence[int]) -> None:
+        """Empties `steps` as it goes, since a put's step holds its tensor."""
+        self.scheduler.batch = sequence
+        watches = self._watches
+        for read in reads:
+            watches.by_key.setdefault(abs(read), set()).add((self._outbox, read))
+            if abs(read) in self.table:
+                watches.review(abs(read))
+        steps.reverse()
+        while steps:
+            steps.pop()()
             self.catch_up()
-            item()
-        self.catch_up()
-        for key in read_keys:
-            self._watches.review(key)
-        self._watches.review_issued(self._last_op_id)
-        scheduler.settled.release(sequence)
-        scheduler.finished.release(sequence)
+        self.run_packed(records)
+        if watches.by_key or watches.unissued:
+            for read in reads:
+                watches.review(abs(read))
+            watches.review_issued(self._last_op_id)
+        self._last_batch = sequence
         self.catch_up()
 
     def catch_up(self) -> None:
@@ -70,13 +75,17 @@ class Executor:
                 mail.popleft()()
             else:
                 scheduler.resume(scheduler.ready.popleft())
-        progress = (scheduler.settled.position, scheduler.finished.position)
+        last = self._last_batch
+        progress = (
+            (scheduler.settled.position(last), scheduler.finished.position(last)) if scheduler.parked else (last, last)
+        )
         if progress != self._reported:
             self._reported = progress
             self._outbox.progress(*progress)
 
-    def watch(self, key: int, watch: Watch) -> None:
-        self._watches.add(key, watch, self._last_op_id)
+    def watch(self, reader: Reader, reads: Iterable[int]) -> None:
+        for read in reads:
+            self._watches.add(reader, read, self._last_op_id)
 
     def define(self, slot: int, op: Prepared, layout: struct.Struct) -> None:
         self._slots[slot] = op, layout

@@ -19,13 +19,14 @@ from teletensor.common.addresses import Address
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import FailedPreconditionError, UnavailableError
 from teletensor.common.failure import Failure
-from teletensor.common.packed import key_of, split_key
 from teletensor.common.specs import TensorSpec, spec_of
-from teletensor.common.transport import INLINE_BYTES, Metadata, bursts, open_channel
+from teletensor.common.transport import INLINE_BYTES, BulkStub, Metadata, open_channel
 from teletensor.protos.worker_pb2 import Answer, DownloadRequest, ExchangeRequest
 from teletensor.protos.worker_pb2_grpc import WorkerStub
 from teletensor.server.entries import Entry, Pending
 from teletensor.server.prepared import PeerInput
+
+_KEYS_PER_REQUEST = 65536
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,10 +91,10 @@ class _PeerLink:
         self._address = address
         self._lock = threading.Lock()
         self._waiting: dict[int, list[_Pull]] | None = {key: [pull]}
-        self._asks: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        self._asks: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._asks.put(key)
-        self._channel, self._bulk_channel = open_channel(address), open_channel(address)
-        self._bulk = WorkerStub(self._bulk_channel)
+        self._channel = open_channel(address)
+        self._bulk = BulkStub(address)
         self._downloads = ThreadPoolExecutor(2, thread_name_prefix="teletensor-pull")
         self._call = WorkerStub(self._channel).Exchange(self._requests(), metadata=consumer.metadata)
         threading.Thread(target=self._receive, name="teletensor-peer", daemon=True).start()
@@ -111,27 +112,26 @@ class _PeerLink:
             waiting, self._waiting = self._waiting, None
         if waiting is None:
             return
-        self._asks.put(None)
+        self._asks.put(0)  # Wakes the sender, which sees that the link has ended.
         self._call.cancel()
         for pulls in waiting.values():
             self._fail(pulls, failure)
 
     def _requests(self) -> Iterator[ExchangeRequest]:
-        request = ExchangeRequest(session_id=self._consumer.session_id, task=self._task)
-        for keys in bursts(self._asks):
-            for key in keys:
-                read = request.reads.add()
-                read.op_id, read.output_num = split_key(key)
-            yield request
-            request = ExchangeRequest()
+        yield ExchangeRequest(session_id=self._consumer.session_id, task=self._task)
+        while True:
+            keys = [self._asks.get() for _ in range(min(self._asks.qsize(), _KEYS_PER_REQUEST) or 1)]
+            if self._waiting is None:
+                return
+            yield ExchangeRequest(reads=keys)
 
     def _receive(self) -> None:
         failure = self._lost("its session has ended")
         try:
             for reply in self._call:
-                for read in reply.stalled:
+                for key in reply.stalled:
                     with self._lock:
-                        pulls = list((self._waiting or {}).get(key_of(read.op_id, read.output_num), ()))
+                        pulls = list((self._waiting or {}).get(key, ()))
                     for pull in pulls:
                         self._consumer.stall(pull.pending)
                 for answer in reply.answers:
@@ -141,11 +141,11 @@ class _PeerLink:
         finally:
             self.close(failure)
             self._channel.close()
-            self._bulk_channel.close()
+            self._bulk.channel.close()
             self._downloads.shutdown()
 
     def _take(self, answer: Answer) -> None:
-        key = key_of(answer.read.op_id, answer.read.output_num)
+        key = answer.read
         with self._lock:
             pulls = (self._waiting or {}).pop(key, None)
         if pulls is None:
@@ -153,22 +153,19 @@ class _PeerLink:
         try:
             if answer.HasField("failure"):
                 self._fail(pulls, Failure.from_proto(answer.failure))
-            elif (spec := codec.decode_header(answer.tensor)).nbytes <= INLINE_BYTES:
-                self._deliver(pulls, codec.array_from(answer.tensor.tensor_content, spec))
+            elif (spec := codec.spec_in(answer)).nbytes <= INLINE_BYTES:
+                self._deliver(pulls, codec.array_from(answer.content, spec))
             else:
                 self._downloads.submit(self._download, key, spec, pulls)
         except Exception as error:
             self._fail(pulls, Failure.of(error))
 
     def _download(self, key: int, spec: TensorSpec, pulls: list[_Pull]) -> None:
-        op_id, output_num = split_key(key)
-        request = DownloadRequest(
-            session_id=self._consumer.session_id, op_id=op_id, output_num=output_num, for_peer=True
-        )
+        request = DownloadRequest(session_id=self._consumer.session_id, key=key, for_peer=True)
         try:
             self._consumer.check_room(spec)
-            call = self._bulk.Download(request, metadata=self._consumer.metadata)
-            self._deliver(pulls, chunks.assemble(spec, (chunk.data for chunk in call)))
+            call = self._bulk.download(request, metadata=self._consumer.metadata)
+            self._deliver(pulls, chunks.assemble(spec, call))
         except grpc.RpcError as error:
             self._fail(pulls, self._lost(error.details()))
         except Exception as error:

@@ -1,23 +1,17 @@
 """How far a session's batches have come."""
 
 
-class Frontier:
-    """The highest batch number up to which nothing is outstanding."""
-
-    def __init__(self) -> None:
-        # Batches are first counted in rising order, so the oldest outstanding one is the first key.
-        self._outstanding: dict[int, int] = {}
-        self._newest = 0
+class Frontier(dict[int, int]):
+    """Counts the outstanding ops of each batch. Batches are first counted in order, so the first key is the oldest."""
 
     def hold(self, sequence: int) -> None:
-        self._outstanding[sequence] = self._outstanding.get(sequence, 0) + 1
-        self._newest = sequence
+        self[sequence] = self.get(sequence, 0) + 1
 
     def release(self, sequence: int) -> None:
-        self._outstanding[sequence] -= 1
-        if not self._outstanding[sequence]:
-            del self._outstanding[sequence]
+        self[sequence] -= 1
+        if not self[sequence]:
+            del self[sequence]
 
-    @property
-    def position(self) -> int:
-        return next(iter(self._outstanding)) - 1 if self._outstanding else self._newest
+    def position(self, last_complete: int) -> int:
+        """The highest batch number up to which nothing is outstanding."""
+        return min(next(iter(self)) - 1, last_complete) if self else last_complete

@@ -1,90 +1,139 @@
-"""What a session has to tell its client and its peers, queued by any thread and encoded by the stream's own."""
+"""What a session has to tell its client and its peers, noted by any thread and encoded by the stream's own.
+
+A reply holds whatever has been noted by the time the stream can send, so load batches itself and an idle stream adds
+no delay.
+"""
 
 import queue
+from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import TypeVar
 
+from teletensor.common import codec, dtypes
+from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.failure import Failure
-from teletensor.common.packed import split_key
-from teletensor.common.transport import bursts
+from teletensor.common.transport import INLINE_BYTES
 from teletensor.protos.worker_pb2 import ExchangeReply, SessionReply
-from teletensor.server.answers import PART_BYTES, REPLY_BYTES, write_answer
 from teletensor.server.entries import Entry
 
-Reply = TypeVar("Reply", SessionReply, ExchangeReply)
+T = TypeVar("T")
+
+NOT_DATA = "a resource handle has no value to read or copy. Use it as an op's input"
+# With the longest messages of failures, these keep a reply well under the size limit.
+_REPLY_BYTES = 4 << 20
+_REPLY_PARTS = 1024
 
 
-class Replies(Generic[Reply]):
-    def __init__(self, new_reply: Callable[[], Reply], count_content: Callable[[int], None] = lambda _: None) -> None:
-        self._new_reply: Callable[[], Reply] = new_reply
-        self._count_content = count_content
-        self._parts: queue.SimpleQueue[Callable[[Reply], object] | None] = queue.SimpleQueue()
-        self._content = 0  # Bytes of tensors in the reply being encoded.
+class _Replies:
+    def __init__(self) -> None:
+        self._answers: deque[tuple[int, Entry]] = deque()
+        self._wakes: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
-    def __iter__(self) -> Iterator[Reply]:
-        for burst in bursts(self._parts):
-            yield self._encode(burst)
-
-    def answer(self, key: int, omit_content: bool, entry: Entry) -> None:
-        def write(reply: Reply) -> None:
-            self._content += write_answer(reply.answers.add(), key, omit_content, entry)
-
-        self._parts.put(write)
+    def answer(self, read: int, entry: Entry) -> None:
+        self._answers.append((read, entry))
+        self._wakes.put(True)
 
     def end(self) -> None:
-        self._parts.put(None)
+        """Ends the stream after what has been noted."""
+        self._wakes.put(False)
 
-    def _encode(self, burst: Iterator[Callable[[Reply], object]]) -> Reply:
-        reply = self._new_reply()
-        self._content = 0
-        for count, write in enumerate(burst):
-            write(reply)
-            if self._content + count * PART_BYTES > REPLY_BYTES:
-                break
-        self._count_content(self._content)
-        return reply
+    def _write_answers(self, reply: SessionReply | ExchangeReply) -> int:
+        """Gives the bytes of content written."""
+        size = 0
+        for _ in range(min(len(self._answers), _REPLY_PARTS)):
+            read, (value, spec) = self._answers.popleft()
+            if spec is None:
+                reply.answers.add(read=read, failure=value.to_proto())
+            elif read > 0 and spec.dtype is dtypes.RESOURCE:
+                reply.answers.add(read=read, failure=Failure.of(InvalidArgumentError(NOT_DATA)).to_proto())
+            else:
+                content = value.tobytes() if read > 0 and spec.nbytes <= INLINE_BYTES else b""
+                reply.answers.add(read=read, dtype=codec.encode_dtype(spec.dtype), shape=spec.shape, content=content)
+                size += len(content)
+                if size > _REPLY_BYTES:
+                    break
+        return size
 
 
-class ClientReplies(Replies[SessionReply]):
+class ClientReplies(_Replies):
     """The executor's `Outbox`, and the `Reader` for the client's reads."""
 
     def __init__(self) -> None:
-        super().__init__(SessionReply)
-        self._copied: list[int] = []
+        super().__init__()
+        self._progress = (0, 0)
+        self._failures: deque[Failure] = deque()
+        self._warnings: deque[str] = deque()
+        self._copied: deque[int] = deque()
+
+    def __iter__(self) -> Iterator[SessionReply]:
+        told = (0, 0)
+        is_open = True
+        while is_open:
+            is_open = self._wakes.get()
+            while self._answers or self._progress != told or self._failures or self._warnings or self._copied:
+                # Taken before the rest, and held back if any of it is, so that it never runs ahead of a failure.
+                progress = self._progress
+                reply = SessionReply()
+                if (self._failures or self._warnings or self._copied) and not self._write_notices(reply):
+                    progress = told
+                reply.settled, reply.finished = told = progress
+                self._write_answers(reply)
+                yield reply
 
     def stalled(self, key: int) -> None:
         """The client learns all it needs of stalls from `settled`."""
 
     def failed(self, failure: Failure) -> None:
-        self._parts.put(lambda reply: reply.failures.append(failure.to_proto()))
+        self._failures.append(failure)
+        self._wakes.put(True)
 
     def warn(self, warning: str) -> None:
-        self._parts.put(lambda reply: reply.warnings.append(warning))
+        self._warnings.append(warning)
+        self._wakes.put(True)
 
     def copied(self, op_id: int, urgent: bool) -> None:
         self._copied.append(op_id)
         if urgent:
-            self._flush_copied()
+            self._wakes.put(True)
 
     def progress(self, settled: int, finished: int) -> None:
-        def write(reply: SessionReply) -> None:
-            reply.settled, reply.finished = settled, finished
+        self._progress = (settled, finished)
+        self._wakes.put(True)
 
-        if self._copied:
-            self._flush_copied()
-        self._parts.put(write)
+    def _write_notices(self, reply: SessionReply) -> bool:
+        """Tells whether all of them fitted."""
+        fitted = len(self._failures) <= _REPLY_PARTS
+        reply.failures.extend(failure.to_proto() for failure in _take(self._failures, _REPLY_PARTS))
+        reply.warnings.extend(_take(self._warnings, _REPLY_PARTS))
+        reply.copied.extend(_take(self._copied, len(self._copied)))
+        return fitted
 
-    def _flush_copied(self) -> None:
-        copied, self._copied = self._copied, []
-        self._parts.put(lambda reply: reply.copied.extend(copied))
 
-
-class PeerReplies(Replies[ExchangeReply]):
+class PeerReplies(_Replies):
     """The `Reader` for one peer's reads."""
 
-    def stalled(self, key: int) -> None:
-        def write(reply: ExchangeReply) -> None:
-            read = reply.stalled.add()
-            read.op_id, read.output_num = split_key(key)
+    def __init__(self, count_sent: Callable[[int], None]) -> None:
+        super().__init__()
+        self._count_sent = count_sent
+        self._stalled: deque[int] = deque()
 
-        self._parts.put(write)
+    def __iter__(self) -> Iterator[ExchangeReply]:
+        is_open = True
+        while is_open:
+            is_open = self._wakes.get()
+            while self._answers or self._stalled:
+                reply = (
+                    ExchangeReply(stalled=_take(self._stalled, len(self._stalled)))
+                    if self._stalled
+                    else ExchangeReply()
+                )
+                self._count_sent(self._write_answers(reply))
+                yield reply
+
+    def stalled(self, key: int) -> None:
+        self._stalled.append(key)
+        self._wakes.put(True)
+
+
+def _take(source: deque[T], limit: int) -> list[T]:
+    return [source.popleft() for _ in range(min(len(source), limit))]

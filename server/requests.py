@@ -11,12 +11,11 @@ from teletensor.common.device_names import parse_device_name
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import Error, InvalidArgumentError
 from teletensor.common.failure import Failure
-from teletensor.common.packed import ALL_OPS, MAX_SLOT, record_layout
+from teletensor.common.packed import ALL_OPS, MAX_OP_ID, MAX_SLOT, OUTPUT_BITS, key_of, record_layout
 from teletensor.common.specs import spec_of
 from teletensor.common.transport import MAX_MESSAGE_BYTES
 from teletensor.protos.operation_pb2 import Operation, PreparedOperation
 from teletensor.protos.worker_pb2 import Item, Put
-from teletensor.server.answers import checked_key
 from teletensor.server.context import SessionContext
 from teletensor.server.entries import Entry
 from teletensor.server.executor import Executor
@@ -49,7 +48,7 @@ class Decoder:
             case "put":
                 return partial(executor.put, item.put.op_id, self._put(item.put))
             case "release":
-                return partial(executor.release, checked_key(item.release.op_id, item.release.output_num))
+                return partial(executor.release, _checked_key(item.release.op_id, item.release.output_num))
             case "peers":
                 addresses = {_task(task): parse_address(text) for task, text in item.peers.addresses.items()}
                 return partial(self._peers.learn, addresses)
@@ -92,10 +91,16 @@ def operands_of(message: Operation) -> list[int | bytes]:
     inputs = [
         given.tensor.tensor_content
         if given.HasField("tensor")
-        else checked_key(given.remote_handle.op_id, given.remote_handle.output_num)
+        else _checked_key(given.remote_handle.op_id, given.remote_handle.output_num)
         for given in message.op_inputs
     ]
-    return inputs + [checked_key(op_id, 0) for op_id in message.control_op_ids]
+    return inputs + [_checked_key(op_id, 0) for op_id in message.control_op_ids]
+
+
+def _checked_key(op_id: int, output_num: int) -> int:
+    if not (0 <= op_id <= MAX_OP_ID and 0 <= output_num < 1 << OUTPUT_BITS):
+        raise InvalidArgumentError(f"(op {op_id}, output {output_num}) cannot be a handle")
+    return key_of(op_id, output_num)
 
 
 def _layout(message: Operation) -> struct.Struct:

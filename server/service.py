@@ -6,29 +6,29 @@ import os
 import secrets
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from teletensor.common import chunks, codec, dtypes, errors
 from teletensor.common.device_names import DeviceName, parse_device_name
 from teletensor.common.failure import Failure
 from teletensor.common.placement import DevicePlacementPolicy
-from teletensor.common.transport import PROTOCOL_VERSIONS, Metadata
+from teletensor.common.transport import PROTOCOL_VERSIONS, SERVICE, Metadata
 from teletensor.protos import worker_pb2 as pb
-from teletensor.protos.worker_pb2_grpc import WorkerServicer
 from teletensor.server import session as sessions
-from teletensor.server.answers import NOT_DATA, checked_key
 from teletensor.server.context import SessionContext
 from teletensor.server.devices import Device
 from teletensor.server.entries import Pending
-from teletensor.server.replies import ClientReplies
+from teletensor.server.replies import NOT_DATA, ClientReplies
 
 MAX_SESSIONS = 256
 
 _POLICIES = {codec.encode_policy(policy): policy for policy in DevicePlacementPolicy}
 
 
-class WorkerService(WorkerServicer):
+class WorkerService:
     def __init__(self, devices: Sequence[Device], peer_metadata: Metadata, peer_address: str) -> None:
         self._devices = devices
         self._peer_metadata = peer_metadata
@@ -37,6 +37,23 @@ class WorkerService(WorkerServicer):
         self._memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         self._lock = threading.Lock()
         self._sessions: dict[bytes, sessions.Session] = {}
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        """Unlike the generated one, it leaves chunks serialized."""
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Session": grpc.stream_stream_rpc_method_handler(
+                self.Session, pb.SessionRequest.FromString, pb.SessionReply.SerializeToString
+            ),
+            "Upload": grpc.stream_unary_rpc_method_handler(self.Upload, None, pb.UploadReply.SerializeToString),
+            "Download": grpc.unary_stream_rpc_method_handler(self.Download, pb.DownloadRequest.FromString),
+            "Exchange": grpc.stream_stream_rpc_method_handler(
+                self.Exchange, pb.ExchangeRequest.FromString, pb.ExchangeReply.SerializeToString
+            ),
+            "Describe": grpc.unary_unary_rpc_method_handler(
+                self.Describe, pb.DescribeRequest.FromString, pb.Description.SerializeToString
+            ),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     def shut_down(self) -> None:
         for session in self._sessions.copy().values():
@@ -69,31 +86,34 @@ class WorkerService(WorkerServicer):
             if session.error is not None:
                 raise session.error
 
-    def Upload(self, requests: Iterator[pb.UploadRequest], context: grpc.ServicerContext) -> pb.UploadReply:
+    def Upload(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> pb.UploadReply:
         with _as_status(context):
-            first = next(requests, pb.UploadRequest())
-            session = self._find(first.header.session_id)
-            spec = codec.decode_header(first.header.tensor)
+            first = next(requests, b"")
+            try:
+                header = pb.UploadRequest.FromString(first).header
+            except DecodeError:
+                raise errors.InvalidArgumentError("an upload must begin with its header") from None
+            session = self._find(header.session_id)
+            spec = codec.decode_header(header.tensor)
             session.context.check_room(spec)
-            array = chunks.assemble(spec, (request.data for request in itertools.chain([first], requests)))
+            array = chunks.assemble(spec, itertools.chain([first], requests))
             if context.is_active():
-                session.uploads[first.header.upload_id] = array
+                session.uploads[header.upload_id] = array
         return pb.UploadReply()
 
-    def Download(self, request: pb.DownloadRequest, context: grpc.ServicerContext) -> Iterator[pb.Chunk]:
+    def Download(self, request: pb.DownloadRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
         with _as_status(context):
             session = self._find(request.session_id)
-            value, spec = session.table[checked_key(request.op_id, request.output_num)]
+            value, spec = session.table[request.key]
             if isinstance(value, Pending):
                 raise errors.FailedPreconditionError("the tensor is not ready. Read it first, and wait for the answer")
             if spec is None:
                 raise errors.error_class(value.code)(value.message)
             if spec.dtype == dtypes.RESOURCE:
-                raise errors.InvalidArgumentError(*NOT_DATA.args)
-            for data in chunks.split(value, value.dtype):
-                if request.for_peer:
-                    session.count_sent(len(data))
-                yield pb.Chunk(data=data)
+                raise errors.InvalidArgumentError(NOT_DATA)
+            if request.for_peer:
+                session.count_sent(spec.nbytes)
+            yield from chunks.split(value, spec.dtype)
 
     def Exchange(
         self, requests: Iterator[pb.ExchangeRequest], context: grpc.ServicerContext

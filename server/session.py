@@ -9,7 +9,7 @@ import queue
 import threading
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import TypeAlias
 
 import grpc
 import numpy as np
@@ -18,14 +18,13 @@ from teletensor.common import dtypes
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import Error, InternalError, InvalidArgumentError
 from teletensor.common.transport import Metadata
-from teletensor.protos.worker_pb2 import ExchangeReply, Read, SessionRequest, Usage
-from teletensor.server.answers import checked_key
+from teletensor.protos.worker_pb2 import ExchangeReply, SessionRequest, Usage
 from teletensor.server.context import SessionContext
 from teletensor.server.executor import Executor
 from teletensor.server.peers import Consumer, Peers
 from teletensor.server.replies import ClientReplies, PeerReplies
 from teletensor.server.requests import Decoder, Step
-from teletensor.server.watches import Reader, Watch
+from teletensor.server.watches import Reader
 
 # Past this much undone work the worker stops reading, and gRPC's flow control holds the client back.
 MAX_BACKLOG_BYTES = 128 << 20
@@ -34,11 +33,8 @@ _ITEM_BYTES = 1024
 log = logging.getLogger(__name__)
 
 
-class _Batch(NamedTuple):
-    sequence: int
-    steps: list[Step]
-    read_keys: list[int]
-    weight: int
+# A number, steps, packed records, reads, and a weight in the backlog.
+_Batch: TypeAlias = tuple[int, list[Step], bytes, list[int], int]
 
 
 class _Ended(BaseException):
@@ -53,8 +49,11 @@ class Session:
         self.error: Error | None = None
         self.uploads: dict[int, HostArray] = {}
         self._events: queue.SimpleQueue[_Batch | None] = queue.SimpleQueue()  # None announces mail.
-        self._state = threading.Condition()  # Guards the five fields below.
-        self._backlog = 0
+        # The backlog is the difference of two totals, each written by one thread.
+        self._weight_received = 0
+        self._weight_done = 0
+        self._backlog_shrank = threading.Event()
+        self._state = threading.Lock()  # Guards the four fields below.
         self._peer_bytes_sent = 0
         self._peer_bytes_received = 0
         self._exchanges: set[PeerReplies] = set()
@@ -84,21 +83,20 @@ class Session:
             if self._ended:
                 return
             self._ended, self.error = True, error
-            self._state.notify_all()
+            self._backlog_shrank.set()
             self.replies.end()
             for exchange in self._exchanges:
                 exchange.end()
         self._executor.post(_raise_ended)
 
-    def serve_peer(self, reads: Iterable[Iterable[Read]]) -> Iterator[ExchangeReply]:
-        replies = PeerReplies(ExchangeReply, self.count_sent)
+    def serve_peer(self, reads: Iterable[Iterable[int]]) -> Iterator[ExchangeReply]:
+        replies = PeerReplies(self.count_sent)
 
         def receive() -> None:
             try:
                 for group in reads:
-                    for read in group:
-                        self._read(read, replies)
-            except (grpc.RpcError, Error):
+                    self._read_ahead(replies, group)
+            except grpc.RpcError:
                 pass  # The peer learns of it by the end of the stream.
             finally:
                 replies.end()
@@ -134,14 +132,18 @@ class Session:
         with self._state:
             self._peer_bytes_received += size
 
-    def _read(self, read: Read, reader: Reader) -> int:
-        key = checked_key(read.op_id, read.output_num)
-        entry = self.table.get(key)
-        if entry is not None and entry[1] is not None:
-            reader.answer(key, read.omit_content, entry)
-        else:
-            self._executor.post(partial(self._executor.watch, key, Watch(reader, read.omit_content)))
-        return key
+    def _read_ahead(self, reader: Reader, reads: Iterable[int]) -> list[int]:
+        """Answers at once what exists already, has the executor watch for the rest, and gives that rest."""
+        waiting = []
+        for read in reads:
+            entry = self.table.get(abs(read))
+            if entry is None or entry[1] is None:
+                waiting.append(read)
+            else:
+                reader.answer(read, entry)
+        if waiting:
+            self._executor.post(partial(self._executor.watch, reader, waiting))
+        return waiting
 
     def _receive(self, requests: Iterable[SessionRequest]) -> None:
         decoder = Decoder(self._executor, self._peers, self.context, self.uploads)
@@ -151,23 +153,27 @@ class Session:
                 if request.sequence == sequence + 1:
                     sequence += 1
                     self._admit(request, decoder)
-                elif request.sequence > sequence or (not request.sequence and (request.items or request.reads)):
+                elif request.sequence > sequence or (
+                    not request.sequence and (request.items or request.packed or request.reads)
+                ):
                     raise InvalidArgumentError(f"batch {request.sequence} came where {sequence + 1} was due")
-            self._events.put(_Batch(sequence + 1, [self._begin_closing], [], 0))
+            self._events.put((sequence + 1, [self._begin_closing], b"", [], 0))
         except grpc.RpcError:
             self.end()
         except Exception as error:
             self._crash(error)
 
     def _admit(self, request: SessionRequest, decoder: Decoder) -> None:
-        steps = list(map(decoder.step, request.items))
-        read_keys = [self._read(read, self.replies) for read in request.reads]
-        weight = request.ByteSize() + _ITEM_BYTES * (len(steps) + 1)
-        with self._state:
-            self._backlog += weight
-            self._events.put(_Batch(request.sequence, steps, read_keys, weight))
-            while self._backlog > MAX_BACKLOG_BYTES and not self._ended:
-                self._state.wait()
+        items, records, reads = request.items, request.packed, request.reads[:]
+        steps = list(map(decoder.step, items)) if items else []
+        weight = _ITEM_BYTES * (len(steps) + 1) + (request.ByteSize() if steps else len(records))
+        if reads and self._weight_received > self._weight_done:
+            reads = self._read_ahead(self.replies, reads)  # They need not queue behind unrelated work.
+        self._weight_received += weight
+        self._events.put((request.sequence, steps, records, reads, weight))
+        while self._weight_received - self._weight_done > MAX_BACKLOG_BYTES and not self._ended:
+            self._backlog_shrank.wait()
+            self._backlog_shrank.clear()
 
     def _execute(self) -> None:
         np.seterr(all="ignore")  # Per thread. Infinities and NaNs are results, as in TensorFlow.
@@ -189,13 +195,13 @@ class Session:
 
     def _handle(self, batch: _Batch | None) -> None:
         if batch is None:
-            return self._executor.catch_up()
-        self._executor.run_batch(batch.sequence, _consuming(batch.steps), batch.read_keys)
-        with self._state:
-            if self._backlog > MAX_BACKLOG_BYTES:
-                self._state.notify_all()
-            self._backlog -= batch.weight
-        return None
+            self._executor.catch_up()
+            return
+        sequence, steps, records, reads, weight = batch
+        self._executor.run_batch(sequence, steps, records, reads)
+        self._weight_done += weight
+        if self._weight_received - self._weight_done + weight > MAX_BACKLOG_BYTES:
+            self._backlog_shrank.set()
 
     def _begin_closing(self) -> None:
         self._closing = True
@@ -206,13 +212,6 @@ class Session:
             log.error("A session ended by a bug", exc_info=error)
             error = InternalError(f"unexpected {type(error).__name__}: {error}")
         self.end(error.with_traceback(None))
-
-
-def _consuming(steps: list[Step]) -> Iterator[Step]:
-    """Lets go of each step once it has run, since a put's step holds its tensor."""
-    steps.reverse()
-    while steps:
-        yield steps.pop()
 
 
 def _raise_ended() -> None:

@@ -1,38 +1,34 @@
-"""Reads that wait for their tensors, from the client and from peers."""
+"""Reads that wait for their tensors, from the client and from peers. A read is a key, negated to omit the content."""
 
 import heapq
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from teletensor.common.packed import key_of
 from teletensor.server.entries import Entry, Pending, Table
 
 
 class Reader(Protocol):
-    def answer(self, key: int, omit_content: bool, entry: Entry) -> None: ...
+    def answer(self, read: int, entry: Entry) -> None: ...
 
     def stalled(self, key: int) -> None: ...
-
-
-class Watch(NamedTuple):
-    reader: Reader
-    omit_content: bool
 
 
 class Watches:
     """A read may come before its op has been issued, since a peer asks on another stream than the client."""
 
     def __init__(self, table: Table) -> None:
-        self.by_key: dict[int, set[Watch]] = {}
+        self.by_key: dict[int, set[tuple[Reader, int]]] = {}
+        self.unissued: list[int] = []  # A heap of keys.
         self._table = table
-        self._unissued: list[int] = []  # A heap.
 
-    def add(self, key: int, watch: Watch, last_op_id: int) -> None:
+    def add(self, reader: Reader, read: int, last_op_id: int) -> None:
+        key = abs(read)
         is_new = key not in self.by_key
-        self.by_key.setdefault(key, set()).add(watch)
+        self.by_key.setdefault(key, set()).add((reader, read))
         if key < key_of(last_op_id + 1):
             self.review(key)
         elif is_new:
-            heapq.heappush(self._unissued, key)
+            heapq.heappush(self.unissued, key)
 
     def review(self, key: int) -> None:
         """Answers the reads of a handle whose op has been issued, or never will be, unless its value is to come."""
@@ -40,13 +36,13 @@ class Watches:
             self.publish(key, self._table[key])
 
     def review_issued(self, last_op_id: int) -> None:
-        while self._unissued and self._unissued[0] < key_of(last_op_id + 1):
-            self.review(heapq.heappop(self._unissued))
+        while self.unissued and self.unissued[0] < key_of(last_op_id + 1):
+            self.review(heapq.heappop(self.unissued))
 
     def publish(self, key: int, entry: Entry) -> None:
         if not isinstance(entry[0], Pending):
-            for reader, omit_content in self.by_key.pop(key, ()):
-                reader.answer(key, omit_content, entry)
+            for reader, read in self.by_key.pop(key, ()):
+                reader.answer(read, entry)
         elif entry[0].stalled:
             self.stall(key)
 

@@ -9,16 +9,13 @@ from grpc_reflection.v1alpha import reflection
 
 from teletensor.common.addresses import Address
 from teletensor.common.errors import UnavailableError
-from teletensor.common.transport import SERVER_OPTIONS, credentials
-from teletensor.protos import worker_pb2
-from teletensor.protos.worker_pb2_grpc import add_WorkerServicer_to_server
+from teletensor.common.transport import SERVER_OPTIONS, SERVICE, credentials
 from teletensor.server.auth import TokenGuard
 from teletensor.server.devices import Device
 from teletensor.server.service import WorkerService
 
 # Every open stream holds a thread, made on demand. Past this many, a call is refused and does not queue for ever.
 MAX_CALLS = 4096
-_SERVICE = worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
 _GRACE_SECONDS = 0.5
 
 
@@ -28,16 +25,16 @@ class Worker:
     ) -> None:
         self._service = WorkerService(devices, credentials(token), str(advertise or ""))
         self._health = health.HealthServicer()
-        self._health.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        self._health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         self._server = grpc.server(
             ThreadPoolExecutor(MAX_CALLS, thread_name_prefix="teletensor-call"),
             interceptors=[] if token is None else [TokenGuard(token)],
             options=list(SERVER_OPTIONS.items()),
             maximum_concurrent_rpcs=MAX_CALLS,
         )
-        add_WorkerServicer_to_server(self._service, self._server)
+        self._server.add_generic_rpc_handlers([self._service.handler()])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
         try:
             self.address = listen._replace(port=self._server.add_insecure_port(str(listen)))
         except RuntimeError:

@@ -37,7 +37,7 @@ class Stream:
         self.requests.put(worker_pb2.SessionRequest(sequence=next(self.sequence), items=items, reads=reads))
 
     def read(self, op_id, output_num=0):
-        self.send(reads=[worker_pb2.Read(op_id=op_id, output_num=output_num)])
+        self.send(reads=[op_id * 65536 + output_num])
         for reply in self.replies:
             self.warnings += reply.warnings
             if reply.answers:
@@ -47,7 +47,7 @@ class Stream:
     def floats(self, op_id):
         answer = self.read(op_id)
         assert not answer.HasField("failure"), answer.failure
-        return [value for (value,) in struct.iter_unpack("<f", answer.tensor.tensor_content)]
+        return [value for (value,) in struct.iter_unpack("<f", answer.content)]
 
 
 @pytest.fixture
@@ -240,9 +240,9 @@ def test_a_gap_in_the_batch_numbers_is_refused(start):
 
 def test_closing_the_request_stream_finishes_the_work(start):
     stream = start()
-    stream.send(op(1, "Neg", tensor(1)), reads=[worker_pb2.Read(op_id=1)])
+    stream.send(op(1, "Neg", tensor(1)), reads=[1 << 16])
     stream.requests.put(None)
-    assert [answer.tensor for reply in stream.replies for answer in reply.answers] == [tensor(-1)]
+    assert [answer.content for reply in stream.replies for answer in reply.answers] == [struct.pack("<f", -1)]
 
 
 def test_a_version_mismatch_shows_both_ranges(start):
@@ -263,6 +263,21 @@ def test_an_upload_of_the_wrong_length_makes_no_tensor(start, channels, metadata
     assert raised.value.code() is code
     stream.send(Item(put=worker_pb2.Put(op_id=1, upload_id=1)))
     assert stream.read(1).HasField("failure")
+
+
+def test_a_large_value_goes_up_and_down_in_chunks(start, channels, metadata):
+    session_id, content = os.urandom(16), os.urandom(3 << 20)
+    stub, stream = worker_pb2_grpc.WorkerStub(channels[0]), start(session_id=session_id)
+    next(stream.replies)
+    header = worker_pb2.UploadRequest.Header(session_id=session_id, upload_id=1, tensor=tensor(shape=[3 << 18]))
+    cuts = itertools.pairwise([5, 5, 6, 133, 261, 16644, 33028, len(content)])
+    requests = [worker_pb2.UploadRequest(data=content[low:high]) for low, high in cuts]
+    stub.Upload(iter([worker_pb2.UploadRequest(header=header, data=content[:5]), *requests]), metadata=metadata)
+    stream.send(Item(put=worker_pb2.Put(op_id=1, upload_id=1)))
+    answer = stream.read(1)
+    assert (answer.shape, answer.content) == ([3 << 18], b"")
+    chunks = stub.Download(worker_pb2.DownloadRequest(session_id=session_id, key=answer.read), metadata=metadata)
+    assert b"".join(chunk.data for chunk in chunks) == content
 
 
 @pytest.mark.parametrize("given", [[], [("authorization", "Bearer wrong")]])
