@@ -231,3 +231,65 @@ class PreparedOperation(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["operation", b"operation", "slot", b"slot"]) -> None: ...
 
 global___PreparedOperation = PreparedOperation
+
+@typing.final
+class Graph(google.protobuf.message.Message):
+    """One worker's part of a graph, which it keeps so that each run is one small message.
+
+    Op ids here are relative: a run adds its base to them. All parts of a graph share one numbering, so an input may
+    name a kept output of another worker's part, with that worker's device. The handle (0, k) is this part's feed k.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GRAPH_ID_FIELD_NUMBER: builtins.int
+    OPERATIONS_FIELD_NUMBER: builtins.int
+    FEED_COUNT_FIELD_NUMBER: builtins.int
+    KEPT_FIELD_NUMBER: builtins.int
+    graph_id: builtins.int
+    """Chosen by the client. Registering an id again replaces the part."""
+    feed_count: builtins.int
+    @property
+    def operations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Operation]:
+        """With ids that rise from 1. Each uses only feeds, earlier ops' outputs, and other parts' kept outputs."""
+
+    @property
+    def kept(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Relative keys of the outputs that become handles. All others are freed after their last use."""
+
+    def __init__(
+        self,
+        *,
+        graph_id: builtins.int = ...,
+        operations: collections.abc.Iterable[global___Operation] | None = ...,
+        feed_count: builtins.int = ...,
+        kept: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["feed_count", b"feed_count", "graph_id", b"graph_id", "kept", b"kept", "operations", b"operations"]) -> None: ...
+
+global___Graph = Graph
+
+@typing.final
+class RunGraph(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GRAPH_ID_FIELD_NUMBER: builtins.int
+    BASE_OP_ID_FIELD_NUMBER: builtins.int
+    FEEDS_FIELD_NUMBER: builtins.int
+    graph_id: builtins.int
+    base_op_id: builtins.int
+    """The part's ops get the ids base_op_id + id, which must be new like any other."""
+    @property
+    def feeds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Keys of handles on this worker."""
+
+    def __init__(
+        self,
+        *,
+        graph_id: builtins.int = ...,
+        base_op_id: builtins.int = ...,
+        feeds: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["base_op_id", b"base_op_id", "feeds", b"feeds", "graph_id", b"graph_id"]) -> None: ...
+
+global___RunGraph = RunGraph

@@ -176,6 +176,9 @@ class Item(google.protobuf.message.Message):
     LOST_TASK_FIELD_NUMBER: builtins.int
     DISCARD_UPLOAD_FIELD_NUMBER: builtins.int
     STOP_WAITING_FIELD_NUMBER: builtins.int
+    REGISTER_GRAPH_FIELD_NUMBER: builtins.int
+    RUN_GRAPH_FIELD_NUMBER: builtins.int
+    DROP_GRAPH_FIELD_NUMBER: builtins.int
     packed: builtins.bytes
     """Whole records of prepared ops, back to back."""
     lost_task: builtins.str
@@ -184,6 +187,8 @@ class Item(google.protobuf.message.Message):
     """Forgets an upload that no Put will claim."""
     stop_waiting: builtins.int
     """An op's id, or -1 for all ops. If it waits on a staging area, now or later, it ends as CANCELLED instead."""
+    drop_graph: builtins.int
+    """A graph's id. Runs that have been issued go on."""
     @property
     def operation(self) -> teletensor.protos.operation_pb2.Operation: ...
     @property
@@ -198,6 +203,10 @@ class Item(google.protobuf.message.Message):
     def peers(self) -> global___Peers:
         """Must come before any op that names a peer's tensor."""
 
+    @property
+    def register_graph(self) -> teletensor.protos.operation_pb2.Graph: ...
+    @property
+    def run_graph(self) -> teletensor.protos.operation_pb2.RunGraph: ...
     def __init__(
         self,
         *,
@@ -210,10 +219,13 @@ class Item(google.protobuf.message.Message):
         lost_task: builtins.str = ...,
         discard_upload: builtins.int = ...,
         stop_waiting: builtins.int = ...,
+        register_graph: teletensor.protos.operation_pb2.Graph | None = ...,
+        run_graph: teletensor.protos.operation_pb2.RunGraph | None = ...,
+        drop_graph: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["discard_upload", b"discard_upload", "kind", b"kind", "lost_task", b"lost_task", "operation", b"operation", "packed", b"packed", "peers", b"peers", "prepare", b"prepare", "put", b"put", "release", b"release", "stop_waiting", b"stop_waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["discard_upload", b"discard_upload", "kind", b"kind", "lost_task", b"lost_task", "operation", b"operation", "packed", b"packed", "peers", b"peers", "prepare", b"prepare", "put", b"put", "release", b"release", "stop_waiting", b"stop_waiting"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["operation", "put", "release", "prepare", "packed", "peers", "lost_task", "discard_upload", "stop_waiting"] | None: ...
+    def HasField(self, field_name: typing.Literal["discard_upload", b"discard_upload", "drop_graph", b"drop_graph", "kind", b"kind", "lost_task", b"lost_task", "operation", b"operation", "packed", b"packed", "peers", b"peers", "prepare", b"prepare", "put", b"put", "register_graph", b"register_graph", "release", b"release", "run_graph", b"run_graph", "stop_waiting", b"stop_waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["discard_upload", b"discard_upload", "drop_graph", b"drop_graph", "kind", b"kind", "lost_task", b"lost_task", "operation", b"operation", "packed", b"packed", "peers", b"peers", "prepare", b"prepare", "put", b"put", "register_graph", b"register_graph", "release", b"release", "run_graph", b"run_graph", "stop_waiting", b"stop_waiting"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["operation", "put", "release", "prepare", "packed", "peers", "lost_task", "discard_upload", "stop_waiting", "register_graph", "run_graph", "drop_graph"] | None: ...
 
 global___Item = Item
 
@@ -549,16 +561,77 @@ class DescribeRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SESSION_ID_FIELD_NUMBER: builtins.int
+    LIST_RESOURCES_FIELD_NUMBER: builtins.int
     session_id: builtins.bytes
     """Optional: adds Description.session."""
+    list_resources: builtins.bool
+    """Adds Description.resources."""
     def __init__(
         self,
         *,
         session_id: builtins.bytes = ...,
+        list_resources: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["list_resources", b"list_resources", "session_id", b"session_id"]) -> None: ...
 
 global___DescribeRequest = DescribeRequest
+
+@typing.final
+class NamedResource(google.protobuf.message.Message):
+    """A variable or staging area that outlives sessions. DestroyResourceOp and StageDelete delete them."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: builtins.int
+    CONTAINER_FIELD_NUMBER: builtins.int
+    SHARED_NAME_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    VARIABLE_FIELD_NUMBER: builtins.int
+    STAGING_AREA_FIELD_NUMBER: builtins.int
+    device: builtins.str
+    """Such as "CPU:0"."""
+    container: builtins.bytes
+    shared_name: builtins.bytes
+    bytes: builtins.int
+    @property
+    def variable(self) -> teletensor.protos.tensor_pb2.TensorProto:
+        """Without content."""
+
+    @property
+    def staging_area(self) -> global___StagingAreaState: ...
+    def __init__(
+        self,
+        *,
+        device: builtins.str = ...,
+        container: builtins.bytes = ...,
+        shared_name: builtins.bytes = ...,
+        bytes: builtins.int = ...,
+        variable: teletensor.protos.tensor_pb2.TensorProto | None = ...,
+        staging_area: global___StagingAreaState | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["kind", b"kind", "staging_area", b"staging_area", "variable", b"variable"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "container", b"container", "device", b"device", "kind", b"kind", "shared_name", b"shared_name", "staging_area", b"staging_area", "variable", b"variable"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["variable", "staging_area"] | None: ...
+
+global___NamedResource = NamedResource
+
+@typing.final
+class StagingAreaState(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: builtins.int
+    CLOSED_FIELD_NUMBER: builtins.int
+    size: builtins.int
+    closed: builtins.bool
+    def __init__(
+        self,
+        *,
+        size: builtins.int = ...,
+        closed: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["closed", b"closed", "size", b"size"]) -> None: ...
+
+global___StagingAreaState = StagingAreaState
 
 @typing.final
 class Usage(google.protobuf.message.Message):
@@ -593,6 +666,7 @@ class Description(google.protobuf.message.Message):
     SESSIONS_FIELD_NUMBER: builtins.int
     TOTAL_FIELD_NUMBER: builtins.int
     SESSION_FIELD_NUMBER: builtins.int
+    RESOURCES_FIELD_NUMBER: builtins.int
     sessions: builtins.int
     @property
     def total(self) -> global___Usage:
@@ -600,14 +674,17 @@ class Description(google.protobuf.message.Message):
 
     @property
     def session(self) -> global___Usage: ...
+    @property
+    def resources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NamedResource]: ...
     def __init__(
         self,
         *,
         sessions: builtins.int = ...,
         total: global___Usage | None = ...,
         session: global___Usage | None = ...,
+        resources: collections.abc.Iterable[global___NamedResource] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["session", b"session", "total", b"total"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["session", b"session", "sessions", b"sessions", "total", b"total"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["resources", b"resources", "session", b"session", "sessions", b"sessions", "total", b"total"]) -> None: ...
 
 global___Description = Description

@@ -8,9 +8,12 @@ import numpy as np
 
 from teletensor.common.device_names import DeviceName, parse_device_name
 from teletensor.common.errors import ResourceExhaustedError
+from teletensor.common.ops.state import VariableCell
 from teletensor.common.placement import DevicePlacementPolicy
 from teletensor.common.specs import TensorSpec
 from teletensor.server.devices import Device
+from teletensor.server.resources import ResourceName, Resources
+from teletensor.server.staging import StagingArea
 
 MAX_SEEDED_STREAMS = 16384
 
@@ -21,6 +24,7 @@ class SessionContext:
     devices: Mapping[DeviceName, Device]
     policy: DevicePlacementPolicy
     memory_bytes: int
+    resources: Resources
     warn: Callable[[str], None]
     generators: OrderedDict[Hashable, np.random.Generator] = field(default_factory=OrderedDict)
 
@@ -50,6 +54,21 @@ class OpState:
         if key not in streams:
             if len(streams) >= MAX_SEEDED_STREAMS:
                 streams.popitem(last=False)
-            streams[key] = np.random.default_rng([seed % 2**64, seed2 % 2**64] if seed or seed2 else None)
+            # One number, because NumPy would join a list's 32-bit words, and so confuse (2**32, 0) with (0, 1).
+            streams[key] = np.random.default_rng((seed % 2**64 << 64 | seed2 % 2**64) or None)
         streams.move_to_end(key)
         return streams[key]
+
+    def variable(self, container: str, shared_name: str) -> VariableCell:
+        return self.session.resources.variable(self._name(container, shared_name))
+
+    def staging_area(self, container: str, shared_name: str, capacity: int, memory_limit: int) -> StagingArea:
+        area = self.session.resources.staging_area(self._name(container, shared_name))
+        area.limit(capacity, memory_limit)
+        return area
+
+    def delete_staging_area(self, container: str, shared_name: str) -> None:
+        self.session.resources.delete_staging_area(self._name(container, shared_name))
+
+    def _name(self, container: str, shared_name: str) -> ResourceName:
+        return ResourceName(self.device.name.local_name, container, shared_name)

@@ -14,6 +14,7 @@ from teletensor.common.errors import Error, InvalidArgumentError
 from teletensor.common.failure import Failure
 from teletensor.common.packed import MAX_OP_ID, OUTPUT_BITS, RELEASE_RECORD, RELEASE_SLOT, key_of
 from teletensor.server.entries import Entry, Pending, Table
+from teletensor.server.graphs import Program
 from teletensor.server.prepared import PeerInput, Prepared
 from teletensor.server.scheduler import Reporter, Scheduler
 from teletensor.server.watches import Reader, Watches
@@ -94,7 +95,8 @@ class Executor:
         self.table.pop(key, None)
 
     def put(self, op_id: int, entry: Entry) -> None:
-        self._claim(op_id, op_id)
+        self._check_ids(op_id, op_id)
+        self._last_op_id = op_id
         if isinstance(entry[0], Failure):
             self._outbox.failed(entry[0])
         self._store(key_of(op_id), entry)
@@ -122,7 +124,7 @@ class Executor:
     def start(self, op: Prepared, op_id: int, source: int, operands: Sequence[Any]) -> None:
         """An operand is a handle's key, or the bytes of an inline tensor."""
         if not self._last_op_id < op_id <= MAX_OP_ID:
-            self._claim(op_id, op_id)
+            self._check_ids(op_id, op_id)
         self._last_op_id = op_id
         table = self.table
         inputs = list(map(table.__getitem__, operands)) if op.is_direct else self._gather(op, operands)
@@ -132,6 +134,29 @@ class Executor:
             if key in self._watches.by_key:
                 self._watches.publish(key, entry)
             key += 1
+
+    def run_program(self, program: Program, base: int, feeds: Sequence[int]) -> None:
+        if len(feeds) != program.feed_count:
+            raise InvalidArgumentError(f"the graph has {program.feed_count} feeds, but the run has {len(feeds)}")
+        if not program.steps:
+            return
+        self._check_ids(base + program.steps[0].number, base + program.steps[-1].number)
+        slots: list[Any] = program.slots.copy()
+        slots[: len(feeds)] = map(self.table.__getitem__, feeds)
+        dispatch, mail, ready = self._dispatch, self.mail, self.scheduler.ready
+        for op, number, source, gather, outputs, spent, pulls, kept in program.steps:
+            self._last_op_id = op_id = base + number
+            if pulls:
+                for slot, origin, key in pulls:
+                    slots[slot] = self._from_peer(origin, key_of(base) + key)
+            slots[outputs] = dispatch(op, op_id, source, gather(slots))
+            if kept:
+                for slot, key in kept:
+                    self._store(key_of(base) + key, slots[slot])
+            for slot in spent:
+                slots[slot] = None
+            if mail or ready:
+                self.catch_up()
 
     def clear(self) -> None:
         self.scheduler.clear()
@@ -154,8 +179,7 @@ class Executor:
         inputs: list[Any] = list(map(self.table.get, operands))
         for position, origin in op.indirect:
             if isinstance(origin, PeerInput):
-                inputs[position] = (Pending(), None)
-                self._pull(origin, operands[position], inputs[position][0])
+                inputs[position] = self._from_peer(origin, operands[position])
                 continue
             try:
                 inputs[position] = (codec.array_from(operands[position], origin), origin)
@@ -165,13 +189,17 @@ class Executor:
             return [entry or self.table[key] for entry, key in zip(inputs, operands, strict=True)]
         return inputs
 
+    def _from_peer(self, origin: PeerInput, key: int) -> Entry:
+        pending = Pending()
+        self._pull(origin, key, pending)
+        return pending, None
+
     def _store(self, key: int, entry: Entry) -> None:
         self.table[key] = entry
         self._watches.publish(key, entry)
 
-    def _claim(self, first: int, last: int) -> None:
+    def _check_ids(self, first: int, last: int) -> None:
         if not self._last_op_id < first <= last <= MAX_OP_ID:
             raise InvalidArgumentError(
                 f"op id {first} is taken or out of range: ids must rise, and the last one was {self._last_op_id}"
             )
-        self._last_op_id = last

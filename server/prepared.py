@@ -18,6 +18,7 @@ from teletensor.common.failure import Failure
 from teletensor.common.ops import find_op
 from teletensor.common.ops.binding import BoundOp, bind_flat, convert_attrs, count_outputs, flat_args
 from teletensor.common.ops.registry import Kernel
+from teletensor.common.packed import MAX_OP_ID, OUTPUT_BITS, key_of
 from teletensor.common.placement import judge
 from teletensor.common.specs import TensorSpec, spec_of
 from teletensor.protos.operation_pb2 import Operation
@@ -174,6 +175,22 @@ class Prepared:
             kernel = bound.kernel(device.xp, OpState(self._context, device, self.op_type))
             self._binding = (input_dtypes, device.name), bound, kernel
         return self._binding[1:]
+
+
+def operands_of(message: Operation) -> list[int | bytes]:
+    inputs = [
+        given.tensor.tensor_content
+        if given.HasField("tensor")
+        else checked_key(given.remote_handle.op_id, given.remote_handle.output_num)
+        for given in message.op_inputs
+    ]
+    return inputs + [checked_key(op_id, 0) for op_id in message.control_op_ids]
+
+
+def checked_key(op_id: int, output_num: int) -> int:
+    if not (0 <= op_id <= MAX_OP_ID and 0 <= output_num < 1 << OUTPUT_BITS):
+        raise InvalidArgumentError(f"(op {op_id}, output {output_num}) cannot be a handle")
+    return key_of(op_id, output_num)
 
 
 def _fingerprint(value: Any) -> bytes | None:

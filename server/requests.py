@@ -11,7 +11,7 @@ from teletensor.common.device_names import parse_device_name
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import Error, InvalidArgumentError
 from teletensor.common.failure import Failure
-from teletensor.common.packed import ALL_OPS, MAX_OP_ID, MAX_SLOT, OUTPUT_BITS, key_of, record_layout
+from teletensor.common.packed import ALL_OPS, MAX_SLOT, record_layout
 from teletensor.common.specs import spec_of
 from teletensor.common.transport import MAX_MESSAGE_BYTES
 from teletensor.protos.operation_pb2 import Operation, PreparedOperation
@@ -19,8 +19,9 @@ from teletensor.protos.worker_pb2 import Item, Put
 from teletensor.server.context import SessionContext
 from teletensor.server.entries import Entry
 from teletensor.server.executor import Executor
+from teletensor.server.graphs import Program
 from teletensor.server.peers import Peers
-from teletensor.server.prepared import Prepared
+from teletensor.server.prepared import Prepared, checked_key, operands_of
 
 Step: TypeAlias = Callable[[], None]
 
@@ -35,6 +36,7 @@ class Decoder:
         self._peers = peers
         self._context = context
         self._uploads = uploads
+        self._programs: dict[int, Program] = {}
 
     def step(self, item: Item) -> Step:
         executor = self._executor
@@ -47,8 +49,19 @@ class Decoder:
                 return self._prepare(item.prepare)
             case "put":
                 return partial(executor.put, item.put.op_id, self._put(item.put))
+            case "run_graph":
+                run = item.run_graph
+                if run.graph_id not in self._programs:
+                    raise InvalidArgumentError(f"graph {run.graph_id} is not registered")
+                return partial(executor.run_program, self._programs[run.graph_id], run.base_op_id, run.feeds[:])
+            case "register_graph":
+                self._programs[item.register_graph.graph_id] = Program(item.register_graph, self._context)
+                return _done
+            case "drop_graph":
+                self._programs.pop(item.drop_graph, None)
+                return _done
             case "release":
-                return partial(executor.release, _checked_key(item.release.op_id, item.release.output_num))
+                return partial(executor.release, checked_key(item.release.op_id, item.release.output_num))
             case "peers":
                 addresses = {_task(task): parse_address(text) for task, text in item.peers.addresses.items()}
                 return partial(self._peers.learn, addresses)
@@ -56,7 +69,7 @@ class Decoder:
                 return partial(self._peers.give_up, _task(item.lost_task))
             case "discard_upload":
                 self._uploads.pop(item.discard_upload, None)
-                return lambda: None
+                return _done
             case "stop_waiting" if item.stop_waiting == ALL_OPS:
                 return executor.scheduler.stop_all_waiting
             case "stop_waiting":
@@ -87,20 +100,8 @@ class Decoder:
             return Failure.of(error).blaming(message.op_id, "put", message.device[:200], message.source), None
 
 
-def operands_of(message: Operation) -> list[int | bytes]:
-    inputs = [
-        given.tensor.tensor_content
-        if given.HasField("tensor")
-        else _checked_key(given.remote_handle.op_id, given.remote_handle.output_num)
-        for given in message.op_inputs
-    ]
-    return inputs + [_checked_key(op_id, 0) for op_id in message.control_op_ids]
-
-
-def _checked_key(op_id: int, output_num: int) -> int:
-    if not (0 <= op_id <= MAX_OP_ID and 0 <= output_num < 1 << OUTPUT_BITS):
-        raise InvalidArgumentError(f"(op {op_id}, output {output_num}) cannot be a handle")
-    return key_of(op_id, output_num)
+def _done() -> None:
+    """The step of an item that decoding has dealt with."""
 
 
 def _layout(message: Operation) -> struct.Struct:

@@ -22,6 +22,7 @@ from teletensor.server.context import SessionContext
 from teletensor.server.devices import Device
 from teletensor.server.entries import Pending
 from teletensor.server.replies import NOT_DATA, ClientReplies
+from teletensor.server.resources import Resources
 
 MAX_SESSIONS = 256
 
@@ -35,6 +36,7 @@ class WorkerService:
         self._peer_address = peer_address
         self._incarnation = secrets.randbits(64)
         self._memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        self._resources = Resources()
         self._lock = threading.Lock()
         self._sessions: dict[bytes, sessions.Session] = {}
 
@@ -131,7 +133,12 @@ class WorkerService:
         usages = {session: session.usage() for session in self._sessions.copy().values()}
         fields = (field.name for field in pb.Usage.DESCRIPTOR.fields)
         total = pb.Usage(**{name: sum(getattr(usage, name) for usage in usages.values()) for name in fields})
-        return pb.Description(sessions=len(usages), total=total, session=usages.get(asked) if asked else None)
+        return pb.Description(
+            sessions=len(usages),
+            total=total,
+            session=usages.get(asked) if asked else None,
+            resources=self._resources.describe() if request.list_resources else (),
+        )
 
     def _open(self, request: pb.Open) -> sessions.Session:
         task = parse_device_name(request.task)
@@ -144,7 +151,9 @@ class WorkerService:
         task = DeviceName(job=task.job, replica=0, task=task.task)
         devices = {device.name: device for device in (device.within(task) for device in self._devices)}
         replies = ClientReplies()
-        context = SessionContext(task, devices, _POLICIES[request.placement_policy], self._memory_bytes, replies.warn)
+        context = SessionContext(
+            task, devices, _POLICIES[request.placement_policy], self._memory_bytes, self._resources, replies.warn
+        )
         session = sessions.Session(request.session_id, context, replies, self._peer_metadata)
         with self._lock:
             if len(self._sessions) >= MAX_SESSIONS:

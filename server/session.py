@@ -118,7 +118,7 @@ class Session:
 
     def usage(self) -> Usage:
         held = [(value, spec) for value, spec in self.table.copy().values() if spec is not None]
-        resources = {value for value, spec in held if spec.dtype == dtypes.RESOURCE}
+        resources = {value for value, spec in held if spec.dtype == dtypes.RESOURCE}  # Each once.
         sizes = [spec.nbytes for _, spec in held if spec.dtype != dtypes.RESOURCE]
         sizes += [owner.nbytes for owner in (*resources, *self.uploads.copy().values())]
         return Usage(

@@ -1,10 +1,99 @@
-"""What a stateful kernel can ask of the worker, through its keyword-only parameter `state`."""
+"""State that outlives an op, and what a stateful kernel can ask for through its keyword-only parameter `state`."""
 
-from typing import Protocol
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
+from teletensor.common.dtypes import DType
+from teletensor.common.ops.registry import Array, Namespace
+
+# TensorFlow's reserved `shared_name`. A resource whose name begins with it lives only as long as handles to it do.
+ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+
+# A kernel's outputs, or a future of them if it has to wait. Cancelling the future withdraws the request.
+Outcome: TypeAlias = list[Array] | Future[list[Array]]
+
+
+class VariableCell:
+    """A variable's storage, shared by any number of sessions. Hold `lock` to use `value`.
+
+    A read hands out the buffer itself. So a write happens in place only if nothing else refers to the buffer, and on a
+    copy otherwise: that is why an earlier read never changes.
+    """
+
+    def __init__(self, name: str, keeper: set["VariableCell"] | None = None) -> None:
+        """A named cell is in `keeper` while it has a value, and so outlives the handles to it."""
+        self.name = name
+        self.lock = threading.Lock()
+        self.value: Array | None = None
+        self._keeper = keeper
+
+    @property
+    def nbytes(self) -> int:
+        return int(getattr(self.value, "nbytes", 0))
+
+    def assign(self, value: Array) -> None:
+        self.value = value
+        if self._keeper is not None:
+            self._keeper.add(self)
+
+    def destroy(self) -> None:
+        """An anonymous variable stays readable, as in TensorFlow."""
+        if self._keeper is not None:
+            self.value = None
+            self._keeper.discard(self)
+
+    def writable(self, xp: Namespace) -> Array:
+        """The buffer, to write to. The caller must hold no reference to it yet."""
+        assert self.value is not None
+        if self._references() > _SOLE_REFERENCE or self.value.base is not None or not self.value.flags.writeable:
+            self.value = xp.asarray(self.value, copy=True, order="C")
+        return self.value
+
+    def _references(self) -> int:
+        return sys.getrefcount(self.value)  # A view refers to its base, so views count too.
+
+
+def _count_sole_reference() -> int:
+    """Measured, because interpreters differ in what the call itself adds."""
+    cell = VariableCell("")
+    cell.assign(np.empty(0))
+    return cell._references()
+
+
+_SOLE_REFERENCE = _count_sole_reference()
+
+
+class Area(Protocol):
+    """A staging area: a first-in, first-out queue of tuples of tensors."""
+
+    def put(self, values: Sequence[Array]) -> Outcome: ...
+
+    def take(self, dtypes: Sequence[DType], on_approval: bool) -> Outcome:
+        """On approval, a receipt comes first. The element goes back to the front if that is dropped before `keep`."""
+
+    def peek(self, index: int, dtypes: Sequence[DType]) -> Outcome: ...
+
+    def size(self) -> int: ...
+
+    def clear(self) -> None: ...
+
+    def close(self) -> None: ...
+
 
 class KernelState(Protocol):
+    """Everything here is on the op's device."""
+
     def generator(self, seed: int, seed2: int) -> np.random.Generator:
-        """The session's stream for this op type, device and seeds. Two zeros mean fresh entropy."""
+        """The session's stream for this op type and seeds. Two zeros mean fresh entropy."""
+
+    def variable(self, container: str, shared_name: str) -> VariableCell: ...
+
+    def staging_area(self, container: str, shared_name: str, capacity: int, memory_limit: int) -> Area:
+        """Finds or makes the area. A limit of 0 accepts whatever the area has."""
+
+    def delete_staging_area(self, container: str, shared_name: str) -> None: ...

@@ -1,15 +1,22 @@
 """Runs an op's rule and kernel in this process, and keeps the strategies that draw valid calls of each op."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
 from hypothesis import strategies as st
 
-from teletensor.common import dtypes
+from teletensor.common import dtypes, errors
+from teletensor.common.device_names import DeviceName
 from teletensor.common.ops import OPS, find_op
 from teletensor.common.ops.binding import bind, convert_attrs
+from teletensor.common.ops.state import VariableCell
+from teletensor.common.placement import DevicePlacementPolicy
 from teletensor.common.specs import spec_of
 from teletensor.server.backend import NUMPY
+from teletensor.server.context import OpState, SessionContext
+from teletensor.server.devices import open_devices
+from teletensor.server.resources import Resources
 
 
 @dataclass
@@ -18,6 +25,7 @@ class Call:
 
     inputs: list
     attrs: dict = field(default_factory=dict)
+    state: object = None
 
 
 STRATEGIES = {}
@@ -60,9 +68,31 @@ def arrays(dtype, shape, low=-4, high=4):
     return st.integers(0, 2**16).map(fill)
 
 
-class FreshState:
-    def generator(self, seed, seed2):
-        return np.random.default_rng([seed % 2**64, seed2 % 2**64] if seed or seed2 else None)
+def fresh_state(op_type=""):
+    """What a kernel sees of a new session on a new worker."""
+    (device,) = open_devices(["cpu"])
+    context = SessionContext(DeviceName(), {}, DevicePlacementPolicy.SILENT, 0, Resources(), print)
+    return OpState(context, device, op_type)
+
+
+class Resource:
+    """A resource input. `make()` is called for each evaluation, so that none sees another's updates."""
+
+    dtype, shape = dtypes.RESOURCE, ()
+
+    def __init__(self, make):
+        self.make = make
+
+
+def cell_of(value):
+    cell = VariableCell("the variable", set())
+    if value is not None:
+        cell.assign(np.array(value))
+    return cell
+
+
+def variable_of(value):
+    return Resource(lambda: cell_of(value))
 
 
 def evaluate(name, *inputs, state=None, **attrs):
@@ -75,19 +105,27 @@ def evaluate(name, *inputs, state=None, **attrs):
     flat = [array for group in groups for array in group]
     specs = [spec_of(array.dtype, array.shape, "") for array in flat]
     inferred = bound.infer(specs, {position: flat[position] for position in bound.const_positions}, "")
+    values = [given.make() if isinstance(given, Resource) else given for given in flat]
     with np.errstate(all="ignore"):
-        result = bound.kernel(NUMPY, state or FreshState())(*flat)
-    outputs = [result] if bound.has_bare_output else list(result)
+        result = bound.kernel(NUMPY, state or fresh_state(name))(*values)
+    if isinstance(result, Future):
+        raise errors.DeadlineExceededError(f"{name} would wait")
+    outputs = [result] if bound.has_bare_output else list(result or ())
     for output, spec in zip(outputs, inferred, strict=True):
+        if spec.dtype is dtypes.RESOURCE:
+            assert spec.shape == ()
+            continue
         assert output.dtype == spec.dtype, f"{name} inferred {spec.dtype}, but gave {output.dtype}"
         assert spec.shape in (None, output.shape), f"{name} inferred {spec.shape}, but gave {output.shape}"
         assert spec.shape is None or all(type(size) is int for size in spec.shape)
         assert isinstance(output, np.ndarray) or output.shape == ()
-    return [np.asarray(output) for output in outputs]
+    return [np.asarray(output) if isinstance(output, np.generic) else output for output in outputs]
 
 
 def _frozen(value):
     """Makes a kernel that writes to its input fail."""
+    if isinstance(value, Resource):
+        return value
     array = np.asarray(value).view()
     array.flags.writeable = False
     return array

@@ -12,20 +12,21 @@ from hypothesis import strategies as st
 from teletensor.common import dtypes, errors
 from teletensor.common.ops import OPS
 from tests import ops
-from tests.ops.harness import STRATEGIES, arrays, evaluate, shapes
+from tests.ops.harness import STRATEGIES, Resource, arrays, evaluate, shapes, variable_of
 
 for module in pkgutil.iter_modules(ops.__path__):
     if module.name.startswith("test_") and module.name != "test_registry":
         importlib.import_module(f"{ops.__name__}.{module.name}")
 
-CALLABLE = sorted(OPS.keys() - {"Placeholder"})  # A placeholder has no valid call: it is fed instead.
+# A placeholder has no valid call, since it is fed instead.
+CALLABLE = sorted(OPS.keys() - {"Placeholder"})
 
 
 @pytest.mark.parametrize("name", CALLABLE)
 @given(data=st.data())
 def test_the_rule_agrees_with_the_kernel(name, data):
     call = data.draw(STRATEGIES[name])
-    outputs = evaluate(name, *call.inputs, **call.attrs)
+    outputs = evaluate(name, *call.inputs, state=call.state, **call.attrs)
     assert len(outputs) >= sum(not arg.is_list for arg in OPS[name].outputs)
 
 
@@ -37,6 +38,8 @@ def spoil(draw, value):
     if isinstance(value, np.ndarray | np.generic):
         dtype = draw(st.sampled_from([value.dtype] * 45 + list(dtypes.ALL)))
         return draw(arrays(dtype, draw(st.just(value.shape) | shapes()), -6, 6))
+    if isinstance(value, Resource):
+        return draw(st.sampled_from([np.zeros(()), Resource(object), variable_of(None), variable_of(np.ones(7))]))
     if isinstance(value, bool):
         return not value
     if isinstance(value, int):
@@ -55,4 +58,6 @@ def test_bad_input_gives_a_typed_error_or_the_inferred_result(name, data):
         parts[key] = spoil(data.draw, parts[key])
     inputs = [parts.pop(position) for position in range(len(call.inputs))]
     with contextlib.suppress(errors.Error):
-        evaluate(name, *inputs, **parts)  # Any other exception fails the test, and so does a wrong inference.
+        evaluate(
+            name, *inputs, state=call.state, **parts
+        )  # Any other exception fails the test, and so does a wrong inference.

@@ -1,0 +1,127 @@
+"""Staging areas: first-in, first-out queues of tensor tuples on a device, named by `container` and `shared_name`."""
+
+import re
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from teletensor.common import dtypes
+from teletensor.common.dtypes import DType
+from teletensor.common.errors import InvalidTypeError
+from teletensor.common.ops import attrs, rules
+from teletensor.common.ops.attrs import Attrs
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.ops.state import Area, KernelState, Outcome
+from teletensor.common.specs import Shape
+
+FAMILY = Family("Staging areas")
+
+_CONTAINER = re.compile(r"([A-Za-z0-9.][A-Za-z0-9./-]*)?")
+_NAMES = {"container": attrs.string(""), "shared_name": attrs.string("")}
+
+
+def _lane(end: str) -> Callable[[Attrs], Hashable]:
+    return lambda bound: (end, bound["container"], bound["shared_name"])
+
+
+def _area_op(
+    name: str, signature: str, *, shape: Callable[..., Any], end: str, min_dtypes: int | None = 1
+) -> Callable[[Callable[..., Any]], None]:
+    """Declares an op by a function of the area, the dtypes and the inputs. Ops at one `end` keep their order."""
+
+    def rule(*inputs: Any, container: str, shared_name: str, dtypes: tuple[DType, ...]) -> Any:
+        rules.require(
+            _CONTAINER.fullmatch(container),
+            f"container {container!r:.80} may hold only letters, digits, '.', '-' and '/'",
+        )
+        rules.require(not shared_name.startswith("_"), f"shared_name {shared_name!r:.80} may not begin with '_'")
+        return shape(len(dtypes), *inputs)
+
+    def declare(use: Callable[..., Any]) -> None:
+        def kernel(
+            xp: Namespace,
+            *inputs: Any,
+            state: KernelState,
+            container: str,
+            shared_name: str,
+            capacity: int,
+            memory_limit: int,
+            dtypes: tuple[DType, ...],
+        ) -> Any:
+            return use(xp, state.staging_area(container, shared_name, capacity, memory_limit), dtypes, *inputs)
+
+        limits = {"capacity": attrs.integer(0, minimum=0), "memory_limit": attrs.integer(0, minimum=0)}
+        described = {**limits, "dtypes": attrs.dtype_list(min_dtypes), **_NAMES}
+        summary = " ".join((use.__doc__ or "").split())
+        FAMILY.add(name, signature, summary, attrs=described, shape=rule, kernel=kernel, stateful=True, lane=_lane(end))
+
+    return declare
+
+
+def _peek_shapes(count: int, index: Operand) -> list[Shape | None]:
+    rules.require_rank("index", index, 0)
+    return [None] * count
+
+
+@_area_op("Stage", "values: dtypes ->", shape=rules.no_outputs, end="back")
+def stage(xp: Namespace, area: Area, types: tuple[DType, ...], values: list[Array]) -> Outcome:
+    """Adds an element, without copying it, once `capacity` (elements) and `memory_limit` (bytes) allow. A limit of 0
+    takes the area's own, and is no limit on a new area."""
+    return area.put(values)
+
+
+@_area_op("Unstage", "-> values: dtypes", shape=lambda count: [None] * count, end="front")
+def unstage(xp: Namespace, area: Area, types: tuple[DType, ...]) -> Outcome:
+    """Takes the oldest element, once there is one. If it does not have `dtypes`, the op fails and it stays."""
+    return area.take(types, on_approval=False)
+
+
+@_area_op("StagePeek", "index: int32 -> values: dtypes", shape=_peek_shapes, end="front")
+def peek(xp: Namespace, area: Area, types: tuple[DType, ...], index: Array) -> Outcome:
+    """The element at `index`, counted from the oldest, once there is one. It stays in the area."""
+    rules.require(index >= 0, f"index {index} is negative")
+    return area.peek(int(index), types)
+
+
+@_area_op("StageSize", "-> size: int32", shape=rules.scalar, end="back", min_dtypes=None)
+def size(xp: Namespace, area: Area, types: tuple[DType, ...]) -> Array:
+    """The number of elements."""
+    return xp.asarray(area.size(), dtype=dtypes.INT32)
+
+
+@_area_op("StageClear", "->", shape=rules.no_outputs, end="back", min_dtypes=None)
+def clear(xp: Namespace, area: Area, types: tuple[DType, ...]) -> None:
+    """Drops all elements, which lets waiting producers go on."""
+    area.clear()
+
+
+@_area_op("StageClose", "->", shape=rules.no_outputs, end="back", min_dtypes=None)
+def close(xp: Namespace, area: Area, types: tuple[DType, ...]) -> None:
+    """Fails waiting and later puts. Gets drain the area, and then fail with `OutOfRangeError`."""
+    area.close()
+
+
+@_area_op("StagingAreaHandle", "-> resource: resource", shape=rules.scalar, end="back", min_dtypes=None)
+def area_handle(xp: Namespace, area: Area, types: tuple[DType, ...]) -> Area:
+    """Opens the area and checks its limits. The handle keeps an anonymous area alive."""
+    return area
+
+
+@_area_op("StageTake", "-> receipt: resource, values: dtypes", shape=lambda count: [(), *[None] * count], end="front")
+def take(xp: Namespace, area: Area, types: tuple[DType, ...]) -> Outcome:
+    """`Unstage` on approval: if `receipt` is released, or its session ends, before `StageKeep`, the element goes back
+    to the front."""
+    return area.take(types, on_approval=True)
+
+
+@FAMILY.op("StageKeep", "receipt: resource ->", attrs={}, shape=rules.no_outputs, stateful=True)
+def keep(xp: Namespace, receipt: Any) -> None:
+    """Makes a `StageTake` final."""
+    if not hasattr(receipt, "keep"):
+        raise InvalidTypeError("its resource is not a receipt from StageTake")
+    receipt.keep()
+
+
+@FAMILY.op("StageDelete", "->", attrs=_NAMES, shape=rules.no_outputs, stateful=True, lane=_lane("back"))
+def delete(xp: Namespace, *, state: KernelState, container: str, shared_name: str) -> None:
+    """Closes the area, drops its elements, and frees its name for a new one."""
+    state.delete_staging_area(container, shared_name)

@@ -1,0 +1,114 @@
+"""This worker's part of a graph, decoded once so that a run costs little more than its kernels.
+
+A run keeps its values in a list of slots and clears each after its last use, so intermediates go as it proceeds and
+never touch the session's table.
+"""
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from teletensor.common import codec
+from teletensor.common.errors import InvalidArgumentError
+from teletensor.common.packed import key_of, split_key
+from teletensor.common.specs import TensorSpec
+from teletensor.protos.operation_pb2 import Graph, Operation
+from teletensor.server.context import SessionContext
+from teletensor.server.entries import Entry
+from teletensor.server.prepared import PeerInput, Prepared, operands_of
+
+
+class Step(NamedTuple):
+    op: Prepared
+    number: int  # The op's id, relative to the run.
+    source: int
+    gather: Callable[[list[Any]], Sequence[Entry]]  # Takes its inputs from the slots.
+    outputs: slice
+    spent: list[int]  # Slots that nothing later reads.
+    pulls: list[tuple[int, PeerInput, int]]  # A slot to fill from a peer, and the relative key there.
+    kept: list[tuple[int, int]]  # A slot that becomes a handle, and its relative key.
+
+
+class Program:
+    """`slots` is what a run starts with: room for the feeds first, then inline tensors among empty slots."""
+
+    def __init__(self, message: Graph, context: SessionContext) -> None:
+        if not 0 <= message.feed_count < key_of(1):
+            raise InvalidArgumentError(f"a graph cannot have {message.feed_count} feeds")
+        self.feed_count = message.feed_count
+        self.steps: list[Step] = []
+        self.slots: list[Entry | None] = [None] * self.feed_count
+        self._slot_of = {key: key for key in range(self.feed_count)}
+        self._last_use: dict[int, Step] = {}
+        self._refused: set[int] = set()  # Such an op has only a first output, which holds its failure.
+        prepare = _sharing(context)
+        kept = set(message.kept)
+        for operation in message.operations:
+            if operation.id <= (self.steps[-1].number if self.steps else 0):
+                raise InvalidArgumentError(f"the ids of a graph's ops must rise from 1, but {operation.id} does not")
+            self._add(operation, prepare(operation), kept)
+        for slot, step in self._last_use.items():
+            step.spent.append(slot)
+
+    def _add(self, operation: Operation, op: Prepared, kept: set[int]) -> None:
+        pulls: list[tuple[int, PeerInput, int]] = []
+        inputs = []
+        origins = dict(op.indirect)
+        for position, operand in enumerate(operands_of(operation) if op.failure is None else ()):
+            origin = origins.get(position)
+            if isinstance(operand, bytes):
+                assert isinstance(origin, TensorSpec)
+                inputs.append(self._new_slot((codec.array_from(operand, origin), origin)))
+            elif isinstance(origin, PeerInput):
+                inputs.append(self._new_slot(None))
+                pulls.append((inputs[-1], origin, operand))
+            elif operand in self._slot_of:
+                inputs.append(self._slot_of[operand])
+            elif split_key(operand)[0] in self._refused:
+                inputs.append(self._slot_of[key_of(split_key(operand)[0])])
+            else:
+                raise InvalidArgumentError(
+                    f"op {operation.id} of a graph uses {split_key(operand)}, which is no feed and no earlier output"
+                )
+        outputs = slice(len(self.slots), len(self.slots) + op.output_count)
+        step = Step(op, operation.id, operation.source, _gatherer(inputs), outputs, [], pulls, [])
+        for key in range(key_of(operation.id), key_of(operation.id, op.output_count)):
+            self._slot_of[key] = slot = self._new_slot(None)
+            inputs.append(slot)  # Spent at once, unless a later step reads it.
+            if key in kept:
+                step.kept.append((slot, key))
+        self._last_use |= dict.fromkeys(inputs, step)
+        self.steps.append(step)
+        if op.failure is not None:
+            self._refused.add(operation.id)
+
+    def _new_slot(self, entry: Entry | None) -> int:
+        self.slots.append(entry)
+        return len(self.slots) - 1
+
+
+def _gatherer(slots: list[int]) -> Callable[[list[Any]], Sequence[Entry]]:
+    # With fewer than two indices, `itemgetter` gives no tuple.
+    return itemgetter(*slots) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
+
+
+def _sharing(context: SessionContext) -> Callable[[Operation], Prepared]:
+    """Prepares each kind of op once, since a graph repeats a few kinds many times."""
+    known: dict[bytes, Prepared] = {}
+
+    def prepare(operation: Operation) -> Prepared:
+        pattern = Operation()
+        pattern.CopyFrom(operation)
+        pattern.id = pattern.source = 0
+        pattern.control_op_ids[:] = [0] * len(pattern.control_op_ids)
+        for given in pattern.op_inputs:
+            if given.HasField("tensor"):
+                given.tensor.tensor_content = b""
+            else:
+                given.remote_handle.op_id = given.remote_handle.output_num = 0
+        key = pattern.SerializeToString(deterministic=True)
+        if key not in known:
+            known[key] = Prepared(pattern, context)
+        return known[key]
+
+    return prepare

@@ -1,0 +1,219 @@
+"""A staging area: a bounded first-in, first-out queue that any number of sessions share.
+
+Whoever must wait gets a future, and holds no thread. After every change, the waiters are served in order for as long
+as one of them can go on. So between calls no waiter can: nobody waits to get while there is an element.
+"""
+
+import bisect
+import itertools
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple, TypeAlias, TypeVar
+
+from teletensor.common import errors
+from teletensor.common.dtypes import DType
+from teletensor.common.ops.attrs import show
+from teletensor.common.ops.registry import Array
+from teletensor.common.ops.state import Outcome
+
+T = TypeVar("T")
+
+# Puts that wait hold their tensors. Callers that block are few; a flood of asynchronous ones is refused past both.
+MAX_WAITING_PUTS = 64
+MAX_WAITING_BYTES = 256 << 20
+
+
+class _Element(NamedTuple):
+    number: int
+    values: tuple[Array, ...]
+    nbytes: int
+
+
+class _Request(NamedTuple):
+    is_ready: Callable[[], bool]
+    fulfil: Callable[[], list[Array]]
+    nbytes: int = 0
+
+
+_Waiters: TypeAlias = OrderedDict[Future[list[Array]], _Request]
+
+
+class Receipt:
+    """For an element taken on approval. Dropping it, as a release or the end of a session does, returns the element."""
+
+    nbytes = 0
+
+    def __init__(self, conclude: Callable[[_Element | None], None], element: _Element) -> None:
+        self._conclude = conclude
+        self._element: _Element | None = element
+
+    def keep(self) -> None:
+        if self._element is not None:
+            self._element = None
+            self._conclude(None)
+
+    def __del__(self) -> None:
+        if self._element is not None:
+            self._conclude(self._element)
+
+
+class StagingArea:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.capacity = 0
+        self.memory_limit = 0
+        self.nbytes = 0
+        self.is_closed = False
+        # Reentrant, since a receipt may be dropped, and a cancelled future's callback run, in the middle of a change.
+        self._lock = threading.RLock()
+        self._is_changing = False
+        self._elements: deque[_Element] = deque()
+        self._numbers = itertools.count()
+        self._on_approval = 0
+        self._concluded: deque[_Element | None] = deque()
+        self._putters: _Waiters = OrderedDict()
+        self._getters: _Waiters = OrderedDict()
+        self._peekers: _Waiters = OrderedDict()
+        self._waiting_bytes = 0
+
+    def limit(self, capacity: int, memory_limit: int) -> None:
+        """The first to give a limit sets it, so a consumer that gives none may open the area before its producer."""
+        if capacity in (0, self.capacity) and memory_limit in (0, self.memory_limit):
+            return
+        with self._lock:
+            for label, ours, theirs in (
+                ("capacity", self.capacity, capacity),
+                ("memory_limit", self.memory_limit, memory_limit),
+            ):
+                if ours and theirs and ours != theirs:
+                    raise errors.InvalidArgumentError(
+                        f"{self.name} has {label} {ours}, not {theirs}. Give the same, or 0 to accept the area's"
+                    )
+            self.capacity, self.memory_limit = self.capacity or capacity, self.memory_limit or memory_limit
+            self._change(lambda: None)
+
+    def put(self, values: Sequence[Array]) -> Outcome:
+        nbytes = sum(value.nbytes for value in values)
+
+        def can_never_fit() -> bool:
+            return 0 < self.memory_limit < nbytes
+
+        def is_ready() -> bool:
+            is_full = 0 < self.capacity <= len(self._elements) or 0 < self.memory_limit < self.nbytes + nbytes
+            return not is_full or self.is_closed or can_never_fit()
+
+        def fulfil() -> list[Array]:
+            if self.is_closed:
+                raise errors.FailedPreconditionError(f"{self.name} is closed. To use its name again, delete it")
+            if can_never_fit():
+                raise errors.ResourceExhaustedError(
+                    f"the element has {nbytes:,} bytes, but the memory_limit of {self.name} is {self.memory_limit:,}"
+                )
+            self._elements.append(_Element(next(self._numbers), tuple(values), nbytes))
+            self.nbytes += nbytes
+            return []
+
+        if can_never_fit():
+            return fulfil()  # Raises at once, whoever else waits.
+        return self._change(lambda: self._request(self._putters, _Request(is_ready, fulfil, nbytes)))
+
+    def take(self, dtypes: Sequence[DType], on_approval: bool) -> Outcome:
+        def fulfil() -> list[Array]:
+            values = self._values_at(0, dtypes)
+            element = self._elements.popleft()
+            self.nbytes -= element.nbytes
+            if not on_approval:
+                return values
+            self._on_approval += 1
+            return [Receipt(self._conclude, element), *values]
+
+        return self._change(lambda: self._request(self._getters, _Request(lambda: self._can_answer(0), fulfil)))
+
+    def peek(self, index: int, dtypes: Sequence[DType]) -> Outcome:
+        request = _Request(lambda: self._can_answer(index), lambda: self._values_at(index, dtypes))
+        return self._change(lambda: self._request(self._peekers, request))
+
+    def size(self) -> int:
+        with self._lock:
+            return len(self._elements)
+
+    def clear(self) -> None:
+        def drop_all() -> None:
+            self._elements.clear()
+            self.nbytes = 0
+
+        self._change(drop_all)
+
+    def close(self) -> None:
+        self._change(lambda: setattr(self, "is_closed", True))
+
+    def _can_answer(self, index: int) -> bool:
+        """A closed area has not run dry while an element on approval may still come back."""
+        return index < len(self._elements) or (self.is_closed and not self._on_approval)
+
+    def _values_at(self, index: int, dtypes: Sequence[DType]) -> list[Array]:
+        if index >= len(self._elements):
+            raise errors.OutOfRangeError(f"{self.name} is closed, and has {len(self._elements)} elements left")
+        values = self._elements[index].values
+        if (found := tuple(value.dtype for value in values)) != tuple(dtypes):
+            raise errors.InvalidTypeError(
+                f"the element in {self.name} is {show(found)}, not {show(tuple(dtypes))}. It stays in the area"
+            )
+        return list(values)
+
+    def _request(self, waiters: _Waiters, request: _Request) -> Outcome:
+        if (not waiters or waiters is self._peekers) and request.is_ready():
+            return request.fulfil()
+        if waiters is self._putters and len(waiters) >= MAX_WAITING_PUTS and self._waiting_bytes >= MAX_WAITING_BYTES:
+            raise errors.ResourceExhaustedError(
+                f"{len(waiters):,} puts with {self._waiting_bytes >> 20:,} MiB already wait for room in {self.name}. "
+                "Let the consumer catch up, or use StagingArea.put, which waits"
+            )
+        future: Future[list[Array]] = Future()
+        waiters[future] = request
+        self._waiting_bytes += request.nbytes
+        future.add_done_callback(lambda done: done.cancelled() and self._change(lambda: self._remove(waiters, done)))
+        return future
+
+    def _remove(self, waiters: _Waiters, future: Future[list[Array]]) -> None:
+        if request := waiters.pop(future, None):
+            self._waiting_bytes -= request.nbytes
+
+    def _conclude(self, returned: _Element | None) -> None:
+        self._concluded.append(returned)
+        self._change(lambda: None)
+
+    def _change(self, change: Callable[[], T]) -> T:
+        with self._lock:
+            if self._is_changing:
+                return change()
+            self._is_changing = True
+            try:
+                return change()
+            finally:
+                while self._concluded or ((self._peekers or self._getters or self._putters) and self._serve_one()):
+                    self._take_back()
+                self._is_changing = False
+
+    def _take_back(self) -> None:
+        while self._concluded:
+            self._on_approval -= 1
+            if element := self._concluded.popleft():
+                bisect.insort(self._elements, element, key=lambda other: other.number)
+                self.nbytes += element.nbytes
+
+    def _serve_one(self) -> bool:
+        """Peekers go first, or a waiting getter would take an element before they saw it."""
+        for waiters in (self._peekers, self._getters, self._putters):
+            for future, request in itertools.islice(waiters.items(), None if waiters is self._peekers else 1):
+                if request.is_ready():
+                    self._remove(waiters, future)
+                    if future.set_running_or_notify_cancel():
+                        try:
+                            future.set_result(request.fulfil())
+                        except errors.Error as error:
+                            future.set_exception(error.with_traceback(None))
+                    return True
+        return False
