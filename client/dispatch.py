@@ -23,10 +23,9 @@ from teletensor.common.ops import OPS
 from teletensor.common.ops.attrs import Attrs
 from teletensor.common.ops.binding import bind_flat, flat_args
 from teletensor.common.ops.registry import Op
-from teletensor.common.packed import key_of, split_key
+from teletensor.common.packed import key_of
 from teletensor.common.placement import DevicePlacementPolicy, PlacementWarning, judge
 from teletensor.common.specs import TensorSpec, spec_of
-from teletensor.protos.worker_pb2 import Item
 
 Input: TypeAlias = Handle | HostArray
 
@@ -99,7 +98,7 @@ class Dispatcher:
         key = key_of(device._link.issue(plan.template, source, operands))
         handles = [Handle(device, key + number, spec) for number, spec in enumerate(plan.outputs)]
         if wait:
-            self._wait_for_op(handles[0])
+            self.wait_for_op(handles[0])
         return Issued([] if plan.template.message.keep_completion else handles, handles[0] if handles else None)
 
     def plan(
@@ -151,11 +150,20 @@ class Dispatcher:
             handle.spec = spec_of(handle.spec.dtype, array.shape, handle.spec.device)
         return array
 
-    def wait(self, handle: Handle, deadline: Deadline = NEVER) -> None:
-        """Waits until the value exists, learns its shape, and raises if it has failed."""
+    def wait(self, *handles: Handle, deadline: Deadline = NEVER) -> None:
+        """Waits until values on one worker exist, learns their shapes, and raises if one has failed."""
         self.count_round_trip()
-        answer = handle.device._link.read(-handle.key, deadline)
-        handle.spec = spec_of(handle.spec.dtype, tuple(answer.shape), handle.spec.device)
+        answers = handles[0].device._link.read_all([-handle.key for handle in handles], deadline)
+        for handle, answer in zip(handles, answers, strict=True):
+            handle.spec = spec_of(handle.spec.dtype, tuple(answer.shape), handle.spec.device)
+
+    def wait_for_op(self, done: Handle) -> None:
+        """As `wait`, but an op that is interrupted on a staging area does not stay behind to take an element."""
+        try:
+            self.wait(done)
+        except KeyboardInterrupt:
+            done.device._link.stop_waiting(done.key)
+            raise
 
     def count_round_trip(self) -> None:
         with self.connection.issuer.lock:
@@ -260,13 +268,6 @@ class Dispatcher:
         copy = Handle(device, key_of(op_id), spec_of(handle.spec.dtype, handle.spec.shape, device.name))
         copy.constant = handle.constant
         return copy
-
-    def _wait_for_op(self, output: Handle) -> None:
-        try:
-            self.wait(output)
-        except KeyboardInterrupt:
-            output.device._link.send(Item(stop_waiting=split_key(output.key)[0]))
-            raise
 
 
 def _const_values(op: Op, inputs: Sequence[Input]) -> dict[int, HostArray]:

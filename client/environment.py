@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ class Operation:
 
     __slots__ = ("_done", "name", "outputs", "type")
 
-    def __init__(self, name: str, op_type: str, outputs: Sequence[Any], done: object) -> None:
+    def __init__(self, name: str, op_type: str, outputs: Sequence[Any], done: Any) -> None:
         self.name = name
         self.type = op_type
         self.outputs = list(outputs)
@@ -47,6 +48,14 @@ class ExecutionEnvironment(ABC):
     def op_builder(self, type: str, name: str | None = None) -> "OperationBuilder":
         """Starts an op of a type such as "MatMul". In a graph the name must be unique, and by default is made so."""
         return OperationBuilder(self, type, name)
+
+    def execute(self, op_type: str, /, *inputs: Any, device: DeviceLike | None = None, **attrs: Any) -> list[Any]:
+        """Builds one op in a single call, and returns its outputs, flat. A list of tensors is a Python list."""
+        return self._build(OpRequest(find_op(op_type), None, inputs, attrs, device)).outputs
+
+    @abstractmethod
+    def device(self, device: DeviceLike | None) -> AbstractContextManager[Any]:
+        """A scope in which the ops that this thread or task builds go to `device`."""
 
     @abstractmethod
     def _build(self, request: OpRequest) -> Operation: ...

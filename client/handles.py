@@ -1,14 +1,17 @@
 """Devices, and handles to the immutable values on them."""
 
 import weakref
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from teletensor.client.link import Link
 from teletensor.common import codec
 from teletensor.common.device_names import DeviceName
-from teletensor.common.dtypes import HostArray
+from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.ops.attrs import Attrs
+from teletensor.common.ops.registry import Op
 from teletensor.common.packed import split_key
-from teletensor.common.specs import TensorSpec
+from teletensor.common.specs import PartialShape, TensorSpec
 from teletensor.protos.tensor_pb2 import RemoteTensorHandle
 
 
@@ -30,22 +33,29 @@ class Device:
         return f"<Device {self.name} at {self._link.address}>"
 
 
+class ResourceSpec(NamedTuple):
+    dtype: DType
+    shape: PartialShape
+
+
 class Handle:
     """Owns one value on a worker, and releases it when dropped.
 
     Attributes:
         constant: The value, if it is small and came from the client, for shape inference.
+        resource: What the variable that it refers to was declared as.
         copies: Its copies on other devices. Those that an op needed live as long as this handle, so that the value
             crosses once. Those that the user asked for are weak, so that dropping them frees them.
     """
 
-    __slots__ = ("__weakref__", "constant", "copies", "device", "key", "spec")
+    __slots__ = ("__weakref__", "constant", "copies", "device", "key", "resource", "spec")
 
     def __init__(self, device: Device, key: int, spec: TensorSpec) -> None:
         self.device = device
         self.key = key
         self.spec = spec
         self.constant: HostArray | None = None
+        self.resource: ResourceSpec | None = None
         self.copies: dict[Device, Handle | weakref.ref[Handle]] | None = None
 
     def __del__(self) -> None:
@@ -61,4 +71,16 @@ class Handle:
     def to_proto(self) -> RemoteTensorHandle:
         op_id, output_num = split_key(self.key)
         name, dtype = self.device.name, codec.encode_dtype(self.spec.dtype)
-        return RemoteTensorHandle(op_id=op_id, output_num=output_num, device=name, op_device=name, dtype=dtype)
+        message = RemoteTensorHandle(op_id=op_id, output_num=output_num, device=name, op_device=name, dtype=dtype)
+        if self.resource is not None:
+            message.resource_dtypes_and_shapes.add(
+                dtype=codec.encode_dtype(self.resource.dtype), shape=codec.encode_shape(self.resource.shape)
+            )
+        return message
+
+
+def resource_made_by(op: Op, attrs: Attrs, inputs: Sequence[Any]) -> ResourceSpec | None:
+    """What is declared about the variable behind an op's first output. Inputs are operands or arrays."""
+    if op.name == "VarHandleOp":
+        return ResourceSpec(attrs["dtype"], attrs["shape"])
+    return getattr(inputs[0], "_resource", None) if op.name == "Identity" else None

@@ -15,7 +15,10 @@ from teletensor.common.ops.binding import convert_attrs
 from teletensor.common.ops.registry import Arg, Op
 
 
-def flatten_inputs(evaluator: Evaluator, op: Op, given: Sequence[Any], attrs: Attrs) -> list[Operand | HostArray]:
+def flatten_inputs(
+    evaluator: Evaluator, op: Op, given: Sequence[Any], attrs: dict[str, Any]
+) -> list[Operand | HostArray]:
+    """Adds to `attrs` the dtype of a variable that the op works on, unless the caller set it."""
     if len(given) != len(op.inputs):
         names = ", ".join(f"[{arg.name}, ...]" if arg.is_list else arg.name for arg in op.inputs)
         raise InvalidArgumentError(f"it takes {len(op.inputs)} inputs ({names}), but got {len(given)}")
@@ -38,8 +41,11 @@ def flatten_inputs(evaluator: Evaluator, op: Op, given: Sequence[Any], attrs: At
                 untyped.append(len(flat))
             args.append(arg)
             flat.append(item)
-    if len({len(value) for arg, value in zip(op.inputs, given, strict=True) if arg.is_list}) > 1:
+    if len(op.inputs) > 1 and len({len(it) for arg, it in zip(op.inputs, given, strict=True) if arg.is_list}) > 1:
         raise InvalidArgumentError("its lists of inputs must be equally long")
+    if flat and args[0].dtype is dtypes.RESOURCE and (resource := getattr(flat[0], "_resource", None)):
+        for name in op.attrs.keys() & {"dtype", "T"}:
+            attrs.setdefault(name, op.attrs[name].convert(name, resource.dtype))
     for position in untyped:
         flat[position] = _typed(op, args, flat, position, attrs)
     return flat

@@ -17,7 +17,7 @@ from teletensor.client.templates import OP_WEIGHT, Template
 from teletensor.common import errors
 from teletensor.common.addresses import Address
 from teletensor.common.failure import Failure
-from teletensor.common.packed import RELEASE_RECORD, RELEASE_SLOT
+from teletensor.common.packed import RELEASE_RECORD, RELEASE_SLOT, split_key
 from teletensor.common.transport import Metadata, open_channel
 from teletensor.protos import worker_pb2 as pb
 from teletensor.protos.operation_pb2 import PreparedOperation
@@ -32,7 +32,7 @@ _YIELD_WEIGHT = 512 * OP_WEIGHT
 _PROBE_SECONDS = 0.5
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Issuer:
     """What all links of a session share. Op ids are taken and queued under the lock, so they rise on every stream."""
 
@@ -42,6 +42,12 @@ class Issuer:
     on_loss: Callable[[str], None]
     lock: threading.RLock = field(default_factory=threading.RLock)
     ids: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+
+    def reserve(self, count: int) -> int:
+        """Takes `count` ids in a row, and gives the one before them. Hold the lock."""
+        base = next(self.ids)
+        self.ids = itertools.count(base + count + 1)
+        return base
 
 
 class Link:
@@ -109,6 +115,10 @@ class Link:
             self.outgoing.issued += weight
         self.outgoing.wake()
 
+    def stop_waiting(self, key: int) -> None:
+        """Cancels the op of this handle if it waits on a staging area, now or later."""
+        self.send(pb.Item(stop_waiting=split_key(key)[0]))
+
     def release(self, key: int) -> None:
         outgoing = self.outgoing
         outgoing.entries.append(RELEASE_RECORD.pack(RELEASE_SLOT, key))
@@ -135,17 +145,21 @@ class Link:
         """Waits until a handle has a value, and raises if it has a failure. A negated key omits the content."""
         box: queue.SimpleQueue[pb.Answer | None] = queue.SimpleQueue()
         try:
-            self._readers[box] = read
-            self.outgoing.add(read)
-            answer = None if self.failure else deadline.take(box, self)
+            self._ask(read, box)
+            return self._await_answer(box, deadline)
         finally:
             self._readers.pop(box, None)
-        if answer is None:
-            self.check()
-        assert answer is not None
-        if answer.HasField("failure"):
-            raise self.issuer.failures.report(Failure.from_proto(answer.failure))
-        return answer
+
+    def read_all(self, reads: Sequence[int], deadline: Deadline) -> list[pb.Answer]:
+        """Several reads in one round trip."""
+        boxes: list[queue.SimpleQueue[pb.Answer | None]] = [queue.SimpleQueue() for _ in reads]
+        try:
+            for read, box in zip(reads, boxes, strict=True):
+                self._ask(read, box)
+            return [self._await_answer(box, deadline) for box in boxes]
+        finally:
+            for box in boxes:
+                self._readers.pop(box, None)
 
     def barrier(self) -> Barrier:
         barrier = Barrier()
@@ -187,6 +201,19 @@ class Link:
         self._call.cancel()
         self.join()
         self._channel.close()
+
+    def _ask(self, read: int, box: "queue.SimpleQueue[pb.Answer | None]") -> None:
+        self._readers[box] = read
+        self.outgoing.add(read)
+
+    def _await_answer(self, box: "queue.SimpleQueue[pb.Answer | None]", deadline: Deadline) -> pb.Answer:
+        answer = None if self.failure else deadline.take(box, self)
+        if answer is None:
+            self.check()
+        assert answer is not None
+        if answer.HasField("failure"):
+            raise self.issuer.failures.report(Failure.from_proto(answer.failure))
+        return answer
 
     def _wait_for_credit(self) -> None:
         # The barrier's batch accounts for all weight so far, even that of an op which was sent before it was weighed.

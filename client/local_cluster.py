@@ -1,5 +1,6 @@
 """Worker processes on this machine."""
 
+import atexit
 import contextlib
 import os
 import secrets
@@ -40,6 +41,7 @@ class LocalCluster:
         command += _arguments({"listen": "127.0.0.1:0", "device": devices, **flags})
         self._processes: list[subprocess.Popen[bytes]] = []
         self._stop = weakref.finalize(self, _stop_all, self._processes)
+        self._stop.atexit = False  # Finalizers would run before sessions have finished their work.
         _running.add(self)
         try:
             for _ in range(workers):
@@ -113,6 +115,12 @@ def _close_pipes(processes: list[subprocess.Popen[bytes]]) -> None:
         for pipe in (process.stdin, process.stdout):
             assert pipe is not None
             pipe.close()
+
+
+@atexit.register  # Before the sessions' own handler is, and so it runs after that.
+def _close_all() -> None:
+    for cluster in list(_running):
+        cluster.close()
 
 
 def _disown_all() -> None:

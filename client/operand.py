@@ -109,12 +109,12 @@ class Operand(ABC):
     @property
     def ndim(self) -> int:
         if self.shape is None:
-            raise FailedPreconditionError(f"The rank of {self!r} is not known. Give the axes, or the shape it has.")
+            raise FailedPreconditionError(f"The rank of {self!r} is not known. It depends on what is fed.")
         return len(self.shape)
 
     @property
     def T(self) -> Any:
-        return self._evaluator._apply("Transpose", self, np.arange(self.ndim)[::-1])
+        return self._evaluator._apply("Transpose", self, self._all_axes()[::-1])
 
     def astype(self, dtype: Any) -> Any:
         return self._evaluator._apply("Cast", self, DstT=dtype)
@@ -153,9 +153,14 @@ class Operand(ABC):
         if out is not None:
             raise InvalidTypeError("`out` is not supported. Use the result instead.")
         source = self if dtype is None or dtypes.as_dtype(dtype) == self.dtype else self.astype(dtype)
-        if axis is None and not keepdims and self._known_shape is None:
-            source, axis = source.reshape(-1), 0
-        return self._evaluator._apply(op_type, source, np.array(self._axes(axis), np.int64), keep_dims=bool(keepdims))
+        axes = self._all_axes() if axis is None else np.array(self._axes(axis), np.int64)
+        return self._evaluator._apply(op_type, source, axes, keep_dims=bool(keepdims))
+
+    def _all_axes(self) -> Any:
+        """Left to the worker if the rank is not known here."""
+        if self._known_shape is not None:
+            return np.arange(len(self._known_shape))
+        return self._evaluator._apply("Range", 0, self._evaluator._apply("Rank", self), 1)
 
     def _axes(self, axis: Axes) -> list[int]:
         if axis is None:

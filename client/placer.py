@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from contextvars import ContextVar, Token
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
-from teletensor.client.handles import Device, Handle
+from teletensor.client.handles import Device
 from teletensor.common import dtypes
 from teletensor.common.device_names import DeviceName, parse_device_name
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
+from teletensor.common.specs import TensorSpec
 
 DeviceLike: TypeAlias = Device | str
 
 _ANYWHERE = DeviceName()
+# A graph belongs to no session, so its ops see the innermost scope of any session or graph.
+GRAPH_SCOPE: ContextVar[DeviceName] = ContextVar("teletensor_graph_device", default=_ANYWHERE)
 
 
 def device_name(device: DeviceLike | None) -> DeviceName:
@@ -22,6 +25,14 @@ def device_name(device: DeviceLike | None) -> DeviceName:
     raise InvalidTypeError(
         f"A device is one of session.devices or a name like '/job:worker/task:1', not {device!r:.80}."
     )
+
+
+class Placed(Protocol):
+    @property
+    def device(self) -> Device: ...
+
+    @property
+    def spec(self) -> TensorSpec: ...
 
 
 class Placer:
@@ -39,7 +50,7 @@ class Placer:
     def find(self, name: DeviceName) -> Device:
         return self._devices.get(name) or self._devices[name.first_match(self._devices)]
 
-    def choose(self, inputs: Sequence[Handle], requested: Device | None) -> Device:
+    def choose(self, inputs: Sequence[Placed], requested: Device | None) -> Device:
         homes = {handle.device for handle in inputs if handle.spec.dtype == dtypes.RESOURCE}
         if len(homes) > 1:
             names = " and ".join(sorted(map(str, homes)))
@@ -54,7 +65,7 @@ class Placer:
             if device.session is not self.first.session:
                 raise InvalidArgumentError(f"{device} belongs to another session. Use one of this session's devices.")
             return device._name
-        name = device_name(device).over(self.scope.get() or _ANYWHERE)
+        name = device_name(device).inside(self.scope.get() or _ANYWHERE)
         return None if name == _ANYWHERE else name
 
 
@@ -66,13 +77,15 @@ class Scope:
     def __init__(self, placer: Placer, device: DeviceLike | None) -> None:
         self._placer = placer
         self._device = device
-        self._tokens: list[Token[DeviceName | None]] = []
+        self._tokens: list[tuple[Token[DeviceName | None], Token[DeviceName]]] = []
 
     def __enter__(self) -> Device | None:
         name = None if self._device is None else self._placer.in_scope(self._device)
         chosen = None if name is None else self._placer.find(name)
-        self._tokens.append(self._placer.scope.set(name))
+        self._tokens.append((self._placer.scope.set(name), GRAPH_SCOPE.set(name or _ANYWHERE)))
         return chosen
 
     def __exit__(self, *_: object) -> None:
-        self._placer.scope.reset(self._tokens.pop())
+        ours, graphs = self._tokens.pop()
+        GRAPH_SCOPE.reset(graphs)
+        self._placer.scope.reset(ours)

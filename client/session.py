@@ -2,9 +2,9 @@
 
 import atexit
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from types import TracebackType
 from typing import Any, Self
 
 from teletensor.client.cluster_spec import cluster_from_environment, tasks_of
@@ -12,14 +12,18 @@ from teletensor.client.connection import Connection
 from teletensor.client.deadline import Deadline
 from teletensor.client.dispatch import Dispatcher, Input, named, naming
 from teletensor.client.environment import ExecutionEnvironment, Operation, OpRequest
-from teletensor.client.handles import Device, Handle
+from teletensor.client.graph import Graph
+from teletensor.client.graph_runner import GraphRunner
+from teletensor.client.handles import Device, Handle, resource_made_by
 from teletensor.client.inputs import constant_value, flatten_inputs
 from teletensor.client.local_cluster import LocalCluster
 from teletensor.client.operand import Operand
 from teletensor.client.placer import DeviceLike, Placer, Scope
+from teletensor.client.resources import NamedResource, deletion_of, named_resources
 from teletensor.client.stats import SessionStats, worker_stats
 from teletensor.client.tensor import Tensor
 from teletensor.client.values import host_array
+from teletensor.common import dtypes
 from teletensor.common.device_names import parse_device_name
 from teletensor.common.errors import Error, FailedPreconditionError, InvalidArgumentError
 from teletensor.common.ops import OPS, find_op
@@ -75,6 +79,7 @@ class EagerSession(ExecutionEnvironment):
         )
         self._placer = Placer(self._devices)
         self._dispatcher = Dispatcher(self._connection, self._placer, placement_policy, asynchronous)
+        self._graphs = GraphRunner(self._dispatcher)
         _open_sessions[self] = None
 
     @property
@@ -108,6 +113,32 @@ class EagerSession(ExecutionEnvironment):
         """Runs one op and returns its outputs, flat. An input that is a list of tensors is a Python list."""
         return self._run(find_op(op_type), inputs, attrs, device)[0]
 
+    def run(
+        self, graph: Graph, fetches: Any, feeds: Mapping[Any, Any] | None = None, targets: Any = ()
+    ) -> list[Tensor]:
+        """Issues what `fetches` and `targets` need of a graph, and returns a tensor per fetch without waiting.
+
+        Args:
+            fetches: Outputs of the graph, or their names such as "sum:0".
+            feeds: Values for placeholders, or for any other outputs, by output or name.
+            targets: Operations, or their names, to run for their effects.
+        """
+        self._connection.check()
+        if not isinstance(graph, Graph):
+            raise InvalidArgumentError(f"run() takes a Graph first, not {graph!r:.80}.")
+        return list(map(Tensor, self._graphs.run(graph, fetches, feeds or {}, targets, self)))
+
+    def list_resources(self, timeout: float | None = None) -> list[NamedResource]:
+        """The named variables and staging areas on the workers, whichever session made them."""
+        deadline = Deadline(timeout)
+        self._connection.check()
+        self._connection.settle(deadline)
+        return named_resources(self._connection.links, self._devices, deadline)
+
+    def delete_resource(self, resource: NamedResource) -> None:
+        """Deletes an item of `list_resources()` for every session, and waits until it is gone."""
+        self._dispatcher.wait(deletion_of(resource, self)._done)
+
     def sync(self, timeout: float | None = None) -> None:
         """Waits for everything issued so far, then raises any failure that no read has reported."""
         self._connection.check()
@@ -135,18 +166,13 @@ class EagerSession(ExecutionEnvironment):
 
     def close(self) -> None:
         """Finishes what can run, frees everything, and raises any failure that nothing has reported. Safe to repeat."""
-        if error := self._close(finish_work=True):
-            raise error
+        self._close(in_flight=sys.exception())
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        if error is None:
-            self.close()
-        else:
-            # Whoever pressed Ctrl-C wants out now, not after the queue.
-            self._close(finish_work=not isinstance(error, KeyboardInterrupt))
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._close(in_flight=error)
 
     def __repr__(self) -> str:
         state = ", closed" if self._connection.ended else ""
@@ -174,6 +200,7 @@ class EagerSession(ExecutionEnvironment):
         device: DeviceLike | None,
         controls: Sequence[Handle] = (),
         keep_completion: bool = False,
+        may_wait: bool = True,
     ) -> tuple[list[Tensor], Handle | None]:
         """Gives the outputs, and a handle that succeeds or fails with the op, if there is one."""
         self._connection.check()
@@ -187,9 +214,12 @@ class EagerSession(ExecutionEnvironment):
             raise named(error, op.name) from None
         requested = self._placer.requested(device)
         dispatcher = self._dispatcher
+        wait = may_wait and not dispatcher.asynchronous
         outputs, done = dispatcher.execute(
-            op, list(map(self._own, inputs)), attrs, requested, controls, keep_completion, not dispatcher.asynchronous
+            op, list(map(self._own, inputs)), attrs, requested, controls, keep_completion, wait
         )
+        if done is not None and done.spec.dtype is dtypes.RESOURCE:
+            done.resource = resource_made_by(op, attrs, inputs)
         return list(map(Tensor, outputs)), done
 
     def _own(self, item: Any) -> Input:
@@ -208,12 +238,18 @@ class EagerSession(ExecutionEnvironment):
             )
         return done
 
-    def _close(self, finish_work: bool) -> Error | None:
+    def _close(self, in_flight: BaseException | None) -> None:
+        """A failure never replaces an exception that is on its way, and becomes a note on it instead."""
         _open_sessions.pop(self, None)
         try:
-            return self._connection.close(finish_work)
+            # Whoever pressed Ctrl-C wants out now, not after the queue.
+            failure = self._connection.close(finish_work=not isinstance(in_flight, KeyboardInterrupt))
         finally:
             self._close_own_cluster()
+        if failure is not None:
+            if in_flight is None:
+                raise failure
+            in_flight.add_note(f"While the session closed, this came to light: {failure}")
 
     def _close_own_cluster(self) -> None:
         if self._own_cluster is not None:
@@ -233,7 +269,8 @@ def session_for(device: DeviceLike | None) -> EagerSession:
 @atexit.register
 def _close_all() -> None:
     for session in list(_open_sessions):
-        session.close()
+        was_interrupted = isinstance(last := getattr(sys, "last_value", None), KeyboardInterrupt)
+        session._close(in_flight=last if was_interrupted else None)
 
 
 def _disown_all() -> None:

@@ -31,11 +31,11 @@ class SessionStats:
     workers: tuple[WorkerStats, ...]
 
 
-def describe(link: Link, deadline: Deadline) -> Description | None:
+def describe(link: Link, deadline: Deadline, list_resources: bool = False) -> Description | None:
     """Gives None if the worker is lost."""
     if link.failure is not None:
         return None
-    request = DescribeRequest(session_id=link.issuer.session_id)
+    request = DescribeRequest(session_id=link.issuer.session_id, list_resources=list_resources)
     try:
         return link.stub.Describe(request, deadline.remaining(), link.issuer.metadata)
     except grpc.RpcError as error:

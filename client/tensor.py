@@ -10,7 +10,7 @@ import numpy as np
 from teletensor.client import sources
 from teletensor.client.deadline import NEVER, Deadline
 from teletensor.client.dispatch import MAX_PLANS, Dispatcher, Input
-from teletensor.client.handles import Device, Handle
+from teletensor.client.handles import Device, Handle, ResourceSpec
 from teletensor.client.operand import WEAK_TYPES, Evaluator, Operand, kind_of, rank_of
 from teletensor.client.placer import DeviceLike
 from teletensor.client.ufuncs import lower
@@ -134,6 +134,10 @@ class Tensor(Operand):
     @property
     def _known_shape(self) -> Shape | None:
         return self._handle.spec.shape
+
+    @property
+    def _resource(self) -> ResourceSpec | None:
+        return self._handle.resource
 
     @property
     def _evaluator(self) -> Evaluator:

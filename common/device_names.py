@@ -44,6 +44,10 @@ class DeviceName(NamedTuple):
         """Fills the fields that this name leaves open from `outer`."""
         return outer._replace(**{field: value for field, value in self._asdict().items() if value is not None})
 
+    def inside(self, scope: "DeviceName") -> "DeviceName":
+        """As `over`, but another job's name starts afresh: its tasks have nothing to do with the scope's."""
+        return self.over(scope) if None in (self.job, scope.job) or self.job == scope.job else self
+
     def matches(self, full: "DeviceName") -> bool:
         return self.over(full) == full
 

@@ -17,7 +17,14 @@ MAX_MESSAGE_BYTES = 64 << 20
 INLINE_BYTES = 1 << 20
 AUTHORIZATION = "authorization"
 
-_BOTH = {"grpc.keepalive_permit_without_calls": 1, "grpc.max_receive_message_length": MAX_MESSAGE_BYTES}
+_BOTH = {
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+    # A fixed window. Left to size it, gRPC buffers 70 MiB or more ahead of a receiver that is slower than its link.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 8 << 20,
+    "grpc.http2.max_frame_size": 4 << 20,
+}
 
 # gRPC's own threads answer pings, so a busy worker is never taken for a dead one. A frozen one is found in 8 s.
 _CHANNEL = _BOTH | {

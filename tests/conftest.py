@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import secrets
 import threading
 from types import SimpleNamespace
 
@@ -49,7 +50,13 @@ def no_leaks(request):
 
 
 @pytest.fixture
-def connect(cluster):
+def container():
+    """For named resources, which `connect` then deletes."""
+    return f"test-{secrets.token_hex(4)}"
+
+
+@pytest.fixture
+def connect(cluster, container):
     """Opens sessions on the shared workers, and fails a test whose tensors outlive it."""
     sessions = []
 
@@ -60,6 +67,9 @@ def connect(cluster):
     with contextlib.ExitStack() as stack:
         yield open_session
         for session in sessions:
+            for resource in session.list_resources():
+                if resource.container == container:
+                    session.delete_resource(resource)
             if any(tensor_counts(session)):
                 gc.collect()  # A caught exception's traceback holds the test's variables in a cycle.
                 assert not any(tensor_counts(session)), "leaked tensors"

@@ -2,8 +2,12 @@
 
 from teletensor import errors
 from teletensor.client.environment import ExecutionEnvironment, Operation, OperationBuilder
+from teletensor.client.graph import Graph, Output
 from teletensor.client.handles import Device
 from teletensor.client.local_cluster import LocalCluster
+from teletensor.client.resources import NamedResource
+from teletensor.client.staging_area import StagingArea
+from teletensor.client.variable import Variable
 from teletensor.client.session import EagerSession
 from teletensor.client.stats import SessionStats, WorkerStats
 from teletensor.client.tensor import Tensor
@@ -15,6 +19,7 @@ __all__ = [
     "DevicePlacementPolicy",
     "EagerSession",
     "ExecutionEnvironment",
+    "Graph", "NamedResource", "Output", "StagingArea", "Variable",
     "LocalCluster",
     "Operation",
     "OperationBuilder",

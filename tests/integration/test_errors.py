@@ -120,8 +120,9 @@ def test_an_unread_failure_raises_at_close_but_not_over_another_exception(cluste
 
     with pytest.raises(InvalidArgumentError, match="FloorDiv"):
         run(None)
-    with pytest.raises(KeyError):
+    with pytest.raises(KeyError) as raised:
         run(KeyError())
+    assert "FloorDiv" in raised.value.__notes__[0]
 
 
 def test_the_worker_checks_what_the_client_could_not(session):

@@ -67,6 +67,8 @@ def test_inner_scopes_complete_outer_ones(connect, two_device_cluster):
 def test_jobs_name_their_workers(connect, cluster):
     session = connect({"ps": cluster.addresses[:1], "trainer": cluster.addresses[1:]}, token=cluster.token)
     assert_same(session.put([1], "/job:ps").to_device("/job:trainer/task:1"), [1])
+    with session.device("/job:trainer/task:1"):
+        assert session.put(1, "/job:ps").device is session.devices[0]
     assert [worker.task for worker in session.stats().workers] == [
         "/job:ps/task:0",
         "/job:trainer/task:0",

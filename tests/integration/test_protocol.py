@@ -212,6 +212,11 @@ def test_a_session_cannot_name_anothers_handle(start):
 
 BREACHES = {
     "reused id": ([const(1, tensor(1)), const(1, tensor(2))], "is taken"),
+    "cyclic graph": (
+        [Item(register_graph={"operations": [op(1, "Neg", handle(2)).operation, op(2, "Neg", handle(1)).operation]})],
+        "no earlier output",
+    ),
+    "unknown graph": ([Item(run_graph={"graph_id": 4})], "not registered"),
     "empty item": ([Item()], "empty"),
     "unknown slot": ([Item(packed=bytes([9] * 40))], "slot unknown"),
     "short record": ([Item(packed=bytes(5))], "cut short"),

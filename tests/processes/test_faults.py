@@ -95,6 +95,7 @@ def test_closing_wakes_other_threads(cluster):
 def test_ctrl_c_ends_a_wait_and_spares_the_session_and_its_workers(wait):
     code = f"""
         import os, signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
         cluster = tt.LocalCluster(workers=1)
         session = tt.EagerSession(cluster)
         x = session.put(1)

@@ -65,6 +65,35 @@ def test_a_chain_of_large_ops_frees_as_it_goes():
     assert max(growth("", work)) < 40
 
 
+def test_a_graph_frees_its_intermediates_as_it_goes():
+    warm_up = """
+        def run(steps):
+            graph = tt.Graph()
+            x = graph.execute("Fill", [1 << 20], 0.0)[0]
+            for step in range(steps):
+                with graph.device(session.devices[step // 5 % 2]):
+                    x = x + 1
+            assert float(session.run(graph, [x[0]])[0]) == steps
+        run(40)
+    """
+    # Each worker makes 1,200 MiB, of which 240 MiB cross to the other.
+    assert max(growth(warm_up, "run(300)")) < 48
+
+
+def test_a_producer_that_outruns_its_consumer_holds_bounded_memory():
+    work = """
+        import threading
+        area = tt.StagingArea(["float64"], capacity=2)
+        consumer = threading.Thread(target=lambda: [float(np.sin(value).sum()) for (value,) in area])
+        consumer.start()
+        for number in range(150):
+            area.put(session.execute("Fill", [1 << 18], float(number)))
+        area.close()
+        consumer.join()
+    """
+    assert max(growth("", work)) < 40
+
+
 @pytest.mark.parametrize("size", [256 * MIB, pytest.param(4096 * MIB + 1, marks=pytest.mark.huge)])
 def test_a_transfer_needs_the_tensor_and_a_few_chunks(size):
     work = f"""

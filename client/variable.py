@@ -1,0 +1,130 @@
+"""`Variable`: a mutable tensor that stays on its worker."""
+
+from typing import Any, NoReturn, Self
+
+from teletensor.client.handles import Device
+from teletensor.client.operand import Evaluator, Operand
+from teletensor.client.placer import DeviceLike
+from teletensor.client.session import EagerSession, session_for
+from teletensor.client.tensor import Tensor
+from teletensor.client.values import fitted, host_array, is_python_value
+from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
+from teletensor.common.ops.state import ANONYMOUS
+from teletensor.common.specs import Shape
+from teletensor.protos.tensor_pb2 import RemoteTensorHandle
+
+
+class Variable(Operand):
+    """Updates are atomic, whichever sessions make them, and never change a value that was read earlier.
+
+    As an operand a variable is its value at that moment, and as an op's resource input it is itself.
+
+    Args:
+        value: The first value, which fixes the dtype and shape.
+        device: By default the scope's, else the value's, else the first of the newest open session.
+        container: A namespace for `shared_name`.
+        shared_name: None makes a variable that goes with its last reference. A named one stays on its device until it
+            is deleted; if it exists already, it keeps its value, which must have the dtype and shape of `value`.
+    """
+
+    __slots__ = ("_dtype", "_session", "_shape", "_tensor")
+
+    def __init__(
+        self, value: Any, *, device: DeviceLike | None = None, container: str = "", shared_name: str | None = None
+    ) -> None:
+        is_remote = isinstance(value, Tensor | Variable) and not isinstance(device, Device)
+        self._session: EagerSession = session_for(value.device if is_remote else device)
+        first = self._session.put(value, device)
+        self._dtype, self._shape = first.dtype, first.shape
+        names = {"container": container, "shared_name": ANONYMOUS if shared_name is None else shared_name}
+        (self._tensor,) = self._session.execute(
+            "VarHandleOp", device=first.device, dtype=first.dtype, shape=first.shape, **names
+        )
+        initialized = self._session.op_builder("InitializeVariable").add_input(self._tensor).add_input(first).build()
+        if shared_name is not None:
+            # So that other sessions find it from now on, and a mismatch raises here.
+            self._session._dispatcher.wait(initialized._done)
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def device(self) -> Device:
+        return self._tensor.device
+
+    @property
+    def handle(self) -> RemoteTensorHandle:
+        return self._tensor.handle
+
+    def read_value(self) -> Tensor:
+        """The value now, on the variable's device. It copies nothing."""
+        value: Tensor = self._as_input(self._session, False)
+        return value
+
+    def numpy(self, timeout: float | None = None) -> HostArray:
+        return self.read_value().numpy(timeout)
+
+    def assign(self, value: Any) -> Self:
+        return self._update("AssignVariableOp", value, validate_shape=True)
+
+    def assign_add(self, delta: Any) -> Self:
+        return self._update("AssignAddVariableOp", delta)
+
+    def assign_sub(self, delta: Any) -> Self:
+        return self._update("AssignSubVariableOp", delta)
+
+    def __iadd__(self, delta: Any) -> Self:
+        return self.assign_add(delta)
+
+    def __isub__(self, delta: Any) -> Self:
+        return self.assign_sub(delta)
+
+    def _refuse_in_place(self, _: Any) -> NoReturn:
+        # Python would otherwise rebind the name to a tensor, and leave the variable as it was.
+        raise InvalidTypeError("Only += and -= update a variable atomically. Write v.assign(v * x) and the like.")
+
+    __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = __imatmul__ = _refuse_in_place
+    __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = _refuse_in_place
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        return self.read_value().__array__(dtype, copy)
+
+    def __bool__(self) -> bool:
+        return bool(self.read_value())
+
+    def __int__(self) -> int:
+        return int(self.read_value())
+
+    def __float__(self) -> float:
+        return float(self.read_value())
+
+    def __repr__(self) -> str:
+        return f"<Variable {self._dtype}{list(self._shape)} on {self.device}>"
+
+    @property
+    def _known_shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def _evaluator(self) -> Evaluator:
+        return self._session
+
+    def _as_input(self, evaluator: Evaluator, is_resource: bool) -> Any:
+        if is_resource:
+            return self._tensor
+        return evaluator._apply("ReadVariable", self._tensor, dtype=self._dtype, shape=self._shape)
+
+    def _update(self, op_type: str, value: Any, **attrs: Any) -> Self:
+        if is_python_value(value) and (array := fitted(value, self._dtype)) is not None:
+            value = array
+        shape = value._known_shape if isinstance(value, Operand) else host_array(value).shape
+        if shape not in (None, self._shape):
+            raise InvalidArgumentError(f"{op_type}: the variable has shape {self._shape}, but the value has {shape}.")
+        self._session.execute(op_type, self._tensor, value, **attrs)
+        return self
