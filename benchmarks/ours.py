@@ -1,7 +1,7 @@
 import numpy as np
 
 import teletensor as tt
-from benchmarks.work import small
+from benchmarks.work import NODES, small
 
 
 class Teletensor:
@@ -48,6 +48,35 @@ class Teletensor:
         tensor = self._ones(size)
         with clock:
             return tensor.to_device(self.session.devices[1]).max().item()
+
+    def stage(self, clock, count):
+        one, area = self._ready(small(1)), {"dtypes": ["float32"], "shared_name": "area"}
+        with clock:
+            for _ in range(count):
+                self.session.execute("Stage", [one], **area)
+                (element,) = self.session.execute("Unstage", **area)
+            return element.numpy()[0]
+
+    def update(self, clock, count):
+        variable, one = tt.Variable(small(0)), self._ready(small(1))
+        with clock:
+            for _ in range(count):
+                variable.assign_add(one)
+            return variable.numpy()[0]
+
+    def graph(self, clock, count):
+        """Each run's result is read before the next, so the time includes a round trip per run."""
+        graph, one = tt.Graph(), self._ready(small(1))
+        start = end = graph.execute("Placeholder", dtype="float32", shape=[16])[0]
+        for _ in range(NODES):
+            end = end + one
+        x = self._ready(small(0))
+        self.session.run(graph, [end], {start: x})[0].numpy()
+        with clock:
+            for _ in range(count // NODES):
+                (x,) = self.session.run(graph, [end], {start: x})
+                value = x.numpy()
+        return value[0]
 
     def _ready(self, value, index=0):
         tensor = self.session.put(value, self.session.devices[index])

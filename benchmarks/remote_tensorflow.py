@@ -59,6 +59,24 @@ class TensorFlow:
         with clock, tf.device(DEVICES[1]):
             return tf.reduce_max(tensor).numpy()
 
+    def stage(self, clock, count):
+        one = self._ready(small(1))
+        with clock, tf.device(DEVICES[0]):
+            for _ in range(count):
+                tf.raw_ops.Stage(values=[one], shared_name="area")
+                (element,) = tf.raw_ops.Unstage(dtypes=[tf.float32], shared_name="area")
+            return element.numpy()[0]
+
+    def update(self, clock, count):
+        one = self._ready(small(1))
+        with tf.device(DEVICES[0]):
+            variable = tf.Variable(small(0))
+            variable.numpy()
+            with clock:
+                for _ in range(count):
+                    tf.raw_ops.AssignAddVariableOp(resource=variable.handle, value=one)
+                return variable.numpy()[0]
+
     def _ready(self, value, index=0):
         with tf.device(DEVICES[index]):
             tensor = tf.constant(value) + 0

@@ -24,6 +24,7 @@ CONTENDERS = {
     OURS: ("ours", "Teletensor", "teletensor"),
     "TensorFlow": ("remote_tensorflow", "TensorFlow", "tensorflow"),
     "bare gRPC": ("bare_grpc", "BareGrpc", "grpc"),
+    "local NumPy": ("local_numpy", "LocalNumpy", "numpy"),
 }
 
 _cleanup = contextlib.ExitStack()

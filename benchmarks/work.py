@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 BULK_FLOATS = 64 << 20  # 256 MiB
+NODES = 1000
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ WORK = [
     Work("upload", "256 MiB up", BULK_FLOATS, "GB/s", lambda _: 1.0, "bare gRPC"),
     Work("download", "256 MiB down", BULK_FLOATS, "GB/s", lambda _: 1.0, "bare gRPC"),
     Work("worker_to_worker", "256 MiB worker to worker", BULK_FLOATS, "GB/s", lambda _: 1.0, "bare gRPC"),
+    Work("stage", "A small element through Stage and Unstage", 2000, "us", lambda _: 1.0, "TensorFlow"),
+    Work("update", "A variable update", 10_000, "us", float, "TensorFlow"),
+    Work("graph", "1,000-node graph of small adds, per node", 50 * NODES, "us", float, "local NumPy"),
 ]
 
 

@@ -1,7 +1,10 @@
+import importlib
 import re
 import runpy
+from multiprocessing import resource_tracker
 
 import numpy as np
+import pytest
 
 from tests.support import ROOT, environment, process
 
@@ -31,3 +34,27 @@ def test_the_digits_demo_reports_its_results(cluster):
     assert re.search(r"Ops per second: [\d,]+", output)
     # Each step sends one batch of activations forward, and their gradient back.
     assert f"Worker to worker: {30 * 14 * 2 * 100 * 128 * 4:,} bytes" in output
+
+
+@pytest.fixture
+def example(monkeypatch):
+    """Imports an example by a name that the processes it spawns can import too."""
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    yield importlib.import_module
+    # The first spawn starts multiprocessing's helper process, which would stay until this one exits.
+    resource_tracker._resource_tracker._stop()
+
+
+def test_two_trainer_processes_share_variables(example, cluster, capsys):
+    example("parameter_server").main(cluster)
+    steps, error = re.findall(r": ([\d.]+)", capsys.readouterr().out)
+    assert int(steps) == 600
+    assert float(error) < 1e-3
+
+
+def test_a_producer_process_feeds_the_trainer(example, cluster, capsys):
+    example("input_pipeline").main(cluster)
+    batches, first_loss, last_loss, sent = map(float, re.findall(r"[\d.]+", capsys.readouterr().out))
+    assert (batches, sent) == (200, 64)
+    assert first_loss > 1
+    assert last_loss < 1e-3
