@@ -23,7 +23,7 @@ from teletensor.common.ops import OPS
 from teletensor.common.ops.attrs import Attrs
 from teletensor.common.ops.binding import bind_flat, flat_args
 from teletensor.common.ops.registry import Op
-from teletensor.common.packed import key_of
+from teletensor.common.packed import OUTPUT_BITS, key_of
 from teletensor.common.placement import DevicePlacementPolicy, PlacementWarning, judge
 from teletensor.common.specs import TensorSpec, spec_of
 
@@ -51,6 +51,9 @@ class Issued(NamedTuple):
     done: Handle | None
 
 
+_NOTHING = Issued([], None)
+
+
 @contextlib.contextmanager
 def naming(op_type: str) -> Iterator[None]:
     """Puts the op's name in front of a complaint."""
@@ -74,32 +77,29 @@ class Dispatcher:
         self.asynchronous = asynchronous
         self.round_trips = 0
         self.bytes_received = 0
-        # Operators' plans that need no cast, warning or wait, under keys that cost less to build.
+        # Plans for repeats of a call, under keys that cost less to build than checking the call again.
         self.shortcuts: dict[Hashable, Any] = {}
         self._plans: dict[Hashable, Plan] = {}
 
-    def execute(
-        self,
-        op: Op,
-        inputs: Sequence[Input],
-        attrs: Attrs,
-        requested: Device | None,
-        controls: Sequence[Handle] = (),
-        keep_completion: bool = False,
-        wait: bool = False,
-    ) -> Issued:
-        plan = self.plan(op, inputs, attrs, requested, len(controls), keep_completion or wait)
+    def issue(self, plan: Plan, inputs: Sequence[Input], controls: Sequence[Handle] = ()) -> Issued:
         device, source = plan.device, sources.caller()
         for warning in plan.warnings:
             sources.warn(PlacementWarning(warning))
         # These live until the op is queued, so that no release can come before it.
-        local = [self._bring(given, device) for given in inputs] + [self.signal(done, device) for done in controls]
+        local = [self._bring(given, device) for given in inputs]
+        if controls:
+            local += [self.signal(done, device) for done in controls]
         operands = [given.key if isinstance(given, Handle) else given for given in local]
-        key = key_of(device._link.issue(plan.template, source, operands))
+        key = device._link.issue(plan.template, source, operands) << OUTPUT_BITS
+        if not plan.outputs:
+            return _NOTHING
         handles = [Handle(device, key + number, spec) for number, spec in enumerate(plan.outputs)]
-        if wait:
-            self.wait_for_op(handles[0])
-        return Issued([] if plan.template.message.keep_completion else handles, handles[0] if handles else None)
+        return Issued([] if plan.template.message.keep_completion else handles, handles[0])
+
+    def remember(self, key: Hashable, shortcut: Any) -> None:
+        if len(self.shortcuts) >= MAX_PLANS:
+            self.shortcuts.clear()
+        self.shortcuts[key] = shortcut
 
     def plan(
         self,

@@ -10,15 +10,16 @@ from typing import Any, Self
 from teletensor.client.cluster_spec import cluster_from_environment, tasks_of
 from teletensor.client.connection import Connection
 from teletensor.client.deadline import Deadline
-from teletensor.client.dispatch import Dispatcher, Input, named, naming
+from teletensor.client.dispatch import Dispatcher, Input, Plan, named, naming
 from teletensor.client.environment import ExecutionEnvironment, Operation, OpRequest
 from teletensor.client.graph import Graph
 from teletensor.client.graph_runner import GraphRunner
-from teletensor.client.handles import Device, Handle, resource_made_by
+from teletensor.client.handles import Device, Handle, ResourceSpec, resource_made_by
 from teletensor.client.inputs import constant_value, flatten_inputs
 from teletensor.client.local_cluster import LocalCluster
 from teletensor.client.operand import Operand
 from teletensor.client.placer import DeviceLike, Placer, Scope
+from teletensor.client.repeats import call_on_tensors
 from teletensor.client.resources import NamedResource, deletion_of, named_resources
 from teletensor.client.stats import SessionStats, worker_stats
 from teletensor.client.tensor import Tensor
@@ -111,7 +112,18 @@ class EagerSession(ExecutionEnvironment):
 
     def execute(self, op_type: str, /, *inputs: Any, device: DeviceLike | None = None, **attrs: Any) -> list[Tensor]:
         """Runs one op and returns its outputs, flat. An input that is a list of tensors is a Python list."""
-        return self._run(find_op(op_type), inputs, attrs, device)[0]
+        op, dispatcher = find_op(op_type), self._dispatcher
+        call = None if op.has_const_inputs or not dispatcher.asynchronous else call_on_tensors(inputs, attrs)
+        if call is None or not (device is None or isinstance(device, (str, Device))):
+            return self._run(op, inputs, attrs, device)[0]
+        key = (op, device, self._placer.scope.get(), *call.signature)
+        plan = dispatcher.shortcuts.get(key)
+        if plan is None:
+            plan, handles, _ = self._plan(op, inputs, attrs, device, 0, False)
+            if any(spec.dtype is dtypes.RESOURCE for spec in plan.outputs) or len(handles) != len(call.handles):
+                return self._run(op, inputs, attrs, device)[0]
+            dispatcher.remember(key, plan)
+        return list(map(Tensor, dispatcher.issue(plan, call.handles).outputs))
 
     def run(
         self, graph: Graph, fetches: Any, feeds: Mapping[Any, Any] | None = None, targets: Any = ()
@@ -203,24 +215,36 @@ class EagerSession(ExecutionEnvironment):
         may_wait: bool = True,
     ) -> tuple[list[Tensor], Handle | None]:
         """Gives the outputs, and a handle that succeeds or fails with the op, if there is one."""
+        wait = may_wait and not self._dispatcher.asynchronous
+        plan, inputs, resource = self._plan(op, given, attrs, device, len(controls), keep_completion or wait)
+        outputs, done = self._dispatcher.issue(plan, inputs, controls)
+        if done is not None:
+            done.resource = resource
+            if wait:
+                self._dispatcher.wait_for_op(done)
+        return list(map(Tensor, outputs)), done
+
+    def _plan(
+        self,
+        op: Op,
+        given: Sequence[Any],
+        attrs: Attrs,
+        device: DeviceLike | None,
+        controls: int,
+        keep_completion: bool,
+    ) -> tuple[Plan, list[Input], ResourceSpec | None]:
         self._connection.check()
         try:
             if op.name == "Const" and not given:
                 # As an attr the value would have to fit one message.
                 op, given, attrs = OPS["Identity"], [constant_value(op, attrs)], {}
             attrs = convert_attrs(op, attrs)
-            inputs = flatten_inputs(self, op, given, attrs)
+            operands = flatten_inputs(self, op, given, attrs)
         except Error as error:
             raise named(error, op.name) from None
-        requested = self._placer.requested(device)
-        dispatcher = self._dispatcher
-        wait = may_wait and not dispatcher.asynchronous
-        outputs, done = dispatcher.execute(
-            op, list(map(self._own, inputs)), attrs, requested, controls, keep_completion, wait
-        )
-        if done is not None and done.spec.dtype is dtypes.RESOURCE:
-            done.resource = resource_made_by(op, attrs, inputs)
-        return list(map(Tensor, outputs)), done
+        inputs = list(map(self._own, operands))
+        plan = self._dispatcher.plan(op, inputs, attrs, self._placer.requested(device), controls, keep_completion)
+        return plan, inputs, resource_made_by(op, attrs, operands)
 
     def _own(self, item: Any) -> Input:
         if isinstance(item, Tensor):

@@ -9,7 +9,7 @@ import numpy as np
 
 from teletensor.client import sources
 from teletensor.client.deadline import NEVER, Deadline
-from teletensor.client.dispatch import MAX_PLANS, Dispatcher, Input
+from teletensor.client.dispatch import Dispatcher, Input
 from teletensor.client.handles import Device, Handle, ResourceSpec
 from teletensor.client.operand import WEAK_TYPES, Evaluator, Operand, kind_of, rank_of
 from teletensor.client.placer import DeviceLike
@@ -180,9 +180,7 @@ class Tensor(Operand):
 
     def _learn_shortcut(self, key: tuple[Any, ...], ufunc: np.ufunc, operands: list[Any]) -> None:
         dispatcher = self._dispatcher
-        if len(dispatcher.shortcuts) >= MAX_PLANS:
-            dispatcher.shortcuts.clear()
-        dispatcher.shortcuts[key] = None
+        dispatcher.remember(key, None)
         lowering = lower(ufunc, list(map(kind_of, operands)), list(map(rank_of, operands)))
         pairs = list(zip(operands, lowering.input_dtypes, strict=True))
         tensors = [(item, dtype) for item, dtype in pairs if isinstance(item, Tensor)]
@@ -195,7 +193,7 @@ class Tensor(Operand):
         if not plan.warnings:
             scalar_type = next((dtype.type for item, dtype in pairs if not isinstance(item, Tensor)), None)
             needs_copies = any(tensor.device is not plan.device for tensor, _ in tensors)
-            dispatcher.shortcuts[key] = (plan.device, plan.template, plan.outputs[0], scalar_type, needs_copies)
+            dispatcher.remember(key, (plan.device, plan.template, plan.outputs[0], scalar_type, needs_copies))
 
     def _update(self, ufunc: np.ufunc, other: Any) -> Self:
         """As in NumPy, the tensor keeps its dtype, its shape and its device."""

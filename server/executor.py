@@ -129,7 +129,8 @@ class Executor:
         table = self.table
         inputs = list(map(table.__getitem__, operands)) if op.is_direct else self._gather(op, operands)
         key = op_id << OUTPUT_BITS
-        for entry in self._dispatch(op, op_id, source, inputs):
+        plain = op.run_plain(inputs) if op.plain else None
+        for entry in (plain,) if plain else self._dispatch(op, op_id, source, inputs):
             table[key] = entry
             if key in self._watches.by_key:
                 self._watches.publish(key, entry)
@@ -145,18 +146,22 @@ class Executor:
         slots[: len(feeds)] = map(self.table.__getitem__, feeds)
         dispatch, mail, ready = self._dispatch, self.mail, self.scheduler.ready
         for op, number, source, gather, outputs, spent, pulls, kept in program.steps:
-            self._last_op_id = op_id = base + number
             if pulls:
                 for slot, origin, key in pulls:
                     slots[slot] = self._from_peer(origin, key_of(base) + key)
-            slots[outputs] = dispatch(op, op_id, source, gather(slots))
+            if op.plain and (entry := op.run_plain(gather(slots))):
+                slots[outputs.start] = entry
+            else:
+                slots[outputs] = dispatch(op, base + number, source, gather(slots))
             if kept:
                 for slot, key in kept:
                     self._store(key_of(base) + key, slots[slot])
             for slot in spent:
                 slots[slot] = None
             if mail or ready:
+                self._last_op_id = base + number
                 self.catch_up()
+        self._last_op_id = base + program.steps[-1].number
 
     def clear(self) -> None:
         self.scheduler.clear()

@@ -62,6 +62,8 @@ class Prepared:
         self.indirect: list[tuple[int, TensorSpec | PeerInput]] = []
         self._context = context
         self._plans: dict[tuple[Hashable, ...], Plan] = {}
+        # Plans that are nothing but a kernel and its one output's spec, by input specs alone.
+        self.plain: dict[Hashable, tuple[Kernel, TensorSpec]] = {}
         self._const_positions: list[int] = []
         self._binding: tuple[Hashable, BoundOp, Kernel] | None = None
         try:
@@ -73,6 +75,21 @@ class Prepared:
             self._validate(message)
         except Error as error:
             self.failure = Failure.of(error)
+
+    def run_plain(self, inputs: Sequence[Entry]) -> Entry | None:
+        """A shortcut past `run`, which for small tensors costs several times the kernel. None means: use `run`."""
+        try:
+            if len(inputs) == 2:
+                (x, x_spec), (y, y_spec) = inputs
+                kernel, spec = self.plain[x_spec, y_spec]
+                return kernel(x, y), spec
+            ((x, x_spec),) = inputs
+            kernel, spec = self.plain[x_spec]
+            return kernel(x), spec
+        except Exception:
+            return (
+                None  # Such a kernel has no effects, so if it was the one that failed, `run` can find that out again.
+            )
 
     def run(self, inputs: Sequence[Entry]) -> list[Entry] | Deferred | None:
         """Runs the kernel, or gives None if some input is not a value."""
@@ -92,6 +109,7 @@ class Prepared:
                 return None
             if len(self._plans) >= MAX_PLANS:
                 self._plans.clear()
+                self.plain.clear()
             plan = self._plans[key] = self._plan(signature[: self._input_count], values)
         return plan(*values)
 
@@ -146,6 +164,8 @@ class Prepared:
         is_plain = bound.has_bare_output and not (warnings or self._op.stateful or len(values) > len(specs))
         if is_plain and outputs[0].shape:
             spec = outputs[0]
+            if len(specs) in (1, 2) and not self._const_positions:
+                self.plain[specs[0] if len(specs) == 1 else tuple(specs)] = kernel, spec
             return lambda *inputs: [(kernel(*inputs), spec)]
 
         def to_entries(result: Any) -> list[Entry]:

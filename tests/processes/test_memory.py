@@ -65,19 +65,19 @@ def test_a_chain_of_large_ops_frees_as_it_goes():
     assert max(growth("", work)) < 40
 
 
-def test_a_graph_frees_its_intermediates_as_it_goes():
-    warm_up = """
-        def run(steps):
-            graph = tt.Graph()
-            x = graph.execute("Fill", [1 << 20], 0.0)[0]
-            for step in range(steps):
-                with graph.device(session.devices[step // 5 % 2]):
-                    x = x + 1
-            assert float(session.run(graph, [x[0]])[0]) == steps
-        run(40)
+def test_a_graph_frees_its_intermediates_as_it_goes(monkeypatch):
+    # Otherwise malloc keeps freed blocks of this size for each thread, which looks like tensors that stayed.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2 * MIB))
+    work = """
+        graph = tt.Graph()
+        x = graph.execute("Fill", [1 << 20], 0.0)[0]
+        for step in range(100):
+            with graph.device(session.devices[step // 4 % 2]):
+                x = x + 1
+        assert float(session.run(graph, [x[0]])[0]) == 100
     """
-    # Each worker makes 1,200 MiB, of which 240 MiB cross to the other.
-    assert max(growth(warm_up, "run(300)")) < 48
+    # Each worker makes 400 MiB, of which 96 MiB cross to the other.
+    assert max(growth("", work)) < 48
 
 
 def test_a_producer_that_outruns_its_consumer_holds_bounded_memory():

@@ -12,7 +12,13 @@ from typing import Any
 
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
-from teletensor.common.errors import Error, FailedPreconditionError, InvalidTypeError, NotFoundError
+from teletensor.common.errors import (
+    Error,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    InvalidTypeError,
+    NotFoundError,
+)
 from teletensor.common.ops import attrs, indexing, rules
 from teletensor.common.ops.attrs import Attr
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
@@ -43,7 +49,8 @@ def _check(cell: VariableCell, dtype: DType | None, shape: PartialShape, missing
         )
     if dtype is not None and cell.value.dtype != dtype:
         raise InvalidTypeError(f"{cell.name} is {cell.value.dtype}, not {dtype}")
-    rules.require(fits(cell.value.shape, shape), f"{cell.name} has shape {cell.value.shape}, not {shape}")
+    if cell.value.shape != shape and not fits(cell.value.shape, shape):
+        raise InvalidArgumentError(f"{cell.name} has shape {cell.value.shape}, not {shape}")
     return tuple(cell.value.shape)
 
 
