@@ -12,7 +12,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.test
-	$(BIN)/pytest -m "not huge"
+	$(BIN)/pytest -m "not huge" --numprocesses 2
 
 # Adds the multi-gigabyte transfers, which need about 14 GiB of memory.
 test-full: $(VENV)/.test

@@ -22,8 +22,8 @@ _BOTH = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
     # A fixed window. Left to size it, gRPC buffers 70 MiB or more ahead of a receiver that is slower than its link.
     "grpc.http2.bdp_probe": 0,
-    "grpc.http2.lookahead_bytes": 8 << 20,
-    "grpc.http2.max_frame_size": 4 << 20,
+    "grpc.http2.lookahead_bytes": 4 << 20,
+    "grpc.http2.max_frame_size": 1 << 20,
 }
 
 # gRPC's own threads answer pings, so a busy worker is never taken for a dead one. A frozen one is found in 8 s.

@@ -14,7 +14,7 @@ from teletensor.common.errors import Error, InvalidArgumentError
 from teletensor.common.failure import Failure
 from teletensor.common.packed import MAX_OP_ID, OUTPUT_BITS, RELEASE_RECORD, RELEASE_SLOT, key_of
 from teletensor.server.entries import Entry, Pending, Table
-from teletensor.server.graphs import Program
+from teletensor.server.graphs import Program, Step
 from teletensor.server.prepared import PeerInput, Prepared
 from teletensor.server.scheduler import Reporter, Scheduler
 from teletensor.server.watches import Reader, Watches
@@ -129,7 +129,7 @@ class Executor:
         table = self.table
         inputs = list(map(table.__getitem__, operands)) if op.is_direct else self._gather(op, operands)
         key = op_id << OUTPUT_BITS
-        plain = op.run_plain(inputs) if op.plain else None
+        plain = op.run_plain(*inputs) if op.plain else None
         for entry in (plain,) if plain else self._dispatch(op, op_id, source, inputs):
             table[key] = entry
             if key in self._watches.by_key:
@@ -144,22 +144,16 @@ class Executor:
         self._check_ids(base + program.steps[0].number, base + program.steps[-1].number)
         slots: list[Any] = program.slots.copy()
         slots[: len(feeds)] = map(self.table.__getitem__, feeds)
-        dispatch, mail, ready = self._dispatch, self.mail, self.scheduler.ready
-        for op, number, source, gather, outputs, spent, pulls, kept in program.steps:
-            if pulls:
-                for slot, origin, key in pulls:
-                    slots[slot] = self._from_peer(origin, key_of(base) + key)
-            if op.plain and (entry := op.run_plain(gather(slots))):
-                slots[outputs.start] = entry
+        mail, ready = self.mail, self.scheduler.ready
+        for step in program.steps:
+            if step.is_simple and (entry := step.op.run_plain(slots[step.first], slots[step.second])):
+                slots[step.output] = entry
             else:
-                slots[outputs] = dispatch(op, base + number, source, gather(slots))
-            if kept:
-                for slot, key in kept:
-                    self._store(key_of(base) + key, slots[slot])
-            for slot in spent:
+                self._run_step(step, slots, base)
+            for slot in step.spent:
                 slots[slot] = None
             if mail or ready:
-                self._last_op_id = base + number
+                self._last_op_id = base + step.number
                 self.catch_up()
         self._last_op_id = base + program.steps[-1].number
 
@@ -168,6 +162,14 @@ class Executor:
         self.table.clear()
         self.mail.clear()
         self._slots.clear()
+
+    def _run_step(self, step: Step, slots: list[Any], base: int) -> None:
+        for slot, origin, key in step.pulls:
+            slots[slot] = self._from_peer(origin, key_of(base) + key)
+        outputs = self._dispatch(step.op, base + step.number, step.source, [slots[slot] for slot in step.inputs])
+        slots[step.output : step.output + len(outputs)] = outputs
+        for slot, key in step.kept:
+            self._store(key_of(base) + key, slots[slot])
 
     def _dispatch(self, op: Prepared, op_id: int, source: int, inputs: Sequence[Entry]) -> list[Entry]:
         outcome = None

@@ -4,9 +4,8 @@ A run keeps its values in a list of slots and clears each after its last use, so
 never touch the session's table.
 """
 
-from collections.abc import Callable, Sequence
-from operator import itemgetter
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from teletensor.common import codec
 from teletensor.common.errors import InvalidArgumentError
@@ -15,18 +14,24 @@ from teletensor.common.specs import TensorSpec
 from teletensor.protos.operation_pb2 import Graph, Operation
 from teletensor.server.context import SessionContext
 from teletensor.server.entries import Entry
-from teletensor.server.prepared import PeerInput, Prepared, operands_of
+from teletensor.server.prepared import ABSENT, PeerInput, Prepared, operands_of
 
 
-class Step(NamedTuple):
+@dataclass(slots=True)
+class Step:
+    """Inputs and outputs are slots. A simple step may take `Prepared.run_plain`, on `first` and `second`."""
+
     op: Prepared
     number: int  # The op's id, relative to the run.
     source: int
-    gather: Callable[[list[Any]], Sequence[Entry]]  # Takes its inputs from the slots.
-    outputs: slice
-    spent: list[int]  # Slots that nothing later reads.
+    inputs: list[int]
+    output: int  # The others follow it.
     pulls: list[tuple[int, PeerInput, int]]  # A slot to fill from a peer, and the relative key there.
     kept: list[tuple[int, int]]  # A slot that becomes a handle, and its relative key.
+    is_simple: bool
+    first: int
+    second: int
+    spent: list[int] = field(default_factory=list)  # Slots that nothing later reads.
 
 
 class Program:
@@ -38,6 +43,7 @@ class Program:
         self.feed_count = message.feed_count
         self.steps: list[Step] = []
         self.slots: list[Entry | None] = [None] * self.feed_count
+        self._absent = self._new_slot(ABSENT)
         self._slot_of = {key: key for key in range(self.feed_count)}
         self._last_use: dict[int, Step] = {}
         self._refused: set[int] = set()  # Such an op has only a first output, which holds its failure.
@@ -70,14 +76,17 @@ class Program:
                 raise InvalidArgumentError(
                     f"op {operation.id} of a graph uses {split_key(operand)}, which is no feed and no earlier output"
                 )
-        outputs = slice(len(self.slots), len(self.slots) + op.output_count)
-        step = Step(op, operation.id, operation.source, _gatherer(inputs), outputs, [], pulls, [])
-        for key in range(key_of(operation.id), key_of(operation.id, op.output_count)):
-            self._slot_of[key] = slot = self._new_slot(None)
-            inputs.append(slot)  # Spent at once, unless a later step reads it.
-            if key in kept:
-                step.kept.append((slot, key))
-        self._last_use |= dict.fromkeys(inputs, step)
+        keys = range(key_of(operation.id), key_of(operation.id, op.output_count))
+        outputs = {key: len(self.slots) + number for number, key in enumerate(keys)}
+        results = [(slot, key) for key, slot in outputs.items() if key in kept]
+        is_simple = len(inputs) in (1, 2) and not (pulls or results)
+        first, second, *_ = *inputs, self._absent, self._absent
+        step = Step(
+            op, operation.id, operation.source, inputs, len(self.slots), pulls, results, is_simple, first, second
+        )
+        self.slots += [None] * len(outputs)
+        self._slot_of |= outputs
+        self._last_use |= dict.fromkeys([*inputs, *outputs.values()], step)
         self.steps.append(step)
         if op.failure is not None:
             self._refused.add(operation.id)
@@ -85,11 +94,6 @@ class Program:
     def _new_slot(self, entry: Entry | None) -> int:
         self.slots.append(entry)
         return len(self.slots) - 1
-
-
-def _gatherer(slots: list[int]) -> Callable[[list[Any]], Sequence[Entry]]:
-    # With fewer than two indices, `itemgetter` gives no tuple.
-    return itemgetter(*slots) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
 
 
 def _sharing(context: SessionContext) -> Callable[[Operation], Prepared]:

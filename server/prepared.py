@@ -28,6 +28,7 @@ from teletensor.server.entries import Entry
 
 MAX_PLANS = 256
 MAX_CONST_ELEMENTS = 1 << 17
+ABSENT: Entry = (None, None)  # The second input of an op that has one.
 _COMPLETION = np.array(True)
 
 
@@ -76,16 +77,13 @@ class Prepared:
         except Error as error:
             self.failure = Failure.of(error)
 
-    def run_plain(self, inputs: Sequence[Entry]) -> Entry | None:
+    def run_plain(self, first: Entry, second: Entry = ABSENT) -> Entry | None:
         """A shortcut past `run`, which for small tensors costs several times the kernel. None means: use `run`."""
+        plain = self.plain.get((first[1], second[1]))
+        if plain is None:
+            return None
         try:
-            if len(inputs) == 2:
-                (x, x_spec), (y, y_spec) = inputs
-                kernel, spec = self.plain[x_spec, y_spec]
-                return kernel(x, y), spec
-            ((x, x_spec),) = inputs
-            kernel, spec = self.plain[x_spec]
-            return kernel(x), spec
+            return plain[0](first[0]) if second is ABSENT else plain[0](first[0], second[0]), plain[1]
         except Exception:
             return (
                 None  # Such a kernel has no effects, so if it was the one that failed, `run` can find that out again.
@@ -165,7 +163,7 @@ class Prepared:
         if is_plain and outputs[0].shape:
             spec = outputs[0]
             if len(specs) in (1, 2) and not self._const_positions:
-                self.plain[specs[0] if len(specs) == 1 else tuple(specs)] = kernel, spec
+                self.plain[specs[0], specs[1] if len(specs) == 2 else None] = kernel, spec
             return lambda *inputs: [(kernel(*inputs), spec)]
 
         def to_entries(result: Any) -> list[Entry]:

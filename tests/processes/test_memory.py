@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads peak memo
 
 MIB = 1 << 20
 HARNESS = """
-import json, os, re, zlib
+import json, os, re, signal, zlib
 cluster = tt.LocalCluster(workers=2)
 session = tt.EagerSession(cluster)
 first, second = session.devices
@@ -36,8 +36,11 @@ def growth(warm_up, work):
 def test_a_million_ops_leave_memory_flat():
     warm_up = """
         x = session.put(np.zeros(16))
+        os.kill(cluster.pids[0], signal.SIGSTOP)  # So that the peak before includes a full window.
         for step in range(100_000):
             x = x + step
+            if step == 30_000:
+                os.kill(cluster.pids[0], signal.SIGCONT)
     """
     work = """
         for step in range(1_000_000):
@@ -106,4 +109,4 @@ def test_a_transfer_needs_the_tensor_and_a_few_chunks(size):
         assert zlib.crc32(there.numpy()) == checksum
     """
     for rise in growth("session.put(np.ones(1 << 20)).to_device(second).numpy()", work):
-        assert size / MIB - 40 < rise < size / MIB + 48
+        assert size / MIB - 40 < rise < size / MIB + 40
