@@ -7,7 +7,10 @@ x-token: &token
 
 x-worker: &worker
   build: { context: ., target: worker }
-  environment: *token
+  environment:
+    <<: *token
+    # The workers share this host's cores, and BLAS threads that wait for one another slow small ops many times over.
+    OMP_NUM_THREADS: ${OMP_NUM_THREADS:-1}
   cap_drop: [ALL]
   healthcheck:
     test: [CMD, python, healthcheck.py]
