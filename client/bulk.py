@@ -1,12 +1,16 @@
 """Values to and from one worker. Large ones go in chunks, on a connection that ops do not share."""
 
 import itertools
-from typing import Any
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import grpc
 import numpy as np
 
 from teletensor.client.deadline import Deadline
+from teletensor.client.interrupts import uninterrupted
 from teletensor.client.link import WINDOW, Link
 from teletensor.client.templates import OP_WEIGHT
 from teletensor.common import chunks, codec
@@ -15,6 +19,8 @@ from teletensor.common.errors import Error, ResourceExhaustedError
 from teletensor.common.specs import TensorSpec
 from teletensor.common.transport import INLINE_BYTES, BulkStub, error_of
 from teletensor.protos import worker_pb2 as pb
+
+T = TypeVar("T")
 
 # No single value fills the window, so that the next op can be issued while it moves.
 MAX_VALUE_WEIGHT = WINDOW // 4
@@ -49,17 +55,17 @@ class Bulk:
         if spec.nbytes <= INLINE_BYTES:
             return np.ndarray(spec.shape or (), spec.dtype, answer.content).copy()
         request = pb.DownloadRequest(session_id=self._link.issuer.session_id, key=key)
-        call = self._stub.download(request, deadline.remaining(), self._link.issuer.metadata)
         try:
-            return chunks.assemble(spec, call)
+            return _in_thread(
+                lambda: self._stub.download(request, deadline.remaining(), self._link.issuer.metadata),
+                lambda call: chunks.assemble(spec, call),
+            )
         except grpc.RpcError as error:
             if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise deadline.exceeded(self._link) from None
             raise self._explain(error, f"Cannot download {spec} from {self._link}") from None
         except MemoryError:
             raise ResourceExhaustedError(f"This machine has no room for a {spec} tensor. Fetch a part.") from None
-        finally:
-            call.cancel()
 
     def close(self) -> None:
         self._stub.channel.close()
@@ -71,11 +77,12 @@ class Bulk:
         requests = itertools.chain(
             [pb.UploadRequest(header=header).SerializeToString()], chunks.split(array, spec.dtype)
         )
-        call: Any = self._stub.upload.future(requests, metadata=self._link.issuer.metadata)
         try:
-            call.result()
+            _in_thread(
+                lambda: self._stub.upload.future(requests, metadata=self._link.issuer.metadata),
+                lambda call: call.result(),
+            )
         except BaseException as error:
-            call.cancel()
             self._link.send(pb.Item(discard_upload=header.upload_id))
             if isinstance(error, grpc.RpcError):
                 raise self._explain(error, f"Cannot upload {spec} to {self._link}") from None
@@ -87,3 +94,28 @@ class Bulk:
         if error.code() is not grpc.StatusCode.RESOURCE_EXHAUSTED:
             self._link.probe()
         return error_of(error, context)
+
+
+def _in_thread(start: Callable[[], Any], finish: Callable[[Any], T]) -> T:
+    """Waits for a call on another thread: Ctrl-C inside gRPC's own waits can leave its locks held for good."""
+    outcomes: queue.SimpleQueue[T | Exception] = queue.SimpleQueue()
+
+    def wait() -> None:
+        try:
+            outcomes.put(finish(call))
+        except Exception as error:
+            outcomes.put(error)
+
+    call = None
+    try:
+        with uninterrupted():
+            call = start()
+            threading.Thread(target=wait, name="teletensor-bulk", daemon=True).start()
+        outcome = outcomes.get()
+    finally:
+        with uninterrupted():
+            if call is not None:
+                call.cancel()
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome

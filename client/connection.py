@@ -1,5 +1,6 @@
 """A session's links to all its workers: opening them, waiting on them together, and closing them."""
 
+import contextlib
 import secrets
 from collections.abc import Callable, Mapping
 
@@ -21,6 +22,7 @@ CLOSED = Failure.of(
     FailedPreconditionError("The session is closed, and its tensors are gone. Read them before closing")
 )
 FORKED = Failure.of(FailedPreconditionError("The session belongs to the parent of this forked process. Open a new one"))
+_HASTY_CLOSE_SECONDS = 0.25
 
 
 class Connection:
@@ -79,6 +81,10 @@ class Connection:
                         link.send(pb.Item(stop_waiting=ALL_OPS))
                     self.finish(NEVER)
                 graceful = True
+            else:
+                # Long enough for an idle worker to hear which staged elements were kept.
+                with contextlib.suppress(DeadlineExceededError):
+                    self.settle(Deadline(_HASTY_CLOSE_SECONDS))
             return self.failures.take_unreported(but_loss_of=[link.task for link in self.links if not link.lost_work])
         finally:
             self._close_links(graceful)

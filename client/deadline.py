@@ -23,7 +23,7 @@ class Deadline:
         return None if self._end == math.inf else max(self._end - time.monotonic(), 0.0)
 
     def take(self, box: "queue.SimpleQueue[T]", waiting_for: object) -> T:
-        """Every wait of a caller is this one: a queue takes no lock that Ctrl-C could leave held."""
+        """Callers wait on queues, which take no lock that Ctrl-C could leave held."""
         try:
             return box.get(timeout=self.remaining())
         except queue.Empty:

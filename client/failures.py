@@ -20,11 +20,21 @@ class FailureLog:
         self._lock = threading.Lock()
         self._unreported: dict[int | str, Failure] = {}
         self._reported: dict[int | str, None] = {}  # A set that knows its oldest member.
+        self._overflow: Failure | None = None  # The last of those for which there was no room.
+        # Once the loss of a worker has been raised, in any form, what else fails for that loss is no news.
+        self._lost: set[str] = set()
+        self._blamed: set[str] = set()
 
     def notice(self, failure: Failure) -> None:
         with self._lock:
-            if _cause(failure) not in self._reported and len(self._unreported) < _REMEMBERED:
-                self._unreported.setdefault(_cause(failure), failure)
+            if not failure.op_id:
+                self._lost.add(failure.lost_task)
+            if _cause(failure) in self._reported:
+                return
+            if failure.op_id and len(self._unreported) >= _REMEMBERED:
+                self._overflow = failure
+            else:
+                self._unreported[_cause(failure)] = failure
 
     def report(self, failure: Failure) -> Error:
         """Gives the exception to raise."""
@@ -35,15 +45,24 @@ class FailureLog:
     def take_unreported(self, but_loss_of: Collection[str] = ()) -> Error | None:
         """The earliest failure that was never raised, with the others as its notes."""
         with self._lock:
+            known_losses = self._lost & self._blamed
             failures = sorted(self._unreported.values(), key=lambda failure: failure.op_id)
+            overflow, self._overflow = self._overflow, None
+            failures += [overflow] if overflow else []
             for failure in failures:
                 self._mark_reported(failure)
-        errors = [self._exception(item) for item in failures if item.op_id or item.lost_task not in but_loss_of]
-        for other in errors[1:_SHOWN]:
-            errors[0].add_note(f"Also failed: {other}")
-        if len(errors) > _SHOWN:
-            errors[0].add_note(f"At least {len(errors) - _SHOWN} more ops failed.")
-        return errors[0] if errors else None
+            self._blamed &= self._lost  # A worker that only its peers could not reach may yet be lost.
+        news = [
+            it for it in failures if it.lost_task not in known_losses and (it.op_id or it.lost_task not in but_loss_of)
+        ]
+        if not news:
+            return None
+        error = self._exception(news[0])
+        for other in news[1:_SHOWN]:
+            error.add_note(f"Also failed: {self._exception(other)}")
+        if len(news) > _SHOWN or overflow:
+            error.add_note("More ops failed than are shown here.")
+        return error
 
     def renew_lock(self) -> None:
         """For a forked child, in which the thread that held the lock does not exist."""
@@ -52,6 +71,7 @@ class FailureLog:
     def _mark_reported(self, failure: Failure) -> None:
         self._unreported.pop(_cause(failure), None)
         self._reported[_cause(failure)] = None
+        self._blamed.add(failure.lost_task)
         if len(self._reported) > _REMEMBERED:
             del self._reported[next(iter(self._reported))]
 
@@ -65,5 +85,4 @@ class FailureLog:
 
 
 def _cause(failure: Failure) -> int | str:
-    """Everything that fails for the loss of one worker has one cause."""
-    return failure.lost_task or failure.op_id
+    return failure.op_id or failure.lost_task

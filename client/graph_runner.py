@@ -13,6 +13,7 @@ from teletensor.client.bulk import MAX_VALUE_WEIGHT
 from teletensor.client.dispatch import Dispatcher, Input, naming
 from teletensor.client.graph import Graph, Output, Ref
 from teletensor.client.handles import Device, Handle
+from teletensor.client.interrupts import uninterrupted
 from teletensor.client.link import Link
 from teletensor.client.operand import Evaluator, Operand
 from teletensor.client.partition import Fed, Part, Partition, Value
@@ -147,7 +148,8 @@ class GraphRunner:
         for link in partition.parts:
             link.make_room()
             link.check()
-        with self._issuer.lock:
+        # If only some parts were sent, they would wait for the others for ever.
+        with uninterrupted(), self._issuer.lock:
             base = self._issuer.reserve(partition.id_count)
             crossing = (value for part in partition.parts.values() for _, value in part.crossings)
             results = {}
@@ -155,36 +157,16 @@ class GraphRunner:
                 if value.origin is None:
                     results[value] = Handle(value.device, key_of(base) + value.key, value.spec)
                     results[value].resource = value.resource
-            unsent = dict(partition.parts)
-            try:
-                while unsent:
-                    self._send(plan, unsent, base, feeds, results)
-            finally:
-                # After Ctrl-C too, since the parts that have been sent would wait for the others for ever.
-                while 0 < len(unsent) < len(partition.parts):
-                    self._send(plan, unsent, base, feeds, results)
+            for link, part in partition.parts.items():
+                weight = len(part.message.operations) * OP_WEIGHT
+                for number, value in part.crossings:
+                    link.pins[base + number] = results[value]
+                    weight += value.spec.nbytes // 16
+                keys = [handle.key for handle in feeds[link]]
+                run = RunGraph(graph_id=plan.registrations[link].graph_id, base_op_id=base, feeds=keys)
+                link.send(Item(run_graph=run), 8 * len(keys), min(weight, MAX_VALUE_WEIGHT))
+                link.ops += part.user_ops
         return results
-
-    def _send(
-        self,
-        plan: _Plan,
-        unsent: dict[Link, Part],
-        base: int,
-        feeds: dict[Link, list[Handle]],
-        results: dict[Value, Handle],
-    ) -> None:
-        link, part = next(iter(unsent.items()))
-        weight = len(part.message.operations) * OP_WEIGHT
-        for number, value in part.crossings:
-            link.pins[base + number] = results[value]
-            weight += value.spec.nbytes // 16
-        run = RunGraph(
-            graph_id=plan.registrations[link].graph_id, base_op_id=base, feeds=[it.key for it in feeds[link]]
-        )
-        item = Item(run_graph=run)
-        del unsent[link]
-        link.send(item, 8 * len(feeds[link]), min(weight, MAX_VALUE_WEIGHT))
-        link.ops += part.user_ops
 
 
 class _Outside:
@@ -214,4 +196,6 @@ class _Outside:
 
 
 def _listed(items: Any) -> Iterable[Any]:
+    if isinstance(items, Mapping):
+        raise InvalidTypeError("Fetches and targets are lists, not dicts. Feeds are the third argument of run().")
     return items if isinstance(items, Iterable) and not isinstance(items, str | Operand) else [items]

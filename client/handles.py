@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from teletensor.client.link import Link
@@ -10,7 +11,7 @@ from teletensor.common.device_names import DeviceName
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.ops.attrs import Attrs
 from teletensor.common.ops.registry import Op
-from teletensor.common.packed import split_key
+from teletensor.common.packed import RELEASE_RECORD, RELEASE_SLOT, split_key
 from teletensor.common.specs import PartialShape, TensorSpec
 from teletensor.protos.tensor_pb2 import RemoteTensorHandle
 
@@ -48,9 +49,11 @@ class Handle:
             crosses once. Those that the user asked for are weak, so that dropping them frees them.
     """
 
-    __slots__ = ("__weakref__", "constant", "copies", "device", "key", "resource", "spec")
+    __slots__ = ("__del__", "__weakref__", "constant", "copies", "device", "key", "resource", "spec")
 
     def __init__(self, device: Device, key: int, spec: TensorSpec) -> None:
+        # A finalizer with no Python code in it. A `def __del__` would swallow any Ctrl-C that came while it ran.
+        self.__del__ = partial(device._link.outgoing.add, RELEASE_RECORD.pack(RELEASE_SLOT, key))
         self.device = device
         self.key = key
         self.spec = spec
@@ -58,11 +61,9 @@ class Handle:
         self.resource: ResourceSpec | None = None
         self.copies: dict[Device, Handle | weakref.ref[Handle]] | None = None
 
-    def __del__(self) -> None:
-        try:  # noqa: SIM105 - This runs once per op, and `suppress` costs a microsecond.
-            self.device._link.release(self.key)
-        except AttributeError:
-            pass  # Ctrl-C cut `__init__` short.
+    def release(self) -> None:
+        """Frees the value now, for when a traceback may keep the handle alive. A second release does nothing."""
+        self.__del__()
 
     def copy_on(self, device: Device) -> "Handle | None":
         copy = self.copies.get(device) if self.copies else None

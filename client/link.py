@@ -17,7 +17,7 @@ from teletensor.client.templates import OP_WEIGHT, Template
 from teletensor.common import errors
 from teletensor.common.addresses import Address
 from teletensor.common.failure import Failure
-from teletensor.common.packed import RELEASE_RECORD, RELEASE_SLOT, split_key
+from teletensor.common.packed import split_key
 from teletensor.common.transport import Metadata, open_channel
 from teletensor.protos import worker_pb2 as pb
 from teletensor.protos.operation_pb2 import PreparedOperation
@@ -80,19 +80,17 @@ class Link:
         return f"{self.task} at {self.address}"
 
     def issue(self, template: Template, source: int, operands: Sequence[int | bytes]) -> int:
-        """Queues one run of an op, and gives its id. This is the hot path."""
+        """Queues one run of an op, and gives its id. It may wait for room, so do not hold the issuer's lock."""
         outgoing = self.outgoing
         if outgoing.issued > self._next_yield:
             self.make_room()
         with self.issuer.lock:
             slot = self._slots.get(template) or self._prepare(template)
             op_id = next(self.issuer.ids)
-            outgoing.entries.append(template.pack(slot, op_id, source, *operands))
+            outgoing.add(template.pack(slot, op_id, source, *operands))
             outgoing.issued += template.weight
             self.ops += template.counts_as
             self.bytes_sent += template.payload
-        if not outgoing.awake:
-            outgoing.wake()
         return op_id
 
     def issue_copy(self, template: Template, source: int, key: int, pin: object, weight: int) -> int:
@@ -101,38 +99,33 @@ class Link:
         op_id = next(self.issuer.ids)
         if pin is not None:
             self.pins[op_id] = pin
-        self.outgoing.entries.append(template.pack(slot, op_id, source, key))
+        self.outgoing.add(template.pack(slot, op_id, source, key))
         self.outgoing.issued += template.weight + weight
         self.ops += template.counts_as
-        if not self.outgoing.awake:
-            self.outgoing.wake()
         return op_id
 
     def send(self, item: pb.Item, size: int = 0, weight: int = 0) -> None:
         """Queues an item. Hold the issuer's lock if it has an op id or a weight."""
-        self.outgoing.entries.append(Parcel(item, size))
+        self.outgoing.add(Parcel(item, size))
         if weight:
             self.outgoing.issued += weight
-        self.outgoing.wake()
 
     def stop_waiting(self, key: int) -> None:
         """Cancels the op of this handle if it waits on a staging area, now or later."""
         self.send(pb.Item(stop_waiting=split_key(key)[0]))
 
-    def release(self, key: int) -> None:
-        outgoing = self.outgoing
-        outgoing.entries.append(RELEASE_RECORD.pack(RELEASE_SLOT, key))
-        if not outgoing.awake:
-            outgoing.wake()
+    def cancel(self, key: int) -> None:
+        """Cancels the op of this handle, whatever it waits for."""
+        self.send(pb.Item(cancel=split_key(key)[0]))
 
-    def make_room(self) -> None:
+    def make_room(self, deadline: Deadline = NEVER) -> None:
         """Waits, interruptibly, while the window is full. Never call it with the issuer's lock held."""
         outgoing = self.outgoing
         if outgoing.issued > self._next_yield:
             if self.failure is None:
                 time.sleep(0)
             while self.failure is None and outgoing.issued - outgoing.settled_weight >= WINDOW:
-                self._wait_for_credit()
+                self._wait_for_credit(deadline)
             self._next_yield = outgoing.issued + _YIELD_WEIGHT
             self.check()
 
@@ -173,7 +166,6 @@ class Link:
         box: queue.SimpleQueue[None] = queue.SimpleQueue()
         try:
             self._observers.add(box)
-            self.outgoing.wake()
             while self.failure is None and not condition():
                 deadline.take(box, self)
         finally:
@@ -215,11 +207,11 @@ class Link:
             raise self.issuer.failures.report(Failure.from_proto(answer.failure))
         return answer
 
-    def _wait_for_credit(self) -> None:
+    def _wait_for_credit(self, deadline: Deadline) -> None:
         # The barrier's batch accounts for all weight so far, even that of an op which was sent before it was weighed.
         outgoing, barrier = self.outgoing, self.barrier()
         self.wait_until(
-            lambda: outgoing.issued - outgoing.settled_weight < WINDOW or barrier.passed(outgoing.settled), NEVER
+            lambda: outgoing.issued - outgoing.settled_weight < WINDOW or barrier.passed(outgoing.settled), deadline
         )
 
     def _prepare(self, template: Template) -> int:

@@ -114,9 +114,11 @@ class Operand(ABC):
 
     @property
     def T(self) -> Any:
-        return self._evaluator._apply("Transpose", self, self._all_axes()[::-1])
+        return self._evaluator._apply("Transpose", self, self._axes(None)[::-1])
 
     def astype(self, dtype: Any) -> Any:
+        if self.dtype.kind == "c" and dtypes.as_dtype(dtype) == dtypes.BOOL:
+            return self != 0  # Cast looks only at the real part.
         return self._evaluator._apply("Cast", self, DstT=dtype)
 
     def reshape(self, *shape: Any, order: str = "C") -> Any:
@@ -143,30 +145,24 @@ class Operand(ABC):
         return self._extreme("All" if self.dtype == dtypes.BOOL else "Min", axis, out, keepdims)
 
     def _extreme(self, op_type: str, axis: Axes, out: None, keepdims: bool) -> Any:
-        result = self._reduce(op_type, axis, None, out, keepdims)
-        shape = self._known_shape
-        if shape is not None and any(shape[index] == 0 for index in self._axes(axis)):
-            raise InvalidArgumentError(f"An empty axis has no maximum or minimum, and the shape is {shape}.")
-        return result
+        source, shape = self, self._known_shape
+        if shape is None or 0 in shape:
+            source = self._evaluator._apply("RequireNonEmpty", self, self._axes(axis))
+        return source._reduce(op_type, axis, None, out, keepdims)
 
     def _reduce(self, op_type: str, axis: Axes, dtype: Any, out: None, keepdims: bool) -> Any:
         if out is not None:
             raise InvalidTypeError("`out` is not supported. Use the result instead.")
         source = self if dtype is None or dtypes.as_dtype(dtype) == self.dtype else self.astype(dtype)
-        axes = self._all_axes() if axis is None else np.array(self._axes(axis), np.int64)
-        return self._evaluator._apply(op_type, source, axes, keep_dims=bool(keepdims))
+        return self._evaluator._apply(op_type, source, self._axes(axis), keep_dims=bool(keepdims))
 
-    def _all_axes(self) -> Any:
-        """Left to the worker if the rank is not known here."""
-        if self._known_shape is not None:
-            return np.arange(len(self._known_shape))
-        return self._evaluator._apply("Range", 0, self._evaluator._apply("Rank", self), 1)
-
-    def _axes(self, axis: Axes) -> list[int]:
+    def _axes(self, axis: Axes) -> Any:
+        if axis is None and self._known_shape is None:  # Left to the worker, which will know the rank.
+            return self._evaluator._apply("Range", 0, self._evaluator._apply("Rank", self), 1)
         if axis is None:
-            return list(range(self.ndim))
+            return np.arange(self.ndim)
         try:
-            return list(map(operator.index, axis if isinstance(axis, Sequence) else [axis]))
+            return np.array(list(map(operator.index, axis if isinstance(axis, Sequence) else [axis])), np.int64)
         except TypeError:
             raise InvalidTypeError(f"An axis is an integer, a tuple of integers or None, not {axis!r}.") from None
 

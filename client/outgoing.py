@@ -1,10 +1,12 @@
 """What a client has issued to one worker and not yet had acknowledged.
 
-Callers only append to a deque, which is atomic: so Ctrl-C cannot tear a batch, and a finalizer may add a release
-from any thread, whatever lock that thread holds. gRPC's sending thread cuts the queue into numbered batches. It gets
-the interpreter when the caller waits or pauses, so a lone op leaves at once and a busy caller's ops leave in batches.
+Callers only put entries in a `SimpleQueue`. That is one atomic, reentrant step which also wakes the sender: so Ctrl-C
+cannot tear a batch, no wake-up can be lost, and a finalizer may add a release from any thread, whatever lock that
+thread holds. gRPC's sending thread cuts the queue into numbered batches. It gets the interpreter when the caller waits
+or pauses, so a lone op leaves at once and a busy caller's ops leave in batches.
 """
 
+import contextlib
 import queue
 from collections import deque
 from collections.abc import Iterator
@@ -38,30 +40,26 @@ class Outgoing:
     """Work has a weight. `issued - settled_weight` is the weight in flight, which the caller keeps within a window."""
 
     def __init__(self) -> None:
-        self.entries: deque[bytes | Parcel | int | Barrier] = deque()  # Packed records are bytes, and reads ints.
-        self.awake = False
+        # Packed records are bytes and reads are ints. None ends the stream.
+        self._entries: queue.SimpleQueue[bytes | Parcel | int | Barrier | None] = queue.SimpleQueue()
+        self.add = self._entries.put
         self.issued = 0
         self.settled_weight = 0
         self.settled = 0
         self.finished = 0
-        self._wakes: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._unsettled: deque[tuple[int, int]] = deque()  # Batch numbers, and the weight issued up to each.
         self._sequence = 0
-
-    def wake(self) -> None:
-        self._wakes.put(True)
-        self.awake = True
-
-    def add(self, entry: bytes | Parcel | int | Barrier) -> None:
-        self.entries.append(entry)
-        self.wake()
+        self._has_ended = False
 
     def end(self) -> None:
         """Ends the stream after what is queued."""
-        self._wakes.put(False)
+        self.add(None)
 
     def abandon(self) -> None:
-        self.entries = deque(maxlen=0)
+        """Drops what is queued, and ends the stream."""
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._entries.get_nowait()
         self.end()
 
     def acknowledge(self, settled: int, finished: int) -> None:
@@ -70,22 +68,17 @@ class Outgoing:
         self.settled, self.finished = settled, finished
 
     def batches(self) -> Iterator[SessionRequest]:
-        is_open = True
-        while is_open:
-            is_open = self._wakes.get()
-            self.awake = False
-            while self.entries:
-                yield self._next_batch()
+        while not self._has_ended and (first := self._entries.get()) is not None:
+            yield self._next_batch(first)
 
-    def _next_batch(self) -> SessionRequest:
+    def _next_batch(self, entry: bytes | Parcel | int | Barrier | None) -> SessionRequest:
         self._sequence += 1
-        entries, issued = self.entries, self.issued
+        issued = self.issued  # Weight is added after its entry, so all of this is in the queue already.
         items: list[Item] = []
         records: list[bytes] = []
         reads: list[int] = []
         size = 0
-        while entries and size < BATCH_BYTES:
-            entry = entries.popleft()
+        while entry is not None:
             if isinstance(entry, bytes):
                 records.append(entry)
                 size += len(entry)
@@ -99,6 +92,11 @@ class Outgoing:
                     records.clear()
                 items.append(entry.item)
                 size += entry.size + _ITEM_BYTES
-        if size < BATCH_BYTES:
-            self._unsettled.append((self._sequence, issued))
+            if self._entries.empty():
+                self._unsettled.append((self._sequence, issued))
+                break
+            if size >= BATCH_BYTES:
+                break
+            entry = self._entries.get()
+        self._has_ended = entry is None
         return SessionRequest(sequence=self._sequence, items=items or None, packed=b"".join(records), reads=reads)

@@ -1,8 +1,8 @@
 """Which device an op runs on: device names, scopes, and the rule that follows the data."""
 
 from collections.abc import Sequence
-from contextvars import ContextVar, Token
-from typing import Protocol, TypeAlias
+from contextvars import ContextVar
+from typing import NamedTuple, Protocol, TypeAlias
 
 from teletensor.client.handles import Device
 from teletensor.common import dtypes
@@ -72,20 +72,53 @@ class Placer:
 class Scope:
     """What `EagerSession.device` returns. Programs enter one per op, which is too often for a generator's cost."""
 
-    __slots__ = ("_device", "_placer", "_tokens")
+    __slots__ = ("_device", "_placer")
 
     def __init__(self, placer: Placer, device: DeviceLike | None) -> None:
         self._placer = placer
         self._device = device
-        self._tokens: list[tuple[Token[DeviceName | None], Token[DeviceName]]] = []
 
     def __enter__(self) -> Device | None:
-        name = None if self._device is None else self._placer.in_scope(self._device)
-        chosen = None if name is None else self._placer.find(name)
-        self._tokens.append((self._placer.scope.set(name), GRAPH_SCOPE.set(name or _ANYWHERE)))
+        placer = self._placer
+        name = None if self._device is None else placer.in_scope(self._device)
+        chosen = None if name is None else placer.find(name)
+        entered = _Entered(placer, placer.scope.get(), GRAPH_SCOPE.get(), _ENTERED.get())
+        try:
+            _ENTERED.set(entered)
+            placer.scope.set(name)
+            GRAPH_SCOPE.set(name or _ANYWHERE)
+        except KeyboardInterrupt:
+            entered.undo()
+            raise
         return chosen
 
     def __exit__(self, *_: object) -> None:
-        ours, graphs = self._tokens.pop()
-        GRAPH_SCOPE.reset(graphs)
-        self._placer.scope.reset(ours)
+        entered = _ENTERED.get()
+        assert entered is not None
+        try:
+            entered.undo()
+        except KeyboardInterrupt:
+            entered.undo()
+            raise
+
+
+class _Entered(NamedTuple):
+    """What a scope replaced. It is kept per thread and task, since they may share one `Scope`."""
+
+    placer: Placer
+    name: DeviceName | None
+    graph_name: DeviceName
+    outer: "_Entered | None"
+
+    def undo(self) -> None:
+        self.placer.scope.set(self.name)
+        GRAPH_SCOPE.set(self.graph_name)
+        _ENTERED.set(self.outer)
+
+
+_ENTERED: ContextVar[_Entered | None] = ContextVar("teletensor_entered", default=None)
+
+
+def session_in_scope() -> object | None:
+    entered = _ENTERED.get()
+    return None if entered is None else entered.placer.first.session

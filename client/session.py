@@ -1,11 +1,13 @@
 """`EagerSession`: the client's way in."""
 
 import atexit
+import logging
 import os
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from teletensor.client.cluster_spec import cluster_from_environment, tasks_of
 from teletensor.client.connection import Connection
@@ -18,7 +20,7 @@ from teletensor.client.handles import Device, Handle, ResourceSpec, resource_mad
 from teletensor.client.inputs import constant_value, flatten_inputs
 from teletensor.client.local_cluster import LocalCluster
 from teletensor.client.operand import Operand
-from teletensor.client.placer import DeviceLike, Placer, Scope
+from teletensor.client.placer import DeviceLike, Placer, Scope, session_in_scope
 from teletensor.client.repeats import call_on_tensors
 from teletensor.client.resources import NamedResource, deletion_of, named_resources
 from teletensor.client.stats import SessionStats, worker_stats
@@ -26,13 +28,15 @@ from teletensor.client.tensor import Tensor
 from teletensor.client.values import host_array
 from teletensor.common import dtypes
 from teletensor.common.device_names import parse_device_name
-from teletensor.common.errors import Error, FailedPreconditionError, InvalidArgumentError
+from teletensor.common.errors import Error, FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from teletensor.common.ops import OPS, find_op
 from teletensor.common.ops.attrs import Attrs
 from teletensor.common.ops.binding import convert_attrs
 from teletensor.common.ops.registry import Op
 from teletensor.common.placement import DevicePlacementPolicy
 from teletensor.common.transport import clean_token
+
+log = logging.getLogger("teletensor")
 
 _open_sessions: dict["EagerSession", None] = {}  # Oldest first.
 
@@ -46,6 +50,7 @@ class EagerSession(ExecutionEnvironment):
         placement_policy: What happens to an input that is on another device than its op.
         asynchronous: If false, every op waits for its worker and raises at its call.
         token: The workers' token. By default the cluster's own, else `TELETENSOR_TOKEN`.
+        tls: Must be None: connections are not encrypted.
         connect_timeout: How many seconds to wait for workers that are not up yet.
     """
 
@@ -58,8 +63,11 @@ class EagerSession(ExecutionEnvironment):
         placement_policy: DevicePlacementPolicy = DevicePlacementPolicy.SILENT,
         asynchronous: bool = True,
         token: str | None = None,
+        tls: None = None,
         connect_timeout: float | None = 30,
     ) -> None:
+        if tls is not None:
+            raise UnimplementedError("Workers do not speak TLS. Reach them through a tunnel, and leave `tls` as None.")
         if not isinstance(placement_policy, DevicePlacementPolicy):
             choices = ", ".join(map(str, DevicePlacementPolicy))
             raise InvalidArgumentError(f"{placement_policy!r} is not a placement policy. Use one of: {choices}.")
@@ -80,6 +88,7 @@ class EagerSession(ExecutionEnvironment):
         )
         self._placer = Placer(self._devices)
         self._dispatcher = Dispatcher(self._connection, self._placer, placement_policy, asynchronous)
+        self._closing = threading.RLock()
         self._graphs = GraphRunner(self._dispatcher)
         _open_sessions[self] = None
 
@@ -138,7 +147,7 @@ class EagerSession(ExecutionEnvironment):
         self._connection.check()
         if not isinstance(graph, Graph):
             raise InvalidArgumentError(f"run() takes a Graph first, not {graph!r:.80}.")
-        return list(map(Tensor, self._graphs.run(graph, fetches, feeds or {}, targets, self)))
+        return list(map(Tensor, self._graphs.run(graph, fetches, {} if feeds is None else feeds, targets, self)))
 
     def list_resources(self, timeout: float | None = None) -> list[NamedResource]:
         """The named variables and staging areas on the workers, whichever session made them."""
@@ -178,13 +187,14 @@ class EagerSession(ExecutionEnvironment):
 
     def close(self) -> None:
         """Finishes what can run, frees everything, and raises any failure that nothing has reported. Safe to repeat."""
-        self._close(in_flight=sys.exception())
+        _raise_unless(sys.exception(), self._close(finish_work=True))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._close(in_flight=error)
+        # Whoever pressed Ctrl-C wants out now, not after the queue.
+        _raise_unless(error, self._close(finish_work=not isinstance(error, KeyboardInterrupt)))
 
     def __repr__(self) -> str:
         state = ", closed" if self._connection.ended else ""
@@ -262,18 +272,13 @@ class EagerSession(ExecutionEnvironment):
             )
         return done
 
-    def _close(self, in_flight: BaseException | None) -> None:
-        """A failure never replaces an exception that is on its way, and becomes a note on it instead."""
-        _open_sessions.pop(self, None)
-        try:
-            # Whoever pressed Ctrl-C wants out now, not after the queue.
-            failure = self._connection.close(finish_work=not isinstance(in_flight, KeyboardInterrupt))
-        finally:
-            self._close_own_cluster()
-        if failure is not None:
-            if in_flight is None:
-                raise failure
-            in_flight.add_note(f"While the session closed, this came to light: {failure}")
+    def _close(self, finish_work: bool) -> Error | None:
+        with self._closing:
+            _open_sessions.pop(self, None)
+            try:
+                return self._connection.close(finish_work)
+            finally:
+                self._close_own_cluster()
 
     def _close_own_cluster(self) -> None:
         if self._own_cluster is not None:
@@ -281,25 +286,37 @@ class EagerSession(ExecutionEnvironment):
 
 
 def session_for(device: DeviceLike | None) -> EagerSession:
-    """The device's own session, else the newest open one."""
+    """The device's own session, else that of the innermost device scope, else the newest open one."""
     if isinstance(device, Device):
-        session: EagerSession = device.session
-        return session
+        return cast(EagerSession, device.session)
+    if scoped := session_in_scope():
+        return cast(EagerSession, scoped)
     if not (sessions := list(_open_sessions)):
         raise FailedPreconditionError("No session is open. Open an EagerSession first.")
     return sessions[-1]
 
 
+def _raise_unless(in_flight: BaseException | None, failure: Error | None) -> None:
+    """A failure never replaces an exception that is on its way, and is logged instead. A clean exit is no exception."""
+    if failure is None:
+        return
+    if in_flight is None or (isinstance(in_flight, SystemExit) and not in_flight.code):
+        raise failure
+    log.error("Closing the session brought a failure to light: %s", failure)
+
+
 @atexit.register
 def _close_all() -> None:
+    was_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     for session in list(_open_sessions):
-        was_interrupted = isinstance(last := getattr(sys, "last_value", None), KeyboardInterrupt)
-        session._close(in_flight=last if was_interrupted else None)
+        if failure := session._close(finish_work=not was_interrupted):
+            log.error("Closing the session at exit brought a failure to light: %s", failure)
 
 
 def _disown_all() -> None:
     for session in _open_sessions:
         session._connection.disown()
+        session._closing = threading.RLock()
     _open_sessions.clear()
 
 

@@ -1,16 +1,18 @@
 """`StagingArea`: a queue of tensors on a worker's device."""
 
+import contextlib
 import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from teletensor.client.deadline import Deadline
+from teletensor.client.deadline import NEVER, Deadline
 from teletensor.client.handles import Device, Handle
+from teletensor.client.interrupts import uninterrupted
 from teletensor.client.placer import DeviceLike
 from teletensor.client.session import session_for
 from teletensor.client.tensor import Tensor
 from teletensor.common.dtypes import DType, as_dtype
-from teletensor.common.errors import CancelledError, DeadlineExceededError, InvalidArgumentError, OutOfRangeError
+from teletensor.common.errors import CancelledError, DeadlineExceededError, Error, InvalidArgumentError, OutOfRangeError
 from teletensor.common.ops import OPS
 from teletensor.common.ops.state import ANONYMOUS
 
@@ -65,8 +67,8 @@ class StagingArea:
         values = values if isinstance(values, list | tuple) else [values]
         if len(values) != len(self.dtypes):
             raise InvalidArgumentError(f"An element is a list of {len(self.dtypes)} tensors, not of {len(values)}.")
-        # A put cannot be undone, so only the worker's verdict will do, however long that takes.
-        self._await([self._issue("Stage", values)[1]], deadline, "room in", verdict_seconds=None)
+        self.device._link.make_room(deadline)
+        self._await([self._issue("Stage", values)[1]], deadline, "room in", can_abandon=False)
 
     def get(self, timeout: float | None = None) -> list[Tensor]:
         """Takes the oldest element, waiting for one. A get that times out or is interrupted takes nothing.
@@ -75,14 +77,23 @@ class StagingArea:
             OutOfRangeError: The area is closed and empty.
         """
         deadline = Deadline(timeout)
-        (receipt, *values), done = self._issue("StageTake")
+        self.device._link.make_room(deadline)
+        receipt, was_served = None, False
         try:
+            with uninterrupted():
+                (receipt, *values), done = self._issue("StageTake")
             self._await([done, *(value._handle for value in values)], deadline, "an element from")
-            self._session._run(OPS["StageKeep"], [receipt], {}, None, may_wait=False)
-        finally:
-            # Now, and not when some traceback lets go of it: unless it was kept, this returns the element.
-            done.device._link.release(done.key)
-        return values
+            was_served = True
+            self._keep(receipt, True)
+            return values  # This drops the receipt, which makes the get final. Until then it can be undone.
+        except BaseException:
+            if receipt is not None:
+                with uninterrupted(), contextlib.suppress(Error):
+                    if was_served:
+                        self._keep(receipt, False)
+                    done.device._link.stop_waiting(done.key)
+                    done.release()
+            raise
 
     def peek(self, i: int = 0, timeout: float | None = None) -> list[Tensor]:
         """The element at position `i` from the oldest, waiting for it. It stays in the area."""
@@ -122,19 +133,33 @@ class StagingArea:
         assert done is not None
         return outputs, done
 
-    def _await(
-        self, outputs: list[Handle], deadline: Deadline, what: str, verdict_seconds: float | None = _VERDICT_SECONDS
-    ) -> None:
+    def _keep(self, receipt: Tensor, keep: bool) -> None:
+        self._session._run(OPS["StageKeep"], [receipt], {"keep": keep}, None, may_wait=False)
+
+    def _await(self, outputs: list[Handle], deadline: Deadline, what: str, can_abandon: bool = True) -> None:
         """Waits for one op. The worker decides a timeout, so one of 0 still succeeds if the area is ready."""
-        wait, first = self._session._dispatcher.wait, outputs[0]
+        link, key = self.device._link, outputs[0].key
         try:
-            wait(*outputs, deadline=deadline)
-            return
-        except (KeyboardInterrupt, DeadlineExceededError) as reason:
-            first.device._link.stop_waiting(first.key)
-            if isinstance(reason, KeyboardInterrupt):
+            if self._ends_within(outputs, deadline):
+                return
+            link.stop_waiting(key)
+            if self._ends_within(outputs, Deadline(_VERDICT_SECONDS)):
+                return
+            link.cancel(key)
+            # A put cannot be undone, so only the worker's verdict will do, however busy it is.
+            if not can_abandon and self._ends_within(outputs, NEVER):
+                return
+        except KeyboardInterrupt:
+            link.cancel(key)
+            raise
+        except CancelledError:
+            if deadline.remaining() != 0:
                 raise
+        raise deadline.exceeded(f"{what} {self!r}")
+
+    def _ends_within(self, outputs: list[Handle], deadline: Deadline) -> bool:
         try:
-            wait(*outputs, deadline=Deadline(verdict_seconds))
-        except (CancelledError, DeadlineExceededError):
-            raise deadline.exceeded(f"{what} {self!r}") from None
+            self._session._dispatcher.wait(*outputs, deadline=deadline)
+        except DeadlineExceededError:
+            return False
+        return True

@@ -1,5 +1,7 @@
 """`Variable`: a mutable tensor that stays on its worker."""
 
+import math
+from collections.abc import Iterator
 from typing import Any, NoReturn, Self
 
 from teletensor.client.handles import Device
@@ -8,7 +10,7 @@ from teletensor.client.placer import DeviceLike
 from teletensor.client.session import EagerSession, session_for
 from teletensor.client.tensor import Tensor
 from teletensor.client.values import fitted, host_array, is_python_value
-from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.dtypes import DType, HostArray, as_dtype
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.ops.state import ANONYMOUS
 from teletensor.common.specs import Shape
@@ -55,6 +57,10 @@ class Variable(Operand):
         return self._shape
 
     @property
+    def size(self) -> int:
+        return math.prod(self._shape)
+
+    @property
     def device(self) -> Device:
         return self._tensor.device
 
@@ -69,6 +75,9 @@ class Variable(Operand):
 
     def numpy(self, timeout: float | None = None) -> HostArray:
         return self.read_value().numpy(timeout)
+
+    def item(self) -> Any:
+        return self.read_value().item()
 
     def assign(self, value: Any) -> Self:
         return self._update("AssignVariableOp", value, validate_shape=True)
@@ -104,6 +113,18 @@ class Variable(Operand):
     def __float__(self) -> float:
         return float(self.read_value())
 
+    def __len__(self) -> int:
+        return len(self.read_value())
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.read_value())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.read_value(), spec) if spec else repr(self)
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidTypeError("A variable lives on its worker and cannot be pickled or copied. Give it a shared_name.")
+
     def __repr__(self) -> str:
         return f"<Variable {self._dtype}{list(self._shape)} on {self.device}>"
 
@@ -121,9 +142,12 @@ class Variable(Operand):
         return evaluator._apply("ReadVariable", self._tensor, dtype=self._dtype, shape=self._shape)
 
     def _update(self, op_type: str, value: Any, **attrs: Any) -> Self:
-        if is_python_value(value) and (array := fitted(value, self._dtype)) is not None:
-            value = array
-        shape = value._known_shape if isinstance(value, Operand) else host_array(value).shape
+        if not isinstance(value, Operand):
+            array = fitted(value, self._dtype) if is_python_value(value) else None
+            value = host_array(value) if array is None else array
+        if value.dtype != self._dtype and as_dtype(value.dtype) != self._dtype:
+            raise InvalidTypeError(f"{op_type}: the variable is {self._dtype}, but the value is {value.dtype}.")
+        shape = value._known_shape if isinstance(value, Operand) else value.shape
         if shape not in (None, self._shape):
             raise InvalidArgumentError(f"{op_type}: the variable has shape {self._shape}, but the value has {shape}.")
         self._session.execute(op_type, self._tensor, value, **attrs)

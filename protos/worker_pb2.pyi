@@ -179,6 +179,7 @@ class Item(google.protobuf.message.Message):
     REGISTER_GRAPH_FIELD_NUMBER: builtins.int
     RUN_GRAPH_FIELD_NUMBER: builtins.int
     DROP_GRAPH_FIELD_NUMBER: builtins.int
+    CANCEL_FIELD_NUMBER: builtins.int
     packed: builtins.bytes
     """Whole records of prepared ops, back to back."""
     lost_task: builtins.str
@@ -189,6 +190,8 @@ class Item(google.protobuf.message.Message):
     """An op's id, or -1 for all ops. If it waits on a staging area, now or later, it ends as CANCELLED instead."""
     drop_graph: builtins.int
     """A graph's id. Runs that have been issued go on."""
+    cancel: builtins.int
+    """An op's id. If it has not run yet, it ends as CANCELLED, whatever it waits for."""
     @property
     def operation(self) -> teletensor.protos.operation_pb2.Operation: ...
     @property
@@ -222,10 +225,11 @@ class Item(google.protobuf.message.Message):
         register_graph: teletensor.protos.operation_pb2.Graph | None = ...,
         run_graph: teletensor.protos.operation_pb2.RunGraph | None = ...,
         drop_graph: builtins.int = ...,
+        cancel: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["discard_upload", b"discard_upload", "drop_graph", b"drop_graph", "kind", b"kind", "lost_task", b"lost_task", "operation", b"operation", "packed", b"packed", "peers", b"peers", "prepare", b"prepare", "put", b"put", "register_graph", b"register_graph", "release", b"release", "run_graph", b"run_graph", "stop_waiting", b"stop_waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["discard_upload", b"discard_upload", "drop_graph", b"drop_graph", "kind", b"kind", "lost_task", b"lost_task", "operation", b"operation", "packed", b"packed", "peers", b"peers", "prepare", b"prepare", "put", b"put", "register_graph", b"register_graph", "release", b"release", "run_graph", b"run_graph", "stop_waiting", b"stop_waiting"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["operation", "put", "release", "prepare", "packed", "peers", "lost_task", "discard_upload", "stop_waiting", "register_graph", "run_graph", "drop_graph"] | None: ...
+    def HasField(self, field_name: typing.Literal["cancel", b"cancel", "discard_upload", b"discard_upload", "drop_graph", b"drop_graph", "kind", b"kind", "lost_task", b"lost_task", "operation", b"operation", "packed", b"packed", "peers", b"peers", "prepare", b"prepare", "put", b"put", "register_graph", b"register_graph", "release", b"release", "run_graph", b"run_graph", "stop_waiting", b"stop_waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "discard_upload", b"discard_upload", "drop_graph", b"drop_graph", "kind", b"kind", "lost_task", b"lost_task", "operation", b"operation", "packed", b"packed", "peers", b"peers", "prepare", b"prepare", "put", b"put", "register_graph", b"register_graph", "release", b"release", "run_graph", b"run_graph", "stop_waiting", b"stop_waiting"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["operation", "put", "release", "prepare", "packed", "peers", "lost_task", "discard_upload", "stop_waiting", "register_graph", "run_graph", "drop_graph", "cancel"] | None: ...
 
 global___Item = Item
 

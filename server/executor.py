@@ -48,11 +48,18 @@ class Executor:
         self.mail.append(action)
         self._wake()
 
-    def run_batch(self, sequence: int, steps: list[Callable[[], None]], records: bytes, reads: Sequence[int]) -> None:
+    def run_batch(
+        self,
+        sequence: int,
+        steps: list[Callable[[], None]],
+        records: bytes,
+        reads: Sequence[int],
+        are_watched: bool = False,
+    ) -> None:
         """Empties `steps` as it goes, since a put's step holds its tensor."""
         self.scheduler.batch = sequence
         watches = self._watches
-        for read in reads:
+        for read in () if are_watched else reads:
             watches.by_key.setdefault(abs(read), set()).add((self._outbox, read))
             if abs(read) in self.table:
                 watches.review(abs(read))

@@ -85,9 +85,7 @@ class Prepared:
         try:
             return plain[0](first[0]) if second is ABSENT else plain[0](first[0], second[0]), plain[1]
         except Exception:
-            return (
-                None  # Such a kernel has no effects, so if it was the one that failed, `run` can find that out again.
-            )
+            return None  # Such a kernel has no effects, so `run` can call it again and report the failure.
 
     def run(self, inputs: Sequence[Entry]) -> list[Entry] | Deferred | None:
         """Runs the kernel, or gives None if some input is not a value."""

@@ -122,11 +122,7 @@ class PeerReplies(_Replies):
         while is_open:
             is_open = self._wakes.get()
             while self._answers or self._stalled:
-                reply = (
-                    ExchangeReply(stalled=_take(self._stalled, len(self._stalled)))
-                    if self._stalled
-                    else ExchangeReply()
-                )
+                reply = ExchangeReply(stalled=_take(self._stalled, len(self._stalled)))
                 self._count_sent(self._write_answers(reply))
                 yield reply
 

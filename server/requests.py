@@ -74,6 +74,8 @@ class Decoder:
                 return executor.scheduler.stop_all_waiting
             case "stop_waiting":
                 return partial(executor.scheduler.stop_waiting, item.stop_waiting)
+            case "cancel":
+                return partial(executor.scheduler.cancel, item.cancel)
             case _:
                 raise InvalidArgumentError("an item is empty, or of a kind that this worker does not know")
 

@@ -7,7 +7,7 @@ area. Invariants:
 - An op is *stalled* once it waits on a staging area, directly or through an input or lane, on any worker. It then
   stops holding the `settled` frontier, or the op that would free it might never be sent, and counts against
   `MAX_STALLED` instead. It stays stalled until it ends.
-- A turn is passed on only after the turns before it, even if its op has been cancelled.
+- A cancelled op passes its turn on as soon as the turns before it have passed, and no sooner.
 """
 
 from collections import deque
@@ -124,9 +124,7 @@ class Scheduler:
                 self._table[pending.key] = result
             self._watches.publish(pending.key, result)
         for task in pending.dependents:
-            task.missing -= 1
-            if not task.missing:
-                self.ready.append(task)
+            self._count_arrival(task)
         pending.dependents.clear()
 
     def stall(self, pending: Pending) -> None:
@@ -145,6 +143,10 @@ class Scheduler:
             task.impatient = True
             if task.stalled:
                 self._cancel(task)
+
+    def cancel(self, op_id: int) -> None:
+        if task := self.parked.get(op_id):
+            self._cancel(task)
 
     def stop_all_waiting(self) -> None:
         """Cancels the waits themselves, now and later. What depends on them fails in turn, and the rest still runs."""
@@ -176,6 +178,11 @@ class Scheduler:
             self.ready.append(task)
         elif any(pending.stalled for pending in awaited):
             self._spread_stall(task)
+
+    def _count_arrival(self, task: Task) -> None:
+        task.missing -= 1
+        if not task.missing:
+            self.ready.append(task)
 
     def _inherited(self, task: Task) -> list[Entry]:
         """The outputs of an op that gave none: it has none, or it or an input has failed. The earliest cause wins."""
@@ -225,6 +232,11 @@ class Scheduler:
 
     def _abort(self, task: Task, failure: Failure) -> None:
         if task.deferred is None or task.deferred.future.cancel():
+            # Its turn must not go on waiting for inputs that it no longer needs.
+            for value, _ in task.inputs if task.missing else ():
+                if isinstance(value, Pending) and value.result is None:
+                    value.dependents.remove(task)
+                    self._count_arrival(task)
             self._finish(task, self.fail(task.op, task.op_id, task.source, failure))
 
     def _pass_turn(self, task: Task) -> None:

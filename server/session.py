@@ -33,8 +33,8 @@ _ITEM_BYTES = 1024
 log = logging.getLogger(__name__)
 
 
-# A number, steps, packed records, reads, and a weight in the backlog.
-_Batch: TypeAlias = tuple[int, list[Step], bytes, list[int], int]
+# A number, steps, packed records, reads, whether those are watched already, and a weight in the backlog.
+_Batch: TypeAlias = tuple[int, list[Step], bytes, list[int], bool, int]
 
 
 class _Ended(BaseException):
@@ -157,7 +157,7 @@ class Session:
                     not request.sequence and (request.items or request.packed or request.reads)
                 ):
                     raise InvalidArgumentError(f"batch {request.sequence} came where {sequence + 1} was due")
-            self._events.put((sequence + 1, [self._begin_closing], b"", [], 0))
+            self._events.put((sequence + 1, [self._begin_closing], b"", [], False, 0))
         except grpc.RpcError:
             self.end()
         except Exception as error:
@@ -167,10 +167,11 @@ class Session:
         items, records, reads = request.items, request.packed, request.reads[:]
         steps = list(map(decoder.step, items)) if items else []
         weight = _ITEM_BYTES * (len(steps) + 1) + (request.ByteSize() if steps else len(records))
-        if reads and self._weight_received > self._weight_done:
+        is_busy = self._weight_received > self._weight_done
+        if reads and is_busy:
             reads = self._read_ahead(self.replies, reads)  # They need not queue behind unrelated work.
         self._weight_received += weight
-        self._events.put((request.sequence, steps, records, reads, weight))
+        self._events.put((request.sequence, steps, records, reads, is_busy, weight))
         while self._weight_received - self._weight_done > MAX_BACKLOG_BYTES and not self._ended:
             self._backlog_shrank.wait()
             self._backlog_shrank.clear()
@@ -197,8 +198,8 @@ class Session:
         if batch is None:
             self._executor.catch_up()
             return
-        sequence, steps, records, reads, weight = batch
-        self._executor.run_batch(sequence, steps, records, reads)
+        sequence, steps, records, reads, are_watched, weight = batch
+        self._executor.run_batch(sequence, steps, records, reads, are_watched)
         self._weight_done += weight
         if self._weight_received - self._weight_done + weight > MAX_BACKLOG_BYTES:
             self._backlog_shrank.set()

@@ -41,22 +41,17 @@ _Waiters: TypeAlias = OrderedDict[Future[list[Array]], _Request]
 
 
 class Receipt:
-    """For an element taken on approval. Dropping it, as a release or the end of a session does, returns the element."""
+    """For an element taken on approval. Dropping it, by a release or the end of a session, returns it unless kept."""
 
     nbytes = 0
 
     def __init__(self, conclude: Callable[[_Element | None], None], element: _Element) -> None:
         self._conclude = conclude
-        self._element: _Element | None = element
-
-    def keep(self) -> None:
-        if self._element is not None:
-            self._element = None
-            self._conclude(None)
+        self._element = element
+        self.is_kept = False
 
     def __del__(self) -> None:
-        if self._element is not None:
-            self._conclude(self._element)
+        self._conclude(None if self.is_kept else self._element)
 
 
 class StagingArea:

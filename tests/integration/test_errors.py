@@ -111,18 +111,31 @@ def test_unread_failures_raise_once_at_sync(session):
     session.sync()
 
 
-def test_an_unread_failure_raises_at_close_but_not_over_another_exception(cluster):
+def test_an_unread_failure_raises_at_close_but_not_over_another_exception(cluster, caplog):
     def run(error):
         with tt.EagerSession(cluster) as session:
             failing(session)
             if error:
                 raise error
 
-    with pytest.raises(InvalidArgumentError, match="FloorDiv"):
-        run(None)
-    with pytest.raises(KeyError) as raised:
+    for clean_end in (None, SystemExit(0)):
+        with pytest.raises(InvalidArgumentError, match="FloorDiv"):
+            run(clean_end)
+    with pytest.raises(KeyError):
         run(KeyError())
-    assert "FloorDiv" in raised.value.__notes__[0]
+    assert "FloorDiv" in caplog.text
+
+
+def test_a_flood_of_failures_does_not_hide_an_unread_one(session):
+    flood = [failing(session) for _ in range(1024)]
+    session.execute("Assert", False, [1])
+    session.stats()
+    for tensor in flood:
+        with pytest.raises(InvalidArgumentError):
+            tensor.numpy()
+    with pytest.raises(InvalidArgumentError, match="Assert"):
+        session.sync()
+    session.sync()
 
 
 def test_the_worker_checks_what_the_client_could_not(session):

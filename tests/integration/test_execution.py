@@ -1,6 +1,7 @@
 """Issuing ops, and what the session does about their lifetimes, order and concurrency."""
 
 import gc
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -101,6 +102,16 @@ def test_threads_share_a_session_while_finalizers_fire_anywhere(session):
         gc.set_threshold(*threshold)
     gc.collect()
     assert tensor_counts(session) == [0, 0, 0]
+
+
+def test_no_wake_up_is_lost_when_threads_switch_often(session):
+    interval, x = sys.getswitchinterval(), session.put(0)
+    sys.setswitchinterval(1e-6)
+    try:
+        for _ in range(500):
+            assert (x + 1).to_device(session.devices[1]).numpy(timeout=30) == 1
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_threads_read_one_tensor_together(session):

@@ -89,6 +89,13 @@ def test_reductions(session, name, dtype):
 def test_an_empty_axis_has_no_maximum(session):
     with pytest.raises(ValueError, match="no maximum"):
         session.put(np.ones((0, 2))).max(axis=0)
+    assert_same(session.put(np.ones((0, 2))).max(axis=1), np.ones(0))
+    with pytest.raises(ValueError, match="no maximum"):
+        session.execute("Where", session.put([False]))[0].max().numpy()
+
+
+def test_a_complex_number_is_true_if_either_part_is(session):
+    assert_same(session.put([2j, 0, 1]).astype(bool), [True, False, True])
 
 
 def test_reshape_transpose_and_astype(session):

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -89,6 +90,19 @@ def test_scopes_belong_to_their_thread_or_task(session):
     assert asyncio.run(place_everywhere()) == session.devices
     with session.device(session.devices[2]), ThreadPoolExecutor(1) as pool:
         assert pool.submit(lambda: session.put(1).device).result() is session.devices[0]
+
+
+def test_threads_may_share_a_scope_object(session):
+    scope, barrier = session.device("/task:1"), threading.Barrier(4)
+
+    def place(_):
+        with scope:
+            barrier.wait()
+            inside = session.put(1).device
+        return [session.put(1).device, inside]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(place, range(4))) == [session.devices[:2]] * 4
 
 
 def test_explicit_refuses_at_the_call_even_with_a_copy_there(connect, workers):

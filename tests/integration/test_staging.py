@@ -122,6 +122,15 @@ def test_limits_block_producers(session, limit):
     assert [area.size(), int(area.get()[0])] == [1, 3]
 
 
+def test_a_put_that_timed_out_on_its_value_does_not_hold_up_the_area(session, raw):
+    area, (never,) = tt.StagingArea(["int64"]), session.execute("Unstage", **raw)
+    with pytest.raises(errors.DeadlineExceededError):
+        area.put([never], timeout=0.01)
+    area.put([1], timeout=0)
+    assert [area.size(), int(area.get()[0])] == [1, 1]
+    session.execute("Stage", [0], **raw)
+
+
 def test_an_element_over_the_memory_limit_is_refused_at_once(session):
     area = tt.StagingArea(["int64"], memory_limit=16)
     area.put([[1, 2]])

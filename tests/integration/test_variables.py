@@ -73,7 +73,11 @@ def test_a_resource_handle_is_neither_read_nor_copied(session):
 
 def test_a_failed_update_changes_nothing(session):
     variable = tt.Variable(np.int32([1, 2]))
-    for value, cause in (([1, 2, 3], "shape"), (np.float32([1, 2]), "float32"), ([0.5, 1], "must be int32")):
+    for value, cause in (
+        ([1, 2, 3], "shape"),
+        (np.float32([1, 2]), "float32"),
+        ([0.5, 1], "variable is int32, but the value is float64"),
+    ):
         with pytest.raises(InvalidArgumentError, match=cause):
             variable.assign(value)
     variable.assign_add(failing(session, "/task:1"))
@@ -162,3 +166,17 @@ def test_seeded_random_ops_repeat_in_a_new_session(connect):
     assert first == draws(connect(), seed=1, seed2=2)
     assert first[0] != first[1]
     assert draws(connect()) != draws(connect())
+
+
+def test_a_variable_reads_like_a_tensor_and_iterates_over_one_value(session):
+    scalar, vector = tt.Variable(1.5), tt.Variable(np.zeros(3))
+    assert (f"{scalar:.2f}", scalar.item(), len(vector), vector.size) == ("1.50", 1.5, 3, 3)
+    for element in vector:
+        vector += np.ones(3)
+        assert float(element) == 0
+
+
+def test_a_device_scope_chooses_its_own_session(connect):
+    older, _ = connect(), connect()
+    with older.device("/task:1"):
+        assert tt.Variable(1).device is tt.StagingArea("int8").device is older.devices[1]

@@ -22,6 +22,12 @@ def matmul(draw, op):
     return Call([draw(arrays(dtype, left)), draw(arrays(dtype, right))])
 
 
+@calls_of("RequireNonEmpty")
+def non_empty(draw, op):
+    x = draw(arrays(draw(allowed(op)), draw(shapes(min_size=1))))
+    return Call([x, np.arange(draw(st.integers(0, x.ndim)))])
+
+
 def test_an_integer_zero_divisor_gives_zero_as_in_numpy():
     assert evaluate("ArrayBinary", [7, -7, 7], [2, 2, 0], function="floor_divide", Tout="int64")[0].tolist() == [
         3,

@@ -54,7 +54,7 @@ def area_of(*numbers, capacity=0, memory_limit=0):
 def test_receipts_that_are_dropped_return_their_elements_in_order():
     area = area_of(0, 1, 2, 3)
     receipts = [area.take(INT, on_approval=True)[0] for _ in range(3)]
-    receipts[1].keep()
+    receipts[1].is_kept = True
     del receipts[0], receipts[0], receipts[0]
     assert [int(area.take(INT, on_approval=False)[0]) for _ in range(area.size())] == [0, 2, 3]
 

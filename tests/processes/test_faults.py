@@ -123,3 +123,48 @@ def test_a_killed_clients_memory_and_threads_go(cluster):
         memory, threads = worker.memory_info().rss, worker.num_threads()
     eventually(lambda: worker.memory_info().rss < memory - (200 << 20), "the memory went")
     eventually(lambda: worker.num_threads() < threads, "the session's threads ended")
+
+
+def test_a_put_times_out_on_a_value_that_is_slow_to_come(session, cluster):
+    area = tt.StagingArea(["int64"], device="/task:1")
+    with frozen(cluster.pids[0]), pytest.raises(DeadlineExceededError):
+        area.put([session.put(1) + 1], timeout=0)
+    session.sync()
+    assert area.size() == 0
+
+
+@pytest.mark.parametrize(
+    ("step", "check"),
+    [
+        ("x + 1", "True"),
+        ("session.put(np.ones(1 << 19)).numpy()", "True"),
+        ("session.run(graph, [y])", "int(session.run(graph, [y])[0]) == 3"),
+        ("got.append(area.get(timeout=0)[0])", "len(got) + area.size() == 5000"),
+    ],
+    ids=["ops", "transfers", "graph runs", "gets"],
+)
+def test_ctrl_c_at_any_moment_is_raised_and_breaks_nothing(cluster, step, check):
+    code = f"""
+        import os, random, signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        session, graph, moments, got = tt.EagerSession(), tt.Graph(), random.Random(0), []
+        x, area = session.put(1), tt.StagingArea(["int64"])
+        y = graph.execute("Identity", graph.execute("Identity", x)[0] + 1, device="/task:1")[0] + 1
+        for _ in range(5000):
+            session.execute("Stage", [x], **area._attrs)
+        session.sync()
+        for _ in range(40):
+            timer = threading.Timer(moments.uniform(0, 0.004), os.kill, [os.getpid(), signal.SIGINT])
+            armed = threading.Lock()
+            armed.acquire()
+            threading.Thread(target=lambda: armed.acquire() and timer.run()).start()
+            try:
+                armed.release()
+                while True:
+                    {step}
+            except KeyboardInterrupt:
+                session.sync(timeout=30)
+        print({check})
+    """
+    with script(code, cluster) as child:
+        assert child.communicate()[0] == "True\n"

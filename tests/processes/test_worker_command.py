@@ -83,6 +83,10 @@ def test_a_broken_peer_path_names_both_ends_and_spares_the_rest():
         ):
             with pytest.raises(tt.errors.UnavailableError, match=f"task:1 cannot get .*task:0 at {wrong}.*--advertise"):
                 session.put(1).to_device("/task:1").numpy()
+            for _ in range(2):
+                session.put(1).to_device("/task:1")
+                with pytest.raises(tt.errors.UnavailableError, match="cannot get"):
+                    session.sync()
             assert_same(session.put(1, "/task:1").to_device("/task:0"), 1)
 
 

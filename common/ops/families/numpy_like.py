@@ -4,7 +4,7 @@ For example, TensorFlow cannot add booleans or negate unsigned integers, and it 
 """
 
 from teletensor.common import dtypes
-from teletensor.common.dtypes import DType
+from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.ops import attrs, rules
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
@@ -70,6 +70,23 @@ FAMILY.add(
     kernel="matmul",
     widen=True,
 )
+
+
+def _non_empty_shape(x: Operand, axes: HostArray) -> Shape:
+    for axis in rules.int_vector("axes", axes):
+        rules.require(x.shape[rules.axis_index(axis, x.ndim)], f"an empty axis has no maximum or minimum: {x.shape}")
+    return x.shape
+
+
+@FAMILY.op(
+    "RequireNonEmpty",
+    "x: T, const axes: Tidx -> y: T",
+    attrs={"T": attrs.dtype(), "Tidx": attrs.index_dtype()},
+    shape=_non_empty_shape,
+)
+def require_non_empty(xp: Namespace, x: Array, axes: HostArray) -> Array:
+    """The input, unless one of `axes` is empty. NumPy refuses such a maximum, where `Max` gives the lowest value."""
+    return x
 
 
 def _call(xp: Namespace, function: str, dtype: DType, *inputs: Array) -> Array:

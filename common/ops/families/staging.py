@@ -108,17 +108,17 @@ def area_handle(xp: Namespace, area: Area, types: tuple[DType, ...]) -> Area:
 
 @_area_op("StageTake", "-> receipt: resource, values: dtypes", shape=lambda count: [(), *[None] * count], end="front")
 def take(xp: Namespace, area: Area, types: tuple[DType, ...]) -> Outcome:
-    """`Unstage` on approval: if `receipt` is released, or its session ends, before `StageKeep`, the element goes back
-    to the front."""
+    """`Unstage` on approval. When `receipt` is released, or its session ends, the element goes back to the front unless
+    `StageKeep` has said otherwise."""
     return area.take(types, on_approval=True)
 
 
-@FAMILY.op("StageKeep", "receipt: resource ->", attrs={}, shape=rules.no_outputs, stateful=True)
-def keep(xp: Namespace, receipt: Any) -> None:
-    """Makes a `StageTake` final."""
-    if not hasattr(receipt, "keep"):
+@FAMILY.op("StageKeep", "receipt: resource ->", attrs={"keep": attrs.flag(True)}, shape=rules.no_outputs, stateful=True)
+def mark_kept(xp: Namespace, receipt: Any, *, keep: bool) -> None:
+    """Says whether the element of a `StageTake` is gone for good once `receipt` is released."""
+    if not hasattr(receipt, "is_kept"):
         raise InvalidTypeError("its resource is not a receipt from StageTake")
-    receipt.keep()
+    receipt.is_kept = keep
 
 
 @FAMILY.op("StageDelete", "->", attrs=_NAMES, shape=rules.no_outputs, stateful=True, lane=_lane("back"))
