@@ -97,25 +97,32 @@ class Bulk:
 
 
 def _in_thread(start: Callable[[], Any], finish: Callable[[Any], T]) -> T:
-    """Waits for a call on another thread: Ctrl-C inside gRPC's own waits can leave its locks held for good."""
+    """Makes a call on other threads: an exception from a signal handler can leave gRPC's locks held for good."""
     outcomes: queue.SimpleQueue[T | Exception] = queue.SimpleQueue()
+    ended: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-    def wait() -> None:
+    def wait(call: Any) -> None:
         try:
             outcomes.put(finish(call))
         except Exception as error:
             outcomes.put(error)
 
-    call = None
+    def supervise() -> None:
+        try:
+            call = start()
+        except Exception as error:
+            outcomes.put(error)
+            return
+        threading.Thread(target=wait, args=(call,), name="teletensor-bulk", daemon=True).start()
+        ended.get()
+        call.cancel()
+
     try:
         with uninterrupted():
-            call = start()
-            threading.Thread(target=wait, name="teletensor-bulk", daemon=True).start()
+            threading.Thread(target=supervise, name="teletensor-bulk", daemon=True).start()
         outcome = outcomes.get()
     finally:
-        with uninterrupted():
-            if call is not None:
-                call.cancel()
+        ended.put(None)
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
