@@ -42,7 +42,7 @@ def _stop():
 
 
 def _measure(index):
-    work, clock = WORK[index], Clock()
+    work, clock = WORK[index], Clock(WORK[index])
     if not hasattr(_contender, work.name):
         return None
     result = getattr(_contender, work.name)(clock, work.size)

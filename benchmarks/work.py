@@ -41,7 +41,13 @@ WORK = [
 
 
 class Clock:
+    def __init__(self, work):
+        self._spare_floats = 2 * work.size if work.unit == "GB/s" else 0
+
     def __enter__(self):
+        # A virtual machine's host takes back memory that has been free for a while, and touching it again costs more
+        # than the transfer. This leaves every contender fresh pages, whatever its set-up happened to free.
+        np.ones(self._spare_floats, "float32")
         self._start = time.perf_counter()
 
     def __exit__(self, *_):
