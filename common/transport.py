@@ -20,6 +20,7 @@ AUTHORIZATION = "authorization"
 _BOTH = {
     "grpc.keepalive_permit_without_calls": 1,
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+    "grpc.enable_channelz": 0,
     # A fixed window. Left to size it, gRPC buffers 70 MiB or more ahead of a receiver that is slower than its link.
     "grpc.http2.bdp_probe": 0,
     "grpc.http2.lookahead_bytes": 4 << 20,
@@ -35,6 +36,8 @@ _CHANNEL = _BOTH | {
     "grpc.http2.max_pings_without_data": 0,
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 500,
+    # No call here may be repeated, and the layer that could shows in the time of a round trip.
+    "grpc.enable_retries": 0,
     # Otherwise `http_proxy` in the environment captures even loopback.
     "grpc.enable_http_proxy": 0,
     # Otherwise channels with equal options share one connection, and ops queue behind bulk data.
