@@ -109,8 +109,9 @@ class EagerSession(ExecutionEnvironment):
         self._connection.check()
         target = self._placer.requested(device)
         if isinstance(value, Operand):
-            handle = self._own(value._as_input(self, False))
+            handle = self._unwrap(value._as_input(self, False))
             assert isinstance(handle, Handle)
+            self._dispatcher.spec(handle)  # Refuses another session's.
             return Tensor(handle).to_device(target or handle.device)
         with naming("put"):
             array = host_array(value)
@@ -129,6 +130,7 @@ class EagerSession(ExecutionEnvironment):
         plan = dispatcher.shortcuts.get(key)
         if plan is None:
             plan, handles, _ = self._plan(op, inputs, attrs, device, 0, False)
+            # A resource output needs its description, and a Const gains its value as an input.
             if any(spec.dtype is dtypes.RESOURCE for spec in plan.outputs) or len(handles) != len(call.handles):
                 return self._run(op, inputs, attrs, device)[0]
             dispatcher.remember(key, plan)
@@ -252,13 +254,12 @@ class EagerSession(ExecutionEnvironment):
             operands = flatten_inputs(self, op, given, attrs)
         except Error as error:
             raise named(error, op.name) from None
-        inputs = list(map(self._own, operands))
+        inputs = list(map(self._unwrap, operands))
         plan = self._dispatcher.plan(op, inputs, attrs, self._placer.requested(device), controls, keep_completion)
         return plan, inputs, resource_made_by(op, attrs, operands)
 
-    def _own(self, item: Any) -> Input:
+    def _unwrap(self, item: Any) -> Input:
         if isinstance(item, Tensor):
-            self._dispatcher.spec(item._handle)
             return item._handle
         if isinstance(item, Operand):
             raise InvalidArgumentError(f"{item!r} has no value here. Fetch it with session.run().")
