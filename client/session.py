@@ -9,26 +9,26 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Self
 
-from teletensor.client.cluster_spec import are_tensorflow, cluster_from_environment, current_address, tasks_of
-from teletensor.client.connection import Connection
-from teletensor.client.deadline import Deadline
-from teletensor.client.dispatch import Dispatcher, naming
-from teletensor.client.eager import EagerEnvironment
-from teletensor.client.graph import Graph
-from teletensor.client.graph_runner import GraphRunner
-from teletensor.client.handles import Device
-from teletensor.client.local_cluster import LocalCluster
-from teletensor.client.modes import TRACE, refuse_in_trace
-from teletensor.client.notebooks import session_html
-from teletensor.client.open_sessions import OPEN_SESSIONS, claim_grpc
-from teletensor.client.operand import Operand
-from teletensor.client.placer import DeviceLike, Placer, Scope
-from teletensor.client.profile import Profile
-from teletensor.client.resources import NamedResource, deletion_of, named_resources
-from teletensor.client.stats import SessionStats, worker_stats
-from teletensor.client.tensor import Tensor
-from teletensor.client.values import host_array
-from teletensor.client.waits import waiting
+from teletensor.client.clusters.cluster_spec import are_tensorflow, cluster_from_environment, current_address, tasks_of
+from teletensor.client.clusters.local_cluster import LocalCluster
+from teletensor.client.dispatch.dispatcher import Dispatcher, naming
+from teletensor.client.dispatch.handles import Device
+from teletensor.client.dispatch.open_sessions import OPEN_SESSIONS, claim_grpc
+from teletensor.client.dispatch.placer import DeviceLike, Placer, Scope
+from teletensor.client.graphs.graph import Graph
+from teletensor.client.graphs.graph_runner import GraphRunner
+from teletensor.client.monitoring.profile import Profile
+from teletensor.client.monitoring.resources import NamedResource, deletion_of, named_resources
+from teletensor.client.monitoring.stats import SessionStats, worker_stats
+from teletensor.client.support.deadline import Deadline
+from teletensor.client.support.modes import TRACE, refuse_in_trace
+from teletensor.client.support.waits import waiting
+from teletensor.client.tensor.eager import EagerEnvironment
+from teletensor.client.tensor.notebooks import session_html
+from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.tensor import Tensor
+from teletensor.client.tensor.values import host_array
+from teletensor.client.transport.connection import Connection
 from teletensor.common.device_names import parse_device_name
 from teletensor.common.dialing import Dialer
 from teletensor.common.errors import Error, InvalidArgumentError, InvalidTypeError, UnimplementedError

@@ -5,11 +5,11 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from teletensor.client.calls import call
-from teletensor.client.open_sessions import session_for
-from teletensor.client.operand import Operand
-from teletensor.client.placer import DeviceLike
-from teletensor.client.values import host_array
+from teletensor.client.arrays.calls import call
+from teletensor.client.dispatch.open_sessions import session_for
+from teletensor.client.dispatch.placer import DeviceLike
+from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.values import host_array
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.ops.rules import axis_index

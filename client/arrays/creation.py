@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from teletensor.client.arrays.arguments import Array, Ints, array_like, home_of, integer, integers, placed
+from teletensor.client.arrays.calls import call, operand
 from teletensor.client.arrays.conversion import asarray, on_host
 from teletensor.client.arrays.data_types import result_type
 from teletensor.client.arrays.elementwise import floor, where
-from teletensor.client.calls import call, operand
-from teletensor.client.operand import WEAK_TYPES, Operand
-from teletensor.client.placer import DeviceLike
+from teletensor.client.dispatch.placer import DeviceLike
+from teletensor.client.tensor.operand import WEAK_TYPES, Operand
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, as_dtype
 from teletensor.common.errors import InvalidArgumentError

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from teletensor.client.arrays.arguments import Array, array_like
+from teletensor.client.arrays.calls import operand
 from teletensor.client.arrays.elementwise import promoted
 from teletensor.client.arrays.products import contract
-from teletensor.client.calls import operand
 from teletensor.common.errors import InvalidArgumentError, UnimplementedError
 
 _TERM = r"[A-Za-z]*(?:\.\.\.[A-Za-z]*)?"

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from teletensor.client.arrays.arguments import Array, array_like, integer, truth
+from teletensor.client.arrays.calls import call, cast_together, elementwise, operand
 from teletensor.client.arrays.data_types import finfo, result_type
-from teletensor.client.calls import call, cast_together, elementwise, operand
-from teletensor.client.operand import WEAK_TYPES
+from teletensor.client.tensor.operand import WEAK_TYPES
 from teletensor.common import dtypes
 
 F = TypeVar("F", bound=Callable[..., Array])

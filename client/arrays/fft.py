@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from teletensor.client.arrays.arguments import Array, Axes, distinct_axes, integer, integers, one_axis, placed
+from teletensor.client.arrays.calls import call, operand
 from teletensor.client.arrays.creation import arange
 from teletensor.client.arrays.floating import floating
 from teletensor.client.arrays.manipulation import roll
-from teletensor.client.calls import call, operand
-from teletensor.client.placer import DeviceLike
+from teletensor.client.dispatch.placer import DeviceLike
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.ops.families.fourier import FROM_REAL, result_dtype

@@ -3,10 +3,10 @@
 from typing import Any
 
 from teletensor.client.arrays.arguments import Array
+from teletensor.client.arrays.calls import cast_together, operand
 from teletensor.client.arrays.data_types import result_type
 from teletensor.client.arrays.elementwise import weak_or_array
-from teletensor.client.calls import cast_together, operand
-from teletensor.client.operand import Operand
+from teletensor.client.tensor.operand import Operand
 from teletensor.common import dtypes
 
 

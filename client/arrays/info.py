@@ -3,9 +3,9 @@
 from typing import Any
 
 from teletensor.client.arrays.data_types import isdtype
-from teletensor.client.handles import Device
-from teletensor.client.open_sessions import session_for
-from teletensor.client.placer import DeviceLike
+from teletensor.client.dispatch.handles import Device
+from teletensor.client.dispatch.open_sessions import session_for
+from teletensor.client.dispatch.placer import DeviceLike
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
 from teletensor.common.specs import MAX_RANK

@@ -10,12 +10,12 @@ import numpy as np
 
 from teletensor.client.arrays import reductions
 from teletensor.client.arrays.arguments import Array, Axes, array_like, home_of, integer, one_axis, reduced_axes
+from teletensor.client.arrays.calls import call, call_all, elementwise, operand
 from teletensor.client.arrays.creation import eye
 from teletensor.client.arrays.elementwise import abs, conj, real, sqrt, where
 from teletensor.client.arrays.floating import floating, floating_together
 from teletensor.client.arrays.manipulation import broadcast_to, moveaxis, stack, unstack
 from teletensor.client.arrays.products import matmul
-from teletensor.client.calls import call, call_all, elementwise, operand
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError
 

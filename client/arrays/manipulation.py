@@ -17,9 +17,9 @@ from teletensor.client.arrays.arguments import (
     integers,
     one_axis,
 )
+from teletensor.client.arrays.calls import call, operand
 from teletensor.client.arrays.elementwise import promoted, weak_or_array
-from teletensor.client.calls import call, operand
-from teletensor.client.operand import Operand
+from teletensor.client.tensor.operand import Operand
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.ops import rules

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from teletensor.client.arrays.numpy_functions import counterpart
-from teletensor.client.methods import written
-from teletensor.client.operand import Operand, apply_ufunc, evaluator_of
-from teletensor.client.ufuncs import FUNCTIONS as UFUNCS
+from teletensor.client.tensor.methods import written
+from teletensor.client.tensor.operand import Operand, apply_ufunc, evaluator_of
+from teletensor.client.tensor.ufuncs import FUNCTIONS as UFUNCS
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import InvalidTypeError, UnimplementedError
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from teletensor.client.arrays.arguments import Array, array_like, distinct_axes, integer, integers
+from teletensor.client.arrays.calls import call, elementwise
 from teletensor.client.arrays.elementwise import conj, promoted
 from teletensor.client.arrays.manipulation import moveaxis
-from teletensor.client.calls import call, elementwise
-from teletensor.client.operand import Operand
+from teletensor.client.tensor.operand import Operand
 from teletensor.common.errors import InvalidArgumentError
 
 _LABELS = string.ascii_letters + string.digits

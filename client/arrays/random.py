@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 
 from teletensor.client.arrays.arguments import Array, Ints, array_like, home_of, integer, integers, placed
+from teletensor.client.arrays.calls import call
 from teletensor.client.arrays.elementwise import exp, sqrt, weak_or_array
 from teletensor.client.arrays.linalg import eigh
 from teletensor.client.arrays.manipulation import broadcast_shapes
 from teletensor.client.arrays.searching import take
 from teletensor.client.arrays.seeds import Seed, SeedStream
-from teletensor.client.calls import call
-from teletensor.client.modes import tracing
-from teletensor.client.operand import WEAK_TYPES, Operand
-from teletensor.client.placer import DeviceLike
-from teletensor.client.tensor import Tensor
+from teletensor.client.dispatch.placer import DeviceLike
+from teletensor.client.support.modes import tracing
+from teletensor.client.tensor.operand import WEAK_TYPES, Operand
+from teletensor.client.tensor.tensor import Tensor
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.specs import Shape

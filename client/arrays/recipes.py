@@ -14,11 +14,11 @@ from numpy.lib.stride_tricks import as_strided
 from teletensor import array_api as xp
 from teletensor.client.arrays import searching
 from teletensor.client.arrays.arguments import Array, along, array_like, home_of, integer, integers, one_axis, placed
+from teletensor.client.arrays.calls import call, operand
 from teletensor.client.arrays.elementwise import weak_or_array
-from teletensor.client.calls import call, operand
-from teletensor.client.methods import is_stable
-from teletensor.client.operand import WEAK_TYPES, Operand
-from teletensor.client.views import Viewable
+from teletensor.client.tensor.methods import is_stable
+from teletensor.client.tensor.operand import WEAK_TYPES, Operand
+from teletensor.client.tensor.views import Viewable
 from teletensor.common.errors import InvalidArgumentError, UnimplementedError
 
 

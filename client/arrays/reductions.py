@@ -15,11 +15,11 @@ from teletensor.client.arrays.arguments import (
     reduced_axes,
     truth,
 )
+from teletensor.client.arrays.calls import call, operand
 from teletensor.client.arrays.data_types import finfo
 from teletensor.client.arrays.elementwise import sqrt
 from teletensor.client.arrays.manipulation import concat
-from teletensor.client.calls import call, operand
-from teletensor.client.operand import Operand
+from teletensor.client.tensor.operand import Operand
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError
 

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 from teletensor.client.arrays import elementwise
 from teletensor.client.arrays.arguments import Array, along, array_like, flattened, home_of, integer, one_axis
+from teletensor.client.arrays.calls import call, call_all, operand
 from teletensor.client.arrays.creation import arange
 from teletensor.client.arrays.elementwise import promoted
-from teletensor.client.calls import call, call_all, operand
-from teletensor.client.operand import Operand
+from teletensor.client.tensor.operand import Operand
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.ops.attrs import Attrs

@@ -11,10 +11,10 @@ from typing import TypeAlias
 import numpy as np
 
 from teletensor.client.arrays.arguments import Array
-from teletensor.client.calls import call, operand
-from teletensor.client.modes import TRACE, tracing
-from teletensor.client.open_sessions import OPEN_SESSIONS, session_for
-from teletensor.client.placer import DeviceLike
+from teletensor.client.arrays.calls import call, operand
+from teletensor.client.dispatch.open_sessions import OPEN_SESSIONS, session_for
+from teletensor.client.dispatch.placer import DeviceLike
+from teletensor.client.support.modes import TRACE, tracing
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from teletensor.client.arrays import reductions
 from teletensor.client.arrays.arguments import Array, Axes, integer, reduced_axes
+from teletensor.client.arrays.calls import call, operand
 from teletensor.client.arrays.elementwise import abs, exp, isfinite, log, log1p, real, sign, where
 from teletensor.client.arrays.floating import floating, floating_together
 from teletensor.client.arrays.manipulation import broadcast_arrays
-from teletensor.client.calls import call, operand
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.ops.families.special import FUNCTIONS, OP_TYPES, TAKE_COMPLEX
 

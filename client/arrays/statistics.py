@@ -8,12 +8,12 @@ import numpy as np
 
 from teletensor.client.arrays import reductions
 from teletensor.client.arrays.arguments import Array, Axes, array_like, distinct_axes, flattened, integer, reduced_axes
+from teletensor.client.arrays.calls import call, operand
 from teletensor.client.arrays.data_types import result_type
 from teletensor.client.arrays.elementwise import abs, clip, conj, isnan, maximum, promoted, real, sqrt, where
 from teletensor.client.arrays.floating import floating, floating_together
 from teletensor.client.arrays.manipulation import concat, expand_dims, moveaxis, squeeze
-from teletensor.client.calls import call, operand
-from teletensor.client.operand import WEAK_TYPES
+from teletensor.client.tensor.operand import WEAK_TYPES
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.ops.families.statistics import PICKING_METHODS

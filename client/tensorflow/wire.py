@@ -11,13 +11,13 @@ from typing import Any
 
 import grpc
 
-from teletensor.client.bulk import Bulk
-from teletensor.client.deadline import Deadline
-from teletensor.client.stream import Stream
+from teletensor.client.support.deadline import Deadline
 from teletensor.client.tensorflow import server
 from teletensor.client.tensorflow.executor import Executor, Executors
 from teletensor.client.tensorflow.items import constant, content_of, item_of
 from teletensor.client.tensorflow.server import CHANNEL_OPTIONS, Server, stub
+from teletensor.client.transport.bulk import Bulk
+from teletensor.client.transport.stream import Stream
 from teletensor.common import codec
 from teletensor.common.addresses import Address
 from teletensor.common.device_names import parse_device_name

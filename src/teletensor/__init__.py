@@ -1,22 +1,22 @@
 """Run tensor code on other machines' devices as if they were local."""
 
 from teletensor import array_api, errors
-from teletensor.client.autodiff import grad, stop_gradient, value_and_grad
-from teletensor.client.checkpoints import load, save
-from teletensor.client.environment import ExecutionEnvironment, Operation, OperationBuilder
-from teletensor.client.function import function
-from teletensor.client.graph import Graph, Output
-from teletensor.client.handles import Device
-from teletensor.client.implicit import DownloadWarning
-from teletensor.client.local_cluster import LocalCluster
-from teletensor.client.profile import OpTotal, Profile
-from teletensor.client.ray_cluster import RayCluster
-from teletensor.client.resources import NamedResource
+from teletensor.client.clusters.local_cluster import LocalCluster
+from teletensor.client.clusters.ray.cluster import RayCluster
+from teletensor.client.dispatch.handles import Device
+from teletensor.client.dispatch.op_builder import ExecutionEnvironment, Operation, OperationBuilder
+from teletensor.client.graphs.graph import Graph, Output
+from teletensor.client.monitoring.profile import OpTotal, Profile
+from teletensor.client.monitoring.resources import NamedResource
+from teletensor.client.monitoring.stats import SessionStats, WorkerStats
 from teletensor.client.session import EagerSession
-from teletensor.client.staging_area import StagingArea
-from teletensor.client.stats import SessionStats, WorkerStats
-from teletensor.client.tensor import Tensor
-from teletensor.client.variable import Variable
+from teletensor.client.state.checkpoints import load, save
+from teletensor.client.state.staging_area import StagingArea
+from teletensor.client.state.variable import Variable
+from teletensor.client.tensor.implicit import DownloadWarning
+from teletensor.client.tensor.tensor import Tensor
+from teletensor.client.transforms.autodiff import grad, stop_gradient, value_and_grad
+from teletensor.client.transforms.function import function
 from teletensor.common.placement import DevicePlacementPolicy, PlacementWarning
 from teletensor.common.tls import Tls
 from teletensor.protos.tensor_pb2 import RemoteTensorHandle

@@ -2,7 +2,7 @@
 
 import click
 
-from teletensor.client.status_command import status_command
+from teletensor.client.monitoring.status_command import status_command
 from teletensor.server.command import worker_command
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from teletensor.client import link, pace
+from teletensor.client.transport import link, pace
 from tests.support import assert_same, describe, eventually, failing, tensor_counts
 
 

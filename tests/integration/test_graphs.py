@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from teletensor.client.link import Link
+from teletensor.client.transport.link import Link
 from teletensor.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from tests.support import assert_same, tensor_counts
 

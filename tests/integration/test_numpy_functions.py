@@ -5,7 +5,7 @@ import pytest
 from scipy import special
 
 from teletensor.client.arrays.numpy_functions import FUNCTIONS
-from teletensor.client.ufuncs import FUNCTIONS as UFUNCS
+from teletensor.client.tensor.ufuncs import FUNCTIONS as UFUNCS
 from tests.integration.comparing import compare_all, lines
 from tests.integration.test_array_api import DTYPES
 from tests.support import assert_same

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from teletensor.client.ufuncs import FUNCTIONS
+from teletensor.client.tensor.ufuncs import FUNCTIONS
 from teletensor.common import dtypes
 from tests.support import assert_same
 

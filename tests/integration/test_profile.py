@@ -9,7 +9,7 @@ import pytest
 
 import teletensor as tt
 from teletensor import errors
-from teletensor.client import waits
+from teletensor.client.support import waits
 from tests.support import assert_same, failing
 from tests.traces import Trace
 

@@ -9,7 +9,7 @@ import pytest
 
 import teletensor as tt
 from teletensor import errors
-from teletensor.client import link
+from teletensor.client.transport import link
 from tests.support import assert_same, describe, eventually, failing, script
 
 

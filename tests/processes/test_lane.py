@@ -276,7 +276,7 @@ def test_a_timeout_ends_a_lane_to_a_frozen_worker_and_the_next_transfer_takes_an
 
 STUCK_CLIENT = """
     import os, sys, threading
-    from teletensor.client import progress
+    from teletensor.client.support import progress
     session, is_stuck = tt.EagerSession(), threading.Event()
     x = session.put(np.ones(1 << 22))
     progress.Transfer.reach = lambda *_: (is_stuck.set(), threading.Event().wait())

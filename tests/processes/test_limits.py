@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from teletensor.client import graph_runner
+from teletensor.client.graphs import graph_runner
 from teletensor.common.addresses import parse_address
 from teletensor.common.device_names import parse_device_name
 from teletensor.common.ops.attrs import Attr

@@ -15,7 +15,7 @@ from tests.support import environment, frozen, script
 
 PROLOGUE = """
 import os, signal, sys, threading
-from teletensor.client import progress
+from teletensor.client.support import progress
 session = tt.EagerSession()
 big = np.ones(2**18)
 def pause():

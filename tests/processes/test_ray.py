@@ -143,7 +143,7 @@ def test_a_worker_waits_for_a_node_and_moves_when_that_is_lost(ray, nodes, monke
         waiting = pool.submit(cluster.wait)
         with pytest.raises(tt.errors.DeadlineExceededError, match="runs 0 of 1"):
             cluster.wait(0.1)
-        monkeypatch.setattr("teletensor.client.ray_workers.STOP_SECONDS", 0)
+        monkeypatch.setattr("teletensor.client.clusters.ray.workers.STOP_SECONDS", 0)
         cluster.close()
         with pytest.raises(tt.errors.FailedPreconditionError, match="closed"):
             waiting.result()
@@ -214,7 +214,7 @@ def test_the_page_in_the_docs_runs_and_closing_ends_the_ray_that_it_started():
 
 def test_a_ray_that_is_not_there_is_an_error():
     code = """
-        import os, socket, teletensor.client.ray_driver as driver
+        import os, socket, teletensor.client.clusters.ray.driver as driver
         driver._LOCAL_START_SECONDS = 0
         unused = socket.socket()
         unused.bind(("127.0.0.1", 0))

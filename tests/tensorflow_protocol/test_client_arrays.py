@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from teletensor.client.ufuncs import FUNCTIONS as UFUNCS
+from teletensor.client.tensor.ufuncs import FUNCTIONS as UFUNCS
 from teletensor.common import dtypes
 from tests.integration import test_array_api, test_indexing
 from tests.integration.comparing import TOLERANCES, compare

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from teletensor.client.cluster_spec import cluster_from_environment, tasks_of
+from teletensor.client.clusters.cluster_spec import cluster_from_environment, tasks_of
 from teletensor.common.addresses import parse_address
 from teletensor.common.device_names import parse_device_name
 from teletensor.errors import InvalidArgumentError

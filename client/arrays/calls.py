@@ -1,0 +1,50 @@
+"""What the array API is built from: ops on operands of any kind, in the session or graph that they belong to."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from teletensor.client.dispatch.open_sessions import session_for
+from teletensor.client.dispatch.placer import DeviceLike
+from teletensor.client.tensor.operand import Operand, apply_ufunc, cast_all, evaluator_of
+from teletensor.common.dtypes import DType, HostArray
+
+
+def call(op_type: str, /, *inputs: Any, device: DeviceLike | None = None, **attrs: Any) -> Any:
+    """An op's first output. Inputs are as for `EagerSession.execute`, and a tuple of integers is an int64 vector."""
+    return call_all(op_type, *inputs, device=device, **attrs)[0]
+
+
+def call_all(op_type: str, /, *inputs: Any, device: DeviceLike | None = None, **attrs: Any) -> list[Any]:
+    given = [_vector(item) if type(item) is tuple else item for item in inputs]
+    evaluator = evaluator_of(inputs)
+    if list in map(type, inputs):
+        evaluator = evaluator_of(item for each in inputs for item in (each if type(each) is list else (each,)))
+    outputs: list[Any] = (evaluator or session_for(device))._apply_all(op_type, given, attrs, device)
+    return outputs
+
+
+def elementwise(ufunc: np.ufunc, *operands: Any) -> Any:
+    """One of `ufuncs.FUNCTIONS`, with NumPy's promotion."""
+    if not any(isinstance(item, Operand) for item in operands):
+        operands = (operand(operands[0]), *operands[1:])
+    return apply_ufunc(ufunc, operands)
+
+
+def operand(value: Any) -> Any:
+    """`value` if it is a tensor, a variable or a graph's output, and otherwise its upload."""
+    return value if isinstance(value, Operand) else session_for(None).put(value)
+
+
+def cast_together(op_type: str, operands: Sequence[Any], dtype: DType) -> list[Any]:
+    """The inputs of one op, all as `dtype`. NumPy and Python values stay on the host, as arrays."""
+    return cast_all(op_type, operands, [dtype] * len(operands), evaluator_of(operands) or session_for(None))
+
+
+@functools.lru_cache(maxsize=4096)
+def _vector(values: tuple[int, ...]) -> HostArray:
+    vector = np.array(values, np.int64)
+    vector.flags.writeable = False
+    return vector

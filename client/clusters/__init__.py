@@ -1,0 +1,1 @@
+"""Finding workers, and starting them on this machine or on Ray."""

@@ -1,0 +1,115 @@
+"""This process as Ray's driver. Unless the program has joined Ray, the first cluster joins and the last leaves."""
+
+import atexit
+import logging
+import os
+import threading
+from concurrent.futures import Future
+from typing import Protocol
+
+import ray
+
+from teletensor.client.dispatch.open_sessions import close_all_sessions
+from teletensor.client.support.deadline import Deadline
+from teletensor.common.errors import UnavailableError
+
+_LOCAL_START_SECONDS = 10
+
+
+class Tenant(Protocol):
+    def close(self) -> None: ...
+
+
+class _Membership:
+    """The time from one `ray.init()` to its `ray.shutdown()`.
+
+    If those calls fall to us, they get a thread that lasts as long. On Linux a local Ray dies with the thread that
+    started it. And `ray.init()` retries a dead address for many minutes, and after Ctrl-C leaves half a Ray running.
+    """
+
+    def __init__(self) -> None:
+        self._driver_id: Future[str | None] = Future()
+        self._is_over = threading.Event()
+        self._host = threading.Thread(target=self._join_and_leave, name="teletensor-ray-driver", daemon=True)
+        if ray.is_initialized():
+            self._driver_id.set_result(_driver_id())
+        else:
+            self._host.start()
+
+    @property
+    def is_pending(self) -> bool:
+        return not self._driver_id.done()
+
+    @property
+    def is_current(self) -> bool:
+        """False also once the program has shut Ray down. A call to Ray would then start another one unasked."""
+        return not (self.is_pending or self._driver_id.exception()) and self._driver_id.result() == _driver_id()
+
+    def await_start(self, deadline: Deadline) -> None:
+        try:
+            error = self._driver_id.exception(deadline.remaining())
+        except TimeoutError:
+            raise deadline.exceeded("Ray to start or answer. Check RAY_ADDRESS and `ray status`") from None
+        if error:
+            raise UnavailableError(f"Cannot start or reach Ray: {error}") from error
+
+    def end(self) -> None:
+        self._is_over.set()
+        if self._host.is_alive():
+            self._host.join(_LOCAL_START_SECONDS if self.is_pending else None)
+
+    def _join_and_leave(self) -> None:
+        try:
+            # At a lower level, Ray warns that it cannot take over SIGTERM from this thread.
+            ray.init(include_dashboard=False, logging_level=logging.ERROR)
+        except Exception as error:
+            self._driver_id.set_exception(error)
+            return
+        self._driver_id.set_result(_driver_id())
+        self._is_over.wait()
+        if self.is_current:
+            ray.shutdown(wait_for_processes=True)
+
+
+class Driver:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._tenants: dict[Tenant, _Membership] = {}
+        os.register_at_fork(after_in_child=self._forget)  # A child must not end its parent's workers.
+        # Ray's own handler, from its import, would end the workers under the sessions' last ops. Newer ones run first.
+        atexit.register(self._close_all)
+
+    def admit(self, tenant: Tenant, deadline: Deadline) -> None:
+        """Call `dismiss` afterwards, even if this raises."""
+        with self._lock:
+            usable = (it for it in self._tenants.values() if it.is_pending or it.is_current)
+            self._tenants[tenant] = membership = next(usable, None) or _Membership()
+        membership.await_start(deadline)
+
+    def serves(self, tenant: Tenant) -> bool:
+        membership = self._tenants.get(tenant)
+        return membership is not None and membership.is_current
+
+    def dismiss(self, tenant: Tenant) -> None:
+        with self._lock:
+            membership = self._tenants.pop(tenant, None)
+            if membership is not None and membership not in self._tenants.values():
+                membership.end()
+
+    def _forget(self) -> None:
+        self._lock = threading.Lock()
+        self._tenants.clear()
+
+    def _close_all(self) -> None:
+        if self._tenants:
+            close_all_sessions()
+        for tenant in list(self._tenants):
+            tenant.close()
+
+
+def _driver_id() -> str | None:
+    """New after each `ray.init()`."""
+    return ray.get_runtime_context().get_worker_id() if ray.is_initialized() else None
+
+
+DRIVER = Driver()

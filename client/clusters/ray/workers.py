@@ -1,0 +1,169 @@
+"""One cluster's keepers, seen from Ray's driver: placing them, hearing where their workers are, and ending them.
+
+Each keeper always has a call that waits for its worker to be elsewhere. The program may shut Ray down at any time, so
+no thread waits inside Ray. Answers come by callback, which alone writes `locations`, and so in the order of arrival.
+"""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent import futures
+from typing import Any, TypeAlias
+
+import ray
+
+from teletensor.client.clusters.ray.driver import DRIVER
+from teletensor.client.clusters.ray.keeper import Keeper, Location, Order
+from teletensor.client.clusters.worker_process import STOP_SECONDS
+from teletensor.client.support.deadline import Deadline
+from teletensor.common.errors import (
+    DeadlineExceededError,
+    Error,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+
+log = logging.getLogger("teletensor")
+
+# A worker's index, with where it is or why it is gone for good.
+_Answer: TypeAlias = tuple[int, Location | Error]
+_NOWHERE = Location("", 0)
+_CLOSED = "The cluster is closed, or Ray has been shut down."
+
+
+class RayWorkers:
+    def __init__(self, order: Order, options: Mapping[str, Any], wait_for_nodes: bool, deadline: Deadline) -> None:
+        self.locations: list[Location] = []
+        self._order = order
+        self._keepers: list[Any] = []
+        self._moves: queue.SimpleQueue[_Answer | None] = queue.SimpleQueue()
+        self._waiters: set[queue.SimpleQueue[_Answer]] = set()
+        self._closing = threading.RLock()
+        self._follower = threading.Thread(target=self._follow, name="teletensor-ray", daemon=True)
+        try:
+            keeper = ray.remote(Keeper).options(**options, max_task_retries=-1, max_concurrency=2)
+        except (TypeError, ValueError) as error:
+            raise _refusal(error) from None
+        try:
+            DRIVER.admit(self, deadline)
+            if not wait_for_nodes:
+                _check_room(order)
+            self._place(keeper)
+            self.wait(deadline)
+            for index, location in enumerate(self.locations):
+                self._ask(index, self._moves.put, but_not=location)
+            self._follower.start()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def is_open(self) -> bool:
+        return DRIVER.serves(self)
+
+    def wait(self, deadline: Deadline) -> None:
+        answers: queue.SimpleQueue[_Answer] = queue.SimpleQueue()
+        try:
+            with self._closing:
+                if not self.is_open:
+                    raise FailedPreconditionError(_CLOSED)
+                self._waiters.add(answers)
+                for index in range(self._order.workers):
+                    self._ask(index, answers.put)
+            for running in range(self._order.workers):
+                try:
+                    _, outcome = deadline.take(answers, "Ray to run the workers")
+                except DeadlineExceededError as error:
+                    raise DeadlineExceededError(f"{error} {self._shortage(running)}") from None
+                if isinstance(outcome, Error):
+                    raise outcome
+        finally:
+            self._waiters.discard(answers)
+
+    def close(self) -> None:
+        with self._closing:
+            try:
+                for answers in self._waiters.copy():
+                    answers.put((0, FailedPreconditionError(_CLOSED)))
+                if self._follower.is_alive():
+                    self._moves.put(None)
+                    self._follower.join()
+                if self.is_open:
+                    self._stop_keepers()
+            finally:
+                DRIVER.dismiss(self)
+
+    def _shortage(self, running: int) -> str:
+        if not self.is_open:
+            return _CLOSED
+        needs = self._order.needs
+        return (
+            f"It runs {running} of {self._order.workers}. Each needs {_show(needs, needs)}, and Ray has "
+            f"{_show(ray.available_resources(), needs)} free. Free some, check `ray_options`, or raise `timeout`."
+        )
+
+    def _place(self, keeper: Any) -> None:
+        for _ in range(self._order.workers):
+            self.locations.append(_NOWHERE)
+            try:
+                self._keepers.append(keeper.remote(self._order))
+            except (TypeError, ValueError) as error:
+                raise _refusal(error) from None
+
+    def _stop_keepers(self) -> None:
+        placed = [keeper for keeper, location in zip(self._keepers, self.locations, strict=False) if location.pid]
+        try:
+            # One that waits for a node after a restart never answers.
+            futures.wait([keeper.stop.remote().future() for keeper in placed], STOP_SECONDS + 1)
+        finally:
+            for keeper in self._keepers:
+                ray.kill(keeper)
+
+    def _follow(self) -> None:
+        for index, outcome in iter(self._moves.get, None):
+            if not self.is_open:
+                return
+            if isinstance(outcome, Location):
+                log.info("Ray has restarted worker %d, at %s.", index, outcome.address)
+                self._ask(index, self._moves.put, but_not=outcome)
+            else:
+                log.error("Worker %d will not come back. %s", index, outcome)
+
+    def _ask(self, index: int, tell: Callable[[_Answer], None], but_not: Location | None = None) -> None:
+        def take(answer: "futures.Future[Location | Error | None]") -> None:
+            if error := answer.exception():
+                outcome: Location | Error = UnavailableError(f"Ray cannot run worker {index}: {_one_line(error)}")
+            else:
+                outcome = answer.result() or FailedPreconditionError(_CLOSED)
+            if isinstance(outcome, Location):
+                self.locations[index] = outcome
+            tell((index, outcome))
+
+        self._keepers[index].locate.remote(but_not).future().add_done_callback(take)
+
+
+def _check_room(order: Order) -> None:
+    """Ray itself would wait for ever for a node that is large enough."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if (room := sum(map(order.room_in, nodes))) < order.workers:
+        needs = order.needs
+        raise ResourceExhaustedError(
+            f"Ray has room for {room} of {order.workers} workers. Each needs {_show(needs, needs)} on one node, and "
+            f"all nodes together have {_show(ray.cluster_resources(), needs)}. Ask for less, or pass "
+            "wait_for_nodes=True if more nodes will join."
+        )
+
+
+def _refusal(error: Exception) -> InvalidArgumentError:
+    return InvalidArgumentError(f"Ray refuses the workers' options: {_one_line(error)}")
+
+
+def _one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())
+
+
+def _show(amounts: Mapping[str, float], names: Iterable[str]) -> str:
+    return ", ".join(f"{name}={amounts.get(name, 0):.12g}" for name in names) or "no resources"

@@ -1,0 +1,1 @@
+"""Devices, handles, placement, and the plans by which ops are issued."""

@@ -1,0 +1,1 @@
+"""Graphs: building them, partitioning them by worker, and running them."""

@@ -1,0 +1,113 @@
+"""Has one worker record a session's ops, and brings the record onto the client's clock."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import grpc
+
+from teletensor.client.support.deadline import Deadline
+from teletensor.client.transport.errands import run_aside
+from teletensor.client.transport.link import Link
+from teletensor.common.dialing import Broken, Errand
+from teletensor.common.errors import UnavailableError, UnimplementedError
+from teletensor.protos import inspection_pb2 as pb
+from teletensor.protos.inspection_pb2_grpc import InspectorStub
+
+T = TypeVar("T")
+
+_MAX_PINGS = 12
+_PING_NANOSECONDS = 20_000_000
+
+
+class Offset(NamedTuple):
+    """When the worker's clock showed `time`, it was ahead of the client's by between `least` and `most`."""
+
+    time: int
+    least: int
+    most: int
+
+    @property
+    def estimate(self) -> int:
+        """On one host the clocks are the same one, and any correction would be an error."""
+        return 0 if self.least <= 0 <= self.most else (self.least + self.most) // 2
+
+    @property
+    def error(self) -> int:
+        return max(abs(bound - self.estimate) for bound in (self.least, self.most))
+
+
+class Recording:
+    """Its methods raise an `Error` if the worker is lost. Times in `record` are the worker's."""
+
+    def __init__(self, link: Link, deadline: Deadline) -> None:
+        self.link = link
+        self.record = pb.RecordingPart()
+        self._stream = link.revived(deadline)
+        self._first = self._last = self._run(_compare_clocks, deadline)
+        self._run(partial(self._switch, begin=True), deadline)
+
+    @property
+    def clock_error(self) -> int:
+        return max(self._first.error, self._last.error)
+
+    def collect(self, deadline: Deadline) -> None:
+        self._last = self._run(_compare_clocks, deadline)
+        request = pb.CollectRequest(session_id=self.link.issuer.session_id)
+        self.record = self._run(lambda errand: errand.run(_call("Collect", request, errand), _merged), deadline)
+
+    def stop(self, deadline: Deadline) -> None:
+        self._run(partial(self._switch, begin=False), deadline)
+
+    def local(self, time: int) -> int:
+        """The client's time at a time of the worker's. Clocks drift, by milliseconds in a minute."""
+        first, last = self._first, self._last
+        drift = (last.estimate - first.estimate) * (time - first.time) // max(last.time - first.time, 1)
+        return time - first.estimate - drift
+
+    def _switch(self, errand: Errand, begin: bool) -> None:
+        request = pb.RecordRequest(session_id=self.link.issuer.session_id, begin=begin)
+        errand.run(_call("Record", request, errand), _result)
+
+    def _run(self, work: Callable[[Errand], T], deadline: Deadline) -> T:
+        """It does not wait through the stream, or a loss would count as reported, and `sync` would not raise it."""
+        if failure := self._stream.failure:
+            raise UnavailableError(f"{failure.message}.")
+        try:
+            return run_aside(self._stream.line, work, lambda outcomes: deadline.take(outcomes, self.link))
+        except Broken as broken:
+            if broken.code is grpc.StatusCode.UNIMPLEMENTED:
+                raise UnimplementedError(f"{self.link} is too old to record a profile. Upgrade it.") from None
+            raise broken.as_error("Asking it failed") from None
+
+
+def _compare_clocks(errand: Errand) -> Offset:
+    """The worker reads its clock at some moment within each round trip, so each one narrows the offset down."""
+    began, offsets = time.monotonic_ns(), []
+    for count in range(_MAX_PINGS):
+        sent = time.monotonic_ns()
+        if count >= 2 and sent - began > _PING_NANOSECONDS:
+            break
+        theirs = errand.run(_call("Clock", pb.ClockRequest(), errand), _result).time
+        offsets.append(Offset(theirs, theirs - time.monotonic_ns(), theirs - sent))
+    return Offset(offsets[-1].time, max(it.least for it in offsets), min(it.most for it in offsets))
+
+
+def _call(method: str, request: object, errand: Errand) -> Callable[[grpc.Channel], Any]:
+    def start(channel: grpc.Channel) -> Any:
+        call = getattr(InspectorStub(channel), method)
+        return getattr(call, "future", call)(request, metadata=errand.metadata)
+
+    return start
+
+
+def _result(call: Any) -> Any:
+    return call.result()
+
+
+def _merged(parts: Any) -> pb.RecordingPart:
+    whole = pb.RecordingPart()
+    for part in parts:
+        whole.MergeFrom(part)
+    return whole

@@ -1,0 +1,58 @@
+"""What `EagerSession.stats()` reports. Bytes are tensor payload."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from teletensor.client.support.deadline import Deadline
+from teletensor.client.transport.errands import run_errand
+from teletensor.client.transport.link import Link
+from teletensor.common.dialing import Broken
+from teletensor.protos.worker_pb2 import DescribeRequest, Description
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStats:
+    """This session's share of one worker. A worker that is lost has zeros."""
+
+    task: str
+    address: str
+    reachable: bool
+    tensors: int
+    bytes: int
+    peer_bytes_sent: int
+    peer_bytes_received: int
+    # By op type, how many ops on a GPU or on `torch:cpu` computed with NumPy on the worker's host instead.
+    host_ops: Counter[str] = field(default_factory=Counter, hash=False)
+
+
+@dataclass(frozen=True, slots=True)
+class SessionStats:
+    ops: int
+    round_trips: int
+    bytes_sent: int
+    bytes_received: int
+    workers: tuple[WorkerStats, ...]
+
+    @property
+    def host_ops(self) -> Counter[str]:
+        """Those of all workers together."""
+        return sum((worker.host_ops for worker in self.workers), Counter())
+
+
+def describe(link: Link, deadline: Deadline, list_resources: bool = False) -> Description | None:
+    """Gives None if the worker is lost."""
+    stream = link.revived(deadline)
+    request = DescribeRequest(session_id=link.issuer.session_id, list_resources=list_resources)
+    if stream.failure is not None:
+        return None
+    try:
+        return run_errand(stream, stream.line, lambda errand: stream.describe(errand, request), deadline)
+    except Broken:
+        return None
+
+
+def worker_stats(link: Link, deadline: Deadline) -> WorkerStats:
+    description = describe(link, deadline)
+    usage = (description or Description()).session
+    counts = (usage.tensors, usage.bytes, usage.peer_bytes_sent, usage.peer_bytes_received)
+    return WorkerStats(link.task, str(link.address), description is not None, *counts, Counter(usage.host_ops))

@@ -1,0 +1,1 @@
+"""State that lasts on workers: variables, staging areas and checkpoints."""

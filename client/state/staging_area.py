@@ -1,0 +1,193 @@
+"""`StagingArea`: a queue of tensors on a worker's device."""
+
+import contextlib
+import secrets
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from teletensor.client.dispatch.handles import Device, Handle
+from teletensor.client.dispatch.open_sessions import session_for
+from teletensor.client.dispatch.placer import DeviceLike
+from teletensor.client.session import EagerSession
+from teletensor.client.support.deadline import NEVER, Deadline
+from teletensor.client.support.interrupts import uninterrupted
+from teletensor.client.support.modes import refuse_in_trace
+from teletensor.client.tensor.tensor import Tensor
+from teletensor.common.dtypes import DType, as_dtype
+from teletensor.common.errors import (
+    CancelledError,
+    DeadlineExceededError,
+    Error,
+    InvalidArgumentError,
+    OutOfRangeError,
+    UnavailableError,
+    UnimplementedError,
+)
+from teletensor.common.ops import OPS
+from teletensor.common.ops.state import ANONYMOUS
+from teletensor.common.packed import split_key
+
+# After a timeout, how long a busy or distant worker has to say whether it had an element after all.
+_VERDICT_SECONDS = 1.0
+
+
+class StagingArea:
+    """A first-in, first-out queue of tuples of tensors, which stay on one device and are not copied.
+
+    Args:
+        dtypes: The dtype of each tensor in an element.
+        capacity: The most elements that it holds. 0 is no limit, or the limit that a named area already has.
+        memory_limit: The same for bytes.
+        container: A namespace for `shared_name`.
+        shared_name: None makes an area that goes with this object. A named one is shared with every session that
+            names it on the same device, and stays until it is deleted.
+        device: By default the scope's, else the first of the newest open session.
+    """
+
+    def __init__(
+        self,
+        dtypes: Sequence[Any],
+        *,
+        capacity: int = 0,
+        memory_limit: int = 0,
+        container: str = "",
+        shared_name: str | None = None,
+        device: DeviceLike | None = None,
+    ) -> None:
+        self._session: EagerSession = session_for(device)
+        self.dtypes: tuple[DType, ...] = tuple(map(as_dtype, dtypes if isinstance(dtypes, list | tuple) else [dtypes]))
+        if not self.dtypes:
+            raise InvalidArgumentError("An element has one or more tensors, so `dtypes` cannot be empty.")
+        self._attrs = {
+            "dtypes": self.dtypes,
+            "capacity": capacity,
+            "memory_limit": memory_limit,
+            "container": container,
+            "shared_name": f"{ANONYMOUS}/{secrets.token_hex(16)}" if shared_name is None else shared_name,
+        }
+        self._keeper: Tensor
+        (self._keeper,) = self._session.execute("StagingAreaHandle", device=device, **self._attrs)
+        self._session._dispatcher.wait(self._keeper._handle)
+
+    @property
+    def device(self) -> Device:
+        return self._keeper.device
+
+    def put(self, values: Any, timeout: float | None = None) -> None:
+        """Adds an element, waiting for room. After `DeadlineExceededError` it has not been added."""
+        deadline = Deadline(timeout)
+        values = values if isinstance(values, list | tuple) else [values]
+        if len(values) != len(self.dtypes):
+            raise InvalidArgumentError(f"An element is a list of {len(self.dtypes)} tensors, not of {len(values)}.")
+        self.device._link.make_room(deadline)
+        self._await([self._issue("Stage", values)[1]], deadline, "room in", can_abandon=False)
+
+    def get(self, timeout: float | None = None) -> list[Tensor]:
+        """Takes the oldest element, waiting for one. A get that times out or is interrupted takes nothing.
+
+        Raises:
+            OutOfRangeError: The area is closed and empty.
+            UnimplementedError: There is a timeout, and the area is on a stock TensorFlow server.
+        """
+        deadline = Deadline(timeout)
+        if timeout is not None and self._session._connection.is_tensorflow:
+            raise UnimplementedError(
+                "A TensorFlow server cannot call off a get, so one with a timeout could lose an element. Wait with "
+                "peek(timeout=...), and then get() without one."
+            )
+        self.device._link.make_room(deadline)
+        receipt, was_served = None, False
+        try:
+            with uninterrupted():
+                (receipt, *values), done = self._issue("StageTake")
+            self._await([done, *(value._handle for value in values)], deadline, "an element from")
+            was_served = True
+            self._keep(receipt, True)
+            return values  # This drops the receipt, which makes the get final. Until then it can be undone.
+        except BaseException:
+            if receipt is not None:
+                with uninterrupted(), contextlib.suppress(Error):
+                    if was_served:
+                        self._keep(receipt, False)
+                    done.device._link.stop_waiting(done.key)
+                    done.release()
+            raise
+
+    def peek(self, i: int = 0, timeout: float | None = None) -> list[Tensor]:
+        """The element at position `i` from the oldest, waiting for it. It stays in the area."""
+        deadline = Deadline(timeout)
+        self.device._link.make_room(deadline)
+        values, _ = self._issue("StagePeek", i)
+        self._await([value._handle for value in values], deadline, f"element {i} of")
+        return values
+
+    def size(self) -> int:
+        """How many elements it has."""
+        return int(self._issue("StageSize")[0][0])
+
+    def clear(self) -> None:
+        """Drops all elements, which lets waiting producers go on."""
+        self._session._dispatcher.wait(self._issue("StageClear")[1])
+
+    def close(self) -> None:
+        """For every session: puts fail from now on, and gets drain the area and then raise `OutOfRangeError`."""
+        self._session._dispatcher.wait(self._issue("StageClose")[1])
+
+    def __iter__(self) -> Iterator[list[Tensor]]:
+        """Gets elements until the area is closed and empty."""
+        while True:
+            try:
+                yield self.get()
+            except OutOfRangeError:
+                return
+
+    def __repr__(self) -> str:
+        name = self._attrs["shared_name"]
+        label = "" if str(name).startswith(ANONYMOUS) else f" {name!r}"
+        return f"<StagingArea{label} of ({', '.join(map(str, self.dtypes))}) on {self.device}>"
+
+    def _issue(self, op_type: str, *inputs: Any) -> tuple[list[Tensor], Handle]:
+        refuse_in_trace("wait on a staging area", "Pass the element in, or use the ops Stage and Unstage")
+        self.device._link.make_room()
+        if self._keeper._handle.key < self.device._link.first_key:
+            self._session._dispatcher.wait(self._keeper._handle)  # Raises the loss. By name, ops would find a new area.
+        outputs, done = self._session._run(
+            OPS[op_type], inputs, self._attrs, self.device, keep_completion=True, may_wait=False
+        )
+        assert done is not None
+        return outputs, done
+
+    def _keep(self, receipt: Tensor, keep: bool) -> None:
+        self._session._run(OPS["StageKeep"], [receipt], {"keep": keep}, None, may_wait=False)
+
+    def _await(self, outputs: list[Handle], deadline: Deadline, what: str, can_abandon: bool = True) -> None:
+        """Waits for one op. The worker decides a timeout, so one of 0 still succeeds if the area is ready."""
+        link, key = self.device._link, outputs[0].key
+        try:
+            if self._ends_within(outputs, deadline):
+                return
+            link.stop_waiting(key)
+            if self._ends_within(outputs, Deadline(_VERDICT_SECONDS)):
+                return
+            link.cancel(key)
+            # A put cannot be undone, so only the worker's verdict will do, however busy it is.
+            if not can_abandon and self._ends_within(outputs, NEVER):
+                return
+        except KeyboardInterrupt:
+            link.cancel(key)
+            raise
+        except UnavailableError:
+            # The worker may have told of the op's own failure just before, but the caller has had its one error.
+            self._session._connection.failures.dismiss(split_key(key)[0])
+            raise
+        except CancelledError:
+            if deadline.remaining() != 0:
+                raise
+        raise deadline.exceeded(f"{what} {self!r}")
+
+    def _ends_within(self, outputs: list[Handle], deadline: Deadline) -> bool:
+        try:
+            self._session._dispatcher.wait(*outputs, deadline=deadline)
+        except DeadlineExceededError:
+            return False
+        return True

@@ -1,0 +1,187 @@
+"""`Variable`: a mutable tensor that stays on its worker."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NoReturn, Self
+
+from teletensor.client.dispatch.handles import Device
+from teletensor.client.dispatch.open_sessions import session_for
+from teletensor.client.dispatch.placer import DeviceLike
+from teletensor.client.session import EagerSession
+from teletensor.client.support.modes import STAND_INS, refuse_in_trace
+from teletensor.client.tensor.notebooks import tensor_html
+from teletensor.client.tensor.operand import Evaluator, Operand
+from teletensor.client.tensor.tensor import Tensor
+from teletensor.client.tensor.values import fitted, host_array, is_python_value
+from teletensor.common.dtypes import DType, HostArray, as_dtype
+from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
+from teletensor.common.layout import BasicIndex, row_major
+from teletensor.common.ops.state import ANONYMOUS
+from teletensor.common.specs import Shape
+from teletensor.protos.tensor_pb2 import RemoteTensorHandle
+
+
+class Variable(Operand):
+    """Updates are atomic, whichever sessions make them, and never change a value that was read earlier.
+
+    As an operand a variable is its value at that moment, and as an op's resource input it is itself.
+
+    Args:
+        value: The first value, which fixes the dtype and shape.
+        device: By default the scope's, else the value's, else the first of the newest open session.
+        container: A namespace for `shared_name`.
+        shared_name: None makes a variable that goes with its last reference. A named one stays on its device until it
+            is deleted; if it exists already, it keeps its value, which must have the dtype and shape of `value`.
+    """
+
+    __slots__ = ("_dtype", "_session", "_shape", "_tensor")
+
+    def __init__(
+        self, value: Any, *, device: DeviceLike | None = None, container: str = "", shared_name: str | None = None
+    ) -> None:
+        refuse_in_trace("make a variable", "Make it outside, and use it inside")
+        is_remote = isinstance(value, Tensor | Variable) and not isinstance(device, Device)
+        self._session: EagerSession = session_for(value.device if is_remote else device)
+        first: Tensor = self._session.put(value, device)
+        self._dtype, self._shape = first.dtype, first.shape
+        names = {"container": container, "shared_name": ANONYMOUS if shared_name is None else shared_name}
+        self._tensor: Tensor
+        (self._tensor,) = self._session.execute(
+            "VarHandleOp", device=first.device, dtype=first.dtype, shape=first.shape, **names
+        )
+        initialized = self._session.op_builder("InitializeVariable").add_input(self._tensor).add_input(first).build()
+        if shared_name is not None:
+            # So that other sessions find it from now on, and a mismatch raises here.
+            self._session._dispatcher.wait(initialized._done)
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._shape)
+
+    @property
+    def device(self) -> Device:
+        return self._tensor.device
+
+    @property
+    def handle(self) -> RemoteTensorHandle:
+        return self._tensor.handle
+
+    def read_value(self) -> Tensor:
+        """The value now, on the variable's device. It copies nothing."""
+        value: Tensor = self._as_input(self._session, False)
+        return value
+
+    def numpy(self, timeout: float | None = None) -> HostArray:
+        return self.read_value().numpy(timeout)
+
+    def item(self) -> Any:
+        return self.read_value().item()
+
+    def assign(self, value: Any) -> Self:
+        """Replaces the value with one of the same dtype and shape. Like the updates below, it does not wait."""
+        return self._update("AssignVariableOp", value, validate_shape=True)
+
+    def assign_add(self, delta: Any) -> Self:
+        return self._update("AssignAddVariableOp", delta)
+
+    def assign_sub(self, delta: Any) -> Self:
+        return self._update("AssignSubVariableOp", delta)
+
+    def __iadd__(self, delta: Any) -> Self:
+        return self.assign_add(delta)
+
+    def __isub__(self, delta: Any) -> Self:
+        return self.assign_sub(delta)
+
+    def _refuse_in_place(self, _: Any) -> NoReturn:
+        # Python would otherwise rebind the name to a tensor, and leave the variable as it was.
+        raise InvalidTypeError("Only += and -= update a variable atomically. Write v.assign(v * x) and the like.")
+
+    __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = __imatmul__ = _refuse_in_place
+    __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = _refuse_in_place
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise InvalidTypeError("A variable changes only by assign(), += and -=, or by ops like ResourceScatterUpdate.")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        return self.read_value().__array__(dtype, copy)
+
+    def __bool__(self) -> bool:
+        return bool(self.read_value())
+
+    def __int__(self) -> int:
+        return int(self.read_value())
+
+    def __float__(self) -> float:
+        return float(self.read_value())
+
+    def __len__(self) -> int:
+        return len(self.read_value())
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.read_value())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.read_value(), spec) if spec else repr(self)
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidTypeError("A variable lives on its worker and cannot be pickled or copied. Give it a shared_name.")
+
+    def __repr__(self) -> str:
+        return f"<Variable {self._dtype}{list(self._shape)} on {self.device}>"
+
+    def _repr_html_(self) -> str | None:
+        return tensor_html("Variable", self._dtype, self._shape, self._tensor._handle)
+
+    @property
+    def _known_shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def _evaluator(self) -> Evaluator:
+        return self._session
+
+    def _as_input(self, evaluator: Evaluator, is_resource: bool) -> Any:
+        resource = self._tensor
+        if (stand_ins := STAND_INS.get()) is not None:
+            resource = stand_ins.setdefault(resource._handle, resource._snapshot())
+        if is_resource:
+            return resource
+        return evaluator._apply("ReadVariable", resource, dtype=self._dtype, shape=self._shape)
+
+    def _slice(self, index: BasicIndex) -> Any:
+        return self._read_only()._slice(index)
+
+    def _pick(self, index: BasicIndex) -> Any:
+        return self._read_only()._pick(index)
+
+    def _permute(self, axes: Shape | None) -> Any:
+        return self._read_only()._permute(axes)
+
+    def _reshape(self, shape: Shape, may_copy: bool = True) -> Any:
+        return self._read_only()._reshape(shape, may_copy)
+
+    def _read_only(self) -> Tensor:
+        """What would be a view of an array. A write to it could not reach the variable, so it raises."""
+        value = self.read_value()
+        return value._viewing(value._view_at(row_major(self._shape), is_writable=False))
+
+    def _update(self, op_type: str, value: Any, **attrs: Any) -> Self:
+        if not isinstance(value, Operand):
+            array = fitted(value, self._dtype) if is_python_value(value) else None
+            value = host_array(value) if array is None else array
+        if value.dtype != self._dtype and as_dtype(value.dtype) != self._dtype:
+            raise InvalidTypeError(f"{op_type}: the variable is {self._dtype}, but the value is {value.dtype}.")
+        shape = value._known_shape if isinstance(value, Operand) else value.shape
+        if shape not in (None, self._shape):
+            raise InvalidArgumentError(f"{op_type}: the variable has shape {self._shape}, but the value has {shape}.")
+        self._session.execute(op_type, self._as_input(self._session, True), value, **attrs)
+        return self

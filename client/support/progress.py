@@ -1,0 +1,153 @@
+"""Progress bars for long transfers, if stderr is a terminal.
+
+The caller only counts bytes. A thread per transfer does all the drawing, so Ctrl-C never lands in the middle of it.
+"""
+
+import contextlib
+import os
+import queue
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from teletensor.client.support.interrupts import uninterrupted
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
+
+DELAY_SECONDS = 0.5
+_FRAME_SECONDS = 0.1
+_ERASE_SECONDS = 1
+_LABEL_CHARS = 40
+
+
+@dataclass(slots=True, eq=False)
+class Transfer:
+    label: str
+    total: int
+    done: int = 0
+
+    def reach(self, done: int) -> None:
+        self.done = done
+
+
+@contextlib.contextmanager
+def showing(label: str, total: int) -> Iterator[Transfer]:
+    """The bar is gone when the block ends, so that what is printed next starts on a clean line."""
+    transfer = Transfer(label, total)
+    if not _terminal_is_free():
+        yield transfer
+        return
+    ended: queue.SimpleQueue[None] = queue.SimpleQueue()
+    erased: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def watch() -> None:
+        try:
+            with contextlib.suppress(OSError, ValueError):  # The terminal has gone, or stderr was closed.
+                _draw_until(ended, transfer)
+        finally:
+            erased.put(None)
+
+    try:
+        with uninterrupted():
+            threading.Thread(target=watch, name="teletensor-progress", daemon=True).start()
+        yield transfer
+    finally:
+        ended.put(None)
+        _arrives(erased, _ERASE_SECONDS)
+
+
+class _Display:
+    """The bars of all threads, drawn as one block."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._bars: Progress | None = None
+        self._rows: dict[Transfer, TaskID] = {}
+
+    def draw(self, transfer: Transfer) -> None:
+        with self._lock:
+            bars = self._bars = self._bars or _start_bars()
+            if transfer not in self._rows:
+                self._rows[transfer] = bars.add_task(_printable(transfer.label), total=transfer.total)
+            bars.update(self._rows[transfer], completed=min(transfer.done, transfer.total), refresh=True)
+
+    def erase(self, transfer: Transfer) -> None:
+        with self._lock:
+            if self._bars is not None and transfer in self._rows:
+                bars, row = self._bars, self._rows.pop(transfer)
+                if self._rows:
+                    bars.remove_task(row)
+                else:
+                    self._bars = None
+                    bars.stop()
+
+
+def _draw_until(ended: "queue.SimpleQueue[None]", transfer: Transfer) -> None:
+    pause = DELAY_SECONDS
+    try:
+        while not _arrives(ended, pause) and _terminal_is_free():
+            _display.draw(transfer)
+            pause = _FRAME_SECONDS
+    finally:
+        _display.erase(transfer)
+
+
+def _start_bars() -> "Progress":
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(file=sys.stderr)
+    console.quiet = not console.is_interactive  # A dumb terminal cannot erase.
+    bars = progress.Progress(
+        progress.SpinnerColumn("line"),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    bars.start()
+    console.show_cursor()  # Otherwise a kill would leave the shell without one.
+    return bars
+
+
+def _terminal_is_free() -> bool:
+    """Two live displays overwrite each other's lines, so ours gives way to the program's own."""
+    try:
+        if not sys.stderr.isatty():
+            return False
+    except (AttributeError, ValueError):
+        return False
+    # While rich shows one, it stands in for the standard streams, or refreshes from a thread, or both.
+    signs = (sys.stdout, sys.stderr, *threading.enumerate())
+    return not any(type(sign).__module__.startswith("rich.") for sign in signs)
+
+
+def _printable(label: str) -> str:
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in label)
+    return text if len(text) <= _LABEL_CHARS else f"{text[: _LABEL_CHARS - 3]}..."
+
+
+def _arrives(box: "queue.SimpleQueue[None]", seconds: float) -> bool:
+    try:
+        box.get(timeout=seconds)
+    except queue.Empty:
+        return False
+    return True
+
+
+def _reset_display() -> None:
+    """In a forked child, the threads that were drawing do not exist."""
+    global _display
+    _display = _Display()
+
+
+_display = _Display()
+os.register_at_fork(after_in_child=_reset_display)

@@ -1,0 +1,1 @@
+"""The tensor: its storage, views, operators and writes."""

@@ -1,0 +1,113 @@
+"""NumPy's rules for what stands between the brackets."""
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from teletensor.client.tensor.values import host_array
+from teletensor.common import dtypes
+from teletensor.common.errors import InvalidArgumentError, OutOfRangeError
+from teletensor.common.layout import spanned_by_ellipsis
+
+_BASIC_TYPES = frozenset({int, slice, type(None), type(...)})
+_ALL = slice(None)
+
+
+class Selection(NamedTuple):
+    """An index with arrays in it, as `part[:, ..., *indices]` with `axis` colons. `part` is a view."""
+
+    part: Any
+    indices: list[Any]
+    axis: int
+
+
+def items_of(index: Any) -> tuple[tuple[Any, ...], bool]:
+    """Gives the items, with NumPy arrays and operands for all that is not basic, and whether all are basic."""
+    items = index if isinstance(index, tuple) else (index,)
+    if _BASIC_TYPES.issuperset(map(type, items)):
+        return items, True
+    items = tuple(map(_item, items))
+    return items, _BASIC_TYPES.issuperset(map(type, items))
+
+
+def select(x: Any, items: tuple[Any, ...]) -> Selection:
+    if len(items) == 1 and _known_shape(items[0]) != ():
+        return _with_positions(Selection(x, list(items), 0))  # Needs no ranks, so it never waits for one.
+    basic: list[Any] = []
+    indices = []
+    places: list[int] = []  # Of the indexed axes, in `basic`.
+    for item in items:
+        if type(item) in _BASIC_TYPES:
+            basic.append(item)
+            continue
+        is_mask = item.dtype == dtypes.BOOL
+        # A lone boolean masks a new axis.
+        stand_ins = [None] if is_mask and not item.ndim else [_ALL] * (item.ndim if is_mask else 1)
+        indices.append(item.reshape(1) if stand_ins == [None] else item)
+        places += range(len(basic), len(basic) + len(stand_ins))
+        basic += stand_ins
+    part = x._slice(tuple(basic))
+    widths = [spanned_by_ellipsis(basic, x.shape) if item is ... else int(type(item) is not int) for item in basic]
+    axes = [sum(widths[:place]) for place in places]
+    # Integers count as arrays here. If anything else stands between arrays, the axes that they select come first.
+    advanced = [place for place, item in enumerate(basic) if type(item) is int or place in places]
+    if advanced[-1] - advanced[0] < len(advanced):
+        return _with_positions(Selection(part, indices, axes[0]))
+    rest = [axis for axis in range(part.ndim) if axis not in axes]
+    return _with_positions(Selection(part.transpose(axes + rest), indices, 0))
+
+
+def _item(item: Any) -> Any:
+    if type(item) in _BASIC_TYPES:
+        return item
+    if not hasattr(item, "_known_shape"):
+        if hasattr(item, "__index__") and not isinstance(item, bool | np.bool_ | np.ndarray):
+            return operator.index(item)
+        try:
+            array = host_array(item)
+        except InvalidArgumentError:
+            raise _not_an_index(item) from None
+        item = array if array.size or isinstance(item, np.ndarray) else array.astype(dtypes.INT64)
+    if item.dtype.kind not in "biu":
+        raise _not_an_index(item)
+    return item
+
+
+def _not_an_index(item: Any) -> OutOfRangeError:
+    return OutOfRangeError(
+        f"An index is made of integers, slices, None, ..., and arrays of integers or booleans, not {item!r:.80}."
+    )
+
+
+def _known_shape(index: Any) -> Any:
+    return index.shape if isinstance(index, np.ndarray) else index._known_shape
+
+
+def _with_positions(selection: Selection) -> Selection:
+    """Checks the arrays that are on the host, and turns its masks into positions, so that the result has a shape."""
+    part, given, first = selection
+    if not any(isinstance(index, np.ndarray) for index in given) or (shape := part._known_shape) is None:
+        return selection
+    indices: list[Any] = []
+    axis = first
+    for index in given:
+        is_mask = index.dtype == dtypes.BOOL
+        sizes = shape[axis : axis + (index.ndim if is_mask else 1)]
+        if isinstance(index, np.ndarray):
+            _check(index, sizes, shape)
+        indices += np.nonzero(index) if is_mask and isinstance(index, np.ndarray) else [index]
+        axis += len(sizes)
+    return Selection(part, indices, first)
+
+
+def _check(index: Any, sizes: tuple[int, ...], shape: tuple[int, ...]) -> None:
+    if len(sizes) < (index.ndim if index.dtype == dtypes.BOOL else 1):
+        raise OutOfRangeError(f"Too many indices for a tensor of shape {shape}.")
+    if index.dtype == dtypes.BOOL:
+        if any(size not in (0, wanted) for size, wanted in zip(index.shape, sizes, strict=True)):
+            raise OutOfRangeError(f"A mask of shape {index.shape} does not match axes of sizes {sizes}.")
+        return
+    for extreme in (int(index.min()), int(index.max())) if index.size else ():
+        if not -sizes[0] <= extreme < sizes[0]:
+            raise OutOfRangeError(f"Index {extreme} is out of bounds for an axis of size {sizes[0]}.")

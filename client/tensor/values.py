@@ -1,0 +1,57 @@
+"""NumPy and Python values on their way to a worker."""
+
+from typing import Any
+
+import numpy as np
+
+from teletensor.client.support.modes import TRACE
+from teletensor.common import dtypes
+from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.errors import Error, InvalidArgumentError, InvalidTypeError
+
+_KIND_ORDER = {"b": 0, "u": 1, "i": 1, "f": 2, "V": 2, "c": 3}  # NumPy files bfloat16 under "V".
+_PYTHON_TYPES = (bool, int, float, complex, list, tuple, range)
+
+
+def is_python_value(value: object) -> bool:
+    """Such a value has no dtype of its own. `np.float64` is a `float`, but does."""
+    return isinstance(value, _PYTHON_TYPES) and not isinstance(value, np.generic)
+
+
+def host_array(value: Any) -> HostArray:
+    """`value` as an array of a supported dtype, in whatever byte order and strides it has."""
+    if getattr(value, "mask", None) is not None and isinstance(value, np.ndarray):
+        raise InvalidTypeError("a masked array would lose its mask. Pass value.filled(...)")
+    try:
+        array = np.asarray(value)
+    except Error:
+        raise
+    except (ValueError, TypeError) as error:
+        raise InvalidArgumentError(f"{value!r:.80} is not an array of numbers: {error}") from None
+    try:
+        dtypes.as_dtype(array.dtype)
+    except InvalidTypeError:
+        raise InvalidTypeError(
+            f"{value!r:.80} has dtype {array.dtype}, but tensors hold booleans and numbers: "
+            f"{', '.join(map(dtypes.name_of, dtypes.ALL))}"
+        ) from None
+    return noted(array)
+
+
+def noted(array: HostArray) -> HostArray:
+    """Tells the function that is being traced, if any, that it depends on the array's values."""
+    if (trace := TRACE.get()) is not None:
+        trace.arrays[id(array)] = array
+    return array
+
+
+def fitted(value: Any, dtype: DType) -> HostArray | None:
+    """A Python value as `dtype`, or None if that would change its kind or overflow an integer."""
+    natural = host_array(value)
+    if natural.size and _KIND_ORDER[natural.dtype.kind] > _KIND_ORDER[dtype.kind]:
+        return None
+    if natural.size and dtype.kind in "iu" and natural.dtype != dtype:
+        limits = np.iinfo(dtype)
+        if int(natural.min()) < limits.min or int(natural.max()) > limits.max:
+            return None
+    return natural.astype(dtype, copy=False)

@@ -1,0 +1,1 @@
+"""Function transforms: `grad` and `function`."""

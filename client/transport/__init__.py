@@ -1,0 +1,1 @@
+"""The connections to workers: batching, flow control, resuming, and large transfers."""
