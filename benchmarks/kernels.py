@@ -21,10 +21,10 @@ from teletensor.common import dtypes
 from teletensor.common.ops import OPS
 from teletensor.common.ops.binding import bind_flat, convert_attrs
 from teletensor.common.ops.state import VariableCell
-from teletensor.server.backend import NUMPY
-from teletensor.server.memory import Memory
-from teletensor.server.meter import Meter
-from teletensor.server.process import prepare_to_be_shared
+from teletensor.server.devices.numpy import NUMPY
+from teletensor.server.memory.budget import Memory
+from teletensor.server.memory.meter import Meter
+from teletensor.server.memory.process import prepare_to_be_shared
 
 GOAL = 3
 ROUNDS = 7

@@ -19,13 +19,13 @@ from teletensor.common.errors import Error, InvalidArgumentError
 from teletensor.common.flags import DEFAULT_ADDRESS, FILE, IGNORES_ENVIRONMENT, flag, parsed_by, seconds, token_flag
 from teletensor.common.sizes import DEFAULT_MEMORY_PERCENT, parse_size
 from teletensor.common.tls import Tls
-from teletensor.server.allowed_peers import AllowedPeers
-from teletensor.server.devices import open_devices
-from teletensor.server.files.data_dir import DataDir
+from teletensor.server.devices.device import open_devices
 from teletensor.server.logs import FORMATS, log_to_stderr
-from teletensor.server.process import prepare_to_be_shared
-from teletensor.server.settings import DEFAULT_CLIENT_TIMEOUT_SECONDS, DEFAULT_LEASE_SECONDS, Settings
-from teletensor.server.status import VERSION
+from teletensor.server.memory.process import prepare_to_be_shared
+from teletensor.server.services.status import VERSION
+from teletensor.server.sessions.allowed_peers import AllowedPeers
+from teletensor.server.sessions.settings import DEFAULT_CLIENT_TIMEOUT_SECONDS, DEFAULT_LEASE_SECONDS, Settings
+from teletensor.server.state.files.data_dir import DataDir
 from teletensor.server.worker import Worker
 
 log = logging.getLogger("teletensor.worker")

@@ -10,11 +10,11 @@ from grpc_reflection.v1alpha import reflection
 from teletensor.common.errors import UnavailableError
 from teletensor.common.tls import server_credentials
 from teletensor.common.transport import INSPECTOR, SERVICE, server_options
-from teletensor.server.auth import TokenGuard
-from teletensor.server.inspection import InspectorService
-from teletensor.server.service import WorkerService
-from teletensor.server.sessions import Sessions
-from teletensor.server.settings import Settings
+from teletensor.server.services.auth import TokenGuard
+from teletensor.server.services.inspection import InspectorService
+from teletensor.server.services.service import WorkerService
+from teletensor.server.sessions.registry import Sessions
+from teletensor.server.sessions.settings import Settings
 
 # Every open stream holds a thread, made on demand. Past this many, a call is refused and does not queue for ever.
 MAX_CALLS = 4096
@@ -61,7 +61,7 @@ class Worker:
         self.address = listen._replace(port=port)
         self._metrics = None
         if settings.metrics_port is not None:
-            from teletensor.server.metrics import MetricsServer  # Other workers do not pay for loading it.
+            from teletensor.server.services.metrics import MetricsServer  # Other workers do not pay for loading it.
 
             self._metrics = MetricsServer(listen._replace(port=settings.metrics_port), sessions, settings.devices)
         self.metrics_address = self._metrics and self._metrics.address

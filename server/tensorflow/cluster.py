@@ -23,10 +23,10 @@ from teletensor.common.failure import Failure
 from teletensor.common.packed import MAX_OP_ID
 from teletensor.common.transport import SILENCE_SECONDS, open_channel
 from teletensor.protos import tensorflow_pb2 as tf
-from teletensor.server.allowed_peers import AllowedPeers
-from teletensor.server.context import SessionContext
-from teletensor.server.entries import Entry
-from teletensor.server.requests import MAX_TASKS
+from teletensor.server.execution.context import SessionContext
+from teletensor.server.execution.entries import Entry
+from teletensor.server.sessions.allowed_peers import AllowedPeers
+from teletensor.server.sessions.decoder import MAX_TASKS
 from teletensor.server.tensorflow import tensors
 from teletensor.server.tensorflow.runner import DONE, as_error, settle
 

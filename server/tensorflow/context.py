@@ -14,10 +14,11 @@ from teletensor.common.packed import OUTPUT_BITS
 from teletensor.common.tensorflow import INLINE_OP_ID, signed
 from teletensor.protos import tensorflow_pb2 as tf
 from teletensor.protos.worker_pb2 import Usage
-from teletensor.server.allowed_peers import AllowedPeers
-from teletensor.server.context import SessionContext
-from teletensor.server.entries import Entry, Pending
-from teletensor.server.prepared import checked_key
+from teletensor.server.execution.context import SessionContext
+from teletensor.server.execution.entries import Entry, Pending
+from teletensor.server.execution.prepared import checked_key
+from teletensor.server.sessions.allowed_peers import AllowedPeers
+from teletensor.server.sessions.usage import usage_of
 from teletensor.server.tensorflow import tensors
 from teletensor.server.tensorflow.cluster import Cluster
 from teletensor.server.tensorflow.frames import Frame, Node
@@ -26,7 +27,6 @@ from teletensor.server.tensorflow.nodes import Definition, Registered, Structura
 from teletensor.server.tensorflow.rendezvous import Rendezvous
 from teletensor.server.tensorflow.runner import Action, Runner, as_error, deferred, settle
 from teletensor.server.tensorflow.switchboard import Call
-from teletensor.server.usage import usage_of
 
 _ORPHAN_SECONDS = 2
 _CACHED_NODES = 4096

@@ -15,10 +15,10 @@ from teletensor.common import dtypes
 from teletensor.common.device_arrays import to_host
 from teletensor.common.errors import CancelledError, InvalidArgumentError, ResourceExhaustedError
 from teletensor.common.failure import Failure
-from teletensor.server.entries import Entry
-from teletensor.server.plans import Deferred
-from teletensor.server.prepared import Prepared
-from teletensor.server.scheduler import Runnable
+from teletensor.server.execution.entries import Entry
+from teletensor.server.execution.plans import Deferred
+from teletensor.server.execution.prepared import Prepared
+from teletensor.server.execution.scheduler import Runnable
 from teletensor.server.tensorflow.runner import DONE, Ending, Runner, as_error, check, deferred, error_of, settle
 
 MAX_DEPTH = 64

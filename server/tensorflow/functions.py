@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from teletensor.common.device_names import DeviceName, parse_device_name
 from teletensor.common.errors import Error, InvalidArgumentError, NotFoundError
 from teletensor.protos import tensorflow_pb2 as tf
-from teletensor.server.context import SessionContext
-from teletensor.server.entries import Entry
-from teletensor.server.memory import LARGE_BYTES
+from teletensor.server.execution.context import SessionContext
+from teletensor.server.execution.entries import Entry
+from teletensor.server.memory.budget import LARGE_BYTES
 from teletensor.server.tensorflow.cluster import Cluster
 from teletensor.server.tensorflow.frames import Body, Node, Step
 from teletensor.server.tensorflow.lowered import producer, raise_loops

@@ -17,10 +17,10 @@ from teletensor.common.specs import spec_of
 from teletensor.common.tensorflow import rendezvous_key
 from teletensor.protos import tensorflow_pb2 as tf
 from teletensor.protos.operation_pb2 import Operation
-from teletensor.server.context import SessionContext
-from teletensor.server.entries import Entry
-from teletensor.server.plans import Deferred
-from teletensor.server.prepared import Prepared
+from teletensor.server.execution.context import SessionContext
+from teletensor.server.execution.entries import Entry
+from teletensor.server.execution.plans import Deferred
+from teletensor.server.execution.prepared import Prepared
 from teletensor.server.tensorflow import tensors
 from teletensor.server.tensorflow.cluster import DEAD, Cluster
 from teletensor.server.tensorflow.frames import Body, Frame, Node, enter, is_true, lowered_loop, while_loop

@@ -16,8 +16,8 @@ from teletensor.common.errors import Error, InvalidArgumentError, ResourceExhaus
 from teletensor.common.failure import Failure
 from teletensor.common.transport import MAX_MESSAGE_BYTES
 from teletensor.protos import tensorflow_pb2 as tf
-from teletensor.server.entries import Entry, Pending
-from teletensor.server.rpc import parsed
+from teletensor.server.execution.entries import Entry, Pending
+from teletensor.server.services.rpc import parsed
 from teletensor.server.tensorflow import tensors
 from teletensor.server.tensorflow.context import Context, Started
 from teletensor.server.tensorflow.runner import error_of

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from teletensor.common.errors import AbortedError, Error, InvalidArgumentError, ResourceExhaustedError
-from teletensor.server.entries import Entry
+from teletensor.server.execution.entries import Entry
 from teletensor.server.tensorflow.runner import as_error, settle
 
 MAX_UNRECEIVED = 65536

@@ -21,12 +21,12 @@ from teletensor.common import dtypes
 from teletensor.common.errors import Error, InternalError, error_class
 from teletensor.common.failure import Failure
 from teletensor.common.specs import spec_of
-from teletensor.server.context import SessionContext
-from teletensor.server.entries import Entry, Pending
-from teletensor.server.executor import Executor
-from teletensor.server.plans import Deferred
-from teletensor.server.process import give_back_free_memory
-from teletensor.server.scheduler import Runnable
+from teletensor.server.execution.context import SessionContext
+from teletensor.server.execution.entries import Entry, Pending
+from teletensor.server.execution.executor import Executor
+from teletensor.server.execution.plans import Deferred
+from teletensor.server.execution.scheduler import Runnable
+from teletensor.server.memory.process import give_back_free_memory
 
 T = TypeVar("T")
 

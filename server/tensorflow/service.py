@@ -16,11 +16,11 @@ from teletensor.common.errors import AbortedError, Error, InvalidArgumentError, 
 from teletensor.common.placement import DevicePlacementPolicy
 from teletensor.common.transport import MAX_MESSAGE_BYTES
 from teletensor.protos import tensorflow_pb2 as tf
-from teletensor.server.entries import Entry
-from teletensor.server.resources import Resources
-from teletensor.server.rpc import parsed
-from teletensor.server.sessions import Sessions
-from teletensor.server.settings import Settings
+from teletensor.server.execution.entries import Entry
+from teletensor.server.services.rpc import parsed
+from teletensor.server.sessions.registry import Sessions
+from teletensor.server.sessions.settings import Settings
+from teletensor.server.state.resources import Resources
 from teletensor.server.tensorflow import tensors
 from teletensor.server.tensorflow.cluster import DEAD
 from teletensor.server.tensorflow.context import Context

@@ -16,8 +16,8 @@ from teletensor.common.sizes import show_size
 from teletensor.common.specs import TensorSpec, spec_of
 from teletensor.common.transport import MAX_MESSAGE_BYTES
 from teletensor.protos import tensorflow_pb2 as tf
-from teletensor.server.context import SessionContext
-from teletensor.server.entries import Entry
+from teletensor.server.execution.context import SessionContext
+from teletensor.server.execution.entries import Entry
 
 # No kernel takes strings. They pass through in their wire form, as an array of bytes.
 STRING: DType = np.dtype(object)

@@ -8,7 +8,7 @@ import teletensor as tt
 from teletensor import array_api as xp
 from teletensor.common import dtypes
 from teletensor.errors import UnimplementedError
-from teletensor.server.backend import NUMPY
+from teletensor.server.devices.numpy import NUMPY
 
 
 def op(name, *inputs, **attrs):

@@ -17,10 +17,10 @@ from teletensor.common.ops.binding import bind, convert_attrs
 from teletensor.common.ops.state import VariableCell
 from teletensor.common.placement import DevicePlacementPolicy
 from teletensor.common.specs import spec_of
-from teletensor.server.context import OpState, SessionContext
-from teletensor.server.devices import open_devices
-from teletensor.server.memory import Memory
-from teletensor.server.resources import Resources
+from teletensor.server.devices.device import open_devices
+from teletensor.server.execution.context import OpState, SessionContext
+from teletensor.server.memory.budget import Memory
+from teletensor.server.state.resources import Resources
 from tests import ops
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import indexing
-from teletensor.server.backend import NUMPY
+from teletensor.server.devices.numpy import NUMPY
 from tests.ops.drawing import assert_refused, either_sign, ints, tensor, values_of
 from tests.ops.harness import STRATEGIES, Call, allowed, arrays, calls_of, evaluate, shapes
 

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
 from teletensor.common import dtypes
-from teletensor.server.backend.blocks import BLOCK
-from teletensor.server.backend.unvectorized import STAND_INS
+from teletensor.server.devices.numpy.blocks import BLOCK
+from teletensor.server.devices.numpy.unvectorized import STAND_INS
 from tests.ops.harness import evaluate
 
 COUNT = BLOCK + 12_345

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from teletensor import errors
 from teletensor.common import dtypes
-from teletensor.server import staging
-from teletensor.server.staging import StagingArea
+from teletensor.server.state import staging
+from teletensor.server.state.staging import StagingArea
 from tests.ops.harness import Call, Resource, arrays, calls_of, fresh_state, shapes
 
 INT = (dtypes.INT64,)

@@ -7,7 +7,7 @@ import trustme
 import teletensor as tt
 from teletensor.common.addresses import parse_address
 from teletensor.errors import InvalidArgumentError, UnavailableError
-from teletensor.server.allowed_peers import AllowedPeers
+from teletensor.server.sessions.allowed_peers import AllowedPeers
 from tests.relay import Relay
 from tests.support import assert_same, status
 

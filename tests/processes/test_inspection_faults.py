@@ -19,7 +19,8 @@ def altered_worker(change):
     code = f"""
         import time
         from teletensor.__main__ import main
-        from teletensor.server import inspection, profiling
+        from teletensor.server.services import inspection
+        from teletensor.server.execution import profiling
         {change}
         main(["worker", "--supervised", "--listen=127.0.0.1:0"])
     """

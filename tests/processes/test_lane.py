@@ -19,9 +19,9 @@ from teletensor.common import lanes, transfers
 from teletensor.common.addresses import parse_address
 from teletensor.errors import DeadlineExceededError, FailedPreconditionError, ResourceExhaustedError, UnavailableError
 from teletensor.server import worker as server
-from teletensor.server.allowed_peers import AllowedPeers
-from teletensor.server.devices import open_devices
-from teletensor.server.settings import Settings
+from teletensor.server.devices.device import open_devices
+from teletensor.server.sessions.allowed_peers import AllowedPeers
+from teletensor.server.sessions.settings import Settings
 from tests.relay import TOKEN, RelayedCluster, Worker
 from tests.support import assert_same, describe, eventually, lanes_of, script
 

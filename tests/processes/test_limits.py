@@ -18,10 +18,13 @@ from teletensor.common.transport import MAX_MESSAGE_BYTES
 from teletensor.errors import InvalidArgumentError, ResourceExhaustedError
 from teletensor.protos.operation_pb2 import Graph
 from teletensor.protos.worker_pb2 import Item, SessionRequest
-from teletensor.server import context, executor, prepared, quotas, resources, scheduler, uploads
-from teletensor.server.files.data_dir import DataDir
-from teletensor.server.session import MAX_OWED
-from teletensor.server.sessions import MAX_SESSIONS
+from teletensor.server.execution import context, executor, prepared, scheduler
+from teletensor.server.memory import quotas
+from teletensor.server.sessions import uploads
+from teletensor.server.sessions.registry import MAX_SESSIONS
+from teletensor.server.sessions.session import MAX_OWED
+from teletensor.server.state import resources
+from teletensor.server.state.files.data_dir import DataDir
 from tests.unit.test_executor import PEER, Worker
 from tests.wire import operation, put, raw_sessions
 

@@ -147,8 +147,8 @@ def test_a_hundred_starts_and_stops_with_blocked_calls_leave_nothing_behind():
     code = """
         import psutil, threading
         from teletensor.common.addresses import parse_address
-        from teletensor.server.devices import open_devices
-        from teletensor.server.settings import Settings
+        from teletensor.server.devices.device import open_devices
+        from teletensor.server.sessions.settings import Settings
         from teletensor.server.worker import Worker
         from tests.support import eventually
 

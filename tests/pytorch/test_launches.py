@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from teletensor import errors
 from teletensor.common import chunks
 from teletensor.common.ops import OPS
-from teletensor.server.devices import open_devices
-from teletensor.server.launches import Launches
+from teletensor.server.devices.device import open_devices
+from teletensor.server.sessions.launches import Launches
 from tests.ops.harness import STRATEGIES, evaluate_on, fresh_state, load_strategies
 
 pytestmark = pytest.mark.torch
@@ -115,7 +115,7 @@ def test_only_an_array_without_views_can_be_written_in_place(device):
 
 @pytest.mark.parametrize("piece", [8, 24, 200, 1 << 20])
 def test_any_part_of_any_view_downloads_in_bounded_pieces(device, monkeypatch, piece):
-    monkeypatch.setattr("teletensor.server.pytorch.transfers.PIECE_BYTES", piece)
+    monkeypatch.setattr("teletensor.server.devices.pytorch.transfers.PIECE_BYTES", piece)
     array = np.arange(210).reshape(5, 6, 7)
     x = device.xp.asarray(array, copy=True)
     for view, expected in (
@@ -137,7 +137,7 @@ def test_a_vast_view_is_not_laid_out_to_download_a_part(device):
 
 
 def test_an_upload_waits_before_it_queues_more_pinned_memory(device, monkeypatch):
-    monkeypatch.setattr("teletensor.server.pytorch.transfers.MAX_QUEUED_BYTES", 2 << 20)
+    monkeypatch.setattr("teletensor.server.devices.pytorch.transfers.MAX_QUEUED_BYTES", 2 << 20)
     transfers, array = device.xp.transfers, np.arange(7 << 17)[::-1]
     transfers.synchronize()
     with mock.patch.object(transfers, "synchronize", wraps=transfers.synchronize) as synchronize:

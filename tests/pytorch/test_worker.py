@@ -219,8 +219,8 @@ def test_a_gpu_goes_by_its_names():
         import dataclasses
         from teletensor.common.addresses import Address
         from teletensor.common.device_names import parse_device_name
-        from teletensor.server.devices import open_devices
-        from teletensor.server.settings import Settings
+        from teletensor.server.devices.device import open_devices
+        from teletensor.server.sessions.settings import Settings
         from teletensor.server.worker import Worker
 
         cpu, other = open_devices(["cpu", "torch:cpu"])
@@ -246,8 +246,8 @@ def test_a_worker_does_not_start_without_its_gpu():
 
 def test_numpys_devices_do_not_import_torch():
     code = """
-        import sys, teletensor.server.command, teletensor.server.devices
-        teletensor.server.devices.open_devices(["cpu"])
+        import sys, teletensor.server.command, teletensor.server.devices.device
+        teletensor.server.devices.device.open_devices(["cpu"])
         print("torch" in sys.modules)
     """
     with script(code) as child:

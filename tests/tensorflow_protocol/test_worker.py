@@ -13,7 +13,7 @@ from teletensor.common import tensorflow as protocol
 from teletensor.common.addresses import parse_address
 from teletensor.common.transport import open_channel
 from teletensor.protos import tensorflow_pb2 as tf
-from teletensor.server.sessions import MAX_SESSIONS
+from teletensor.server.sessions.registry import MAX_SESSIONS
 from teletensor.server.tensorflow.frames import MAX_DEPTH
 from teletensor.server.tensorflow.queues import MAX_UNANSWERED
 from teletensor.server.tensorflow.rendezvous import MAX_UNRECEIVED

@@ -22,7 +22,7 @@ from teletensor.common.packed import key_of
 from teletensor.common.specs import spec_of
 from teletensor.protos.operation_pb2 import Graph
 from teletensor.protos.worker_pb2 import Item, SessionRequest
-from teletensor.server.files.data_dir import DataDir
+from teletensor.server.state.files.data_dir import DataDir
 from tests import wire
 from tests.fuzzing import UNTYPED, extremes, garble, generate, mutate, parsed, peak_memory, randoms
 from tests.ops.harness import STRATEGIES, Call, Resource, variable_of

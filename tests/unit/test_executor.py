@@ -13,15 +13,15 @@ from teletensor.common.specs import spec_of
 from teletensor.errors import CancelledError, ResourceExhaustedError
 from teletensor.protos.operation_pb2 import AttrValue, Operation
 from teletensor.protos.worker_pb2 import SessionRequest
-from teletensor.server import scheduler
-from teletensor.server.context import SessionContext
-from teletensor.server.devices import open_devices
-from teletensor.server.executor import Executor
-from teletensor.server.memory import Memory
-from teletensor.server.prepared import Prepared, operands_of
-from teletensor.server.requests import Decoder
-from teletensor.server.resources import Resources
-from teletensor.server.uploads import Uploads
+from teletensor.server.devices.device import open_devices
+from teletensor.server.execution import scheduler
+from teletensor.server.execution.context import SessionContext
+from teletensor.server.execution.executor import Executor
+from teletensor.server.execution.prepared import Prepared, operands_of
+from teletensor.server.memory.budget import Memory
+from teletensor.server.sessions.decoder import Decoder
+from teletensor.server.sessions.uploads import Uploads
+from teletensor.server.state.resources import Resources
 from tests import wire
 from tests.wire import PEER
 

@@ -1,0 +1,38 @@
+"""The NumPy back end: the array API standard, plus the few functions that kernels need beyond it."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from teletensor.server.devices.numpy import (
+    arrays,
+    casts,
+    elementary,
+    numerics,
+    reductions,
+    scatter,
+    scientific,
+    selection,
+    strides,
+    traits,
+    unvectorized,
+    windows,
+)
+
+_EXTRAS = (
+    arrays,
+    casts,
+    elementary,
+    numerics,
+    reductions,
+    scatter,
+    scientific,
+    selection,
+    strides,
+    traits,
+    unvectorized,
+    windows,
+)
+
+# A plain object, because a kernel looks its functions up on every call.
+NUMPY = SimpleNamespace(**vars(np) | {name: getattr(module, name) for module in _EXTRAS for name in module.__all__})

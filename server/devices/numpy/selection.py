@@ -1,0 +1,114 @@
+"""Checking, following and choosing indices, where the array API standard has no way or only a slow one."""
+
+from typing import Any
+
+import numpy as np
+
+from teletensor.common import dtypes
+from teletensor.common.dtypes import HostArray
+from teletensor.server.devices.numpy.blocks import LARGE, by_blocks
+
+__all__ = ["all_in_range", "cleared_at_zeros", "extremes", "take_slices", "top_k_indices", "where"]
+
+_UNSIGNED = dict(zip(dtypes.SIGNED, dtypes.UNSIGNED, strict=True))
+_BITS = {dtype: np.dtype(f"u{dtype.itemsize}") for dtype in dtypes.FLOATS}
+_MIN_MASKED = 1024  # Below this, the checks cost more than they save.
+
+
+def all_in_range(indices: HostArray, size: int) -> bool:
+    """Whether every index is in `[0, size)`."""
+    if indices.size == 0:
+        return True
+    if indices.dtype in _UNSIGNED:
+        # Read as unsigned, the negative numbers lie above all the others, so one pass checks both ends.
+        size = min(size, 1 << (8 * indices.itemsize - 1))
+        indices = indices.view(_UNSIGNED[indices.dtype])
+    return int(np.maximum.reduce(indices, axis=None)) < size
+
+
+def extremes(indices: HostArray) -> tuple[int, int]:
+    """The lowest and the highest of one or more integers."""
+    return int(np.minimum.reduce(indices, axis=None)), int(np.maximum.reduce(indices, axis=None))
+
+
+def take_slices(x: HostArray, indices: HostArray, axis: int) -> HostArray:
+    """`take` for indices of any rank. `axis` is not negative."""
+    if x.flags.c_contiguous:
+        return x.take(indices, axis)
+    return x[(slice(None),) * axis + (indices,)]  # `take` would begin by copying the whole of a view.
+
+
+def top_k_indices(rows: HostArray, k: int) -> HostArray:
+    """The columns of each row's `k` largest values, largest first. NaN is above all; ties go to the lower column."""
+    if k == 1:
+        return np.asarray(rows.argmax(axis=1, keepdims=True))
+    # A stable sort is ascending, so it is given the columns from last to first, and its result is read backwards.
+    columns = (np.flatnonzero(_top_k_mask(rows, k)) % rows.shape[1]).reshape(-1, k)[:, ::-1]
+    order = np.argsort(np.take_along_axis(rows, columns, axis=1), axis=1, kind="stable")
+    return np.take_along_axis(columns, order[:, ::-1], axis=1)
+
+
+def _top_k_mask(rows: HostArray, k: int) -> HostArray:
+    least = np.partition(rows, -k, axis=1)[:, -k, None]
+    chosen: HostArray = ~(rows < least)
+    if np.count_nonzero(chosen) > len(rows) * k:
+        crowded = np.count_nonzero(chosen, axis=1) > k
+        chosen[crowded] = _break_ties(rows[crowded], least[crowded], k)
+    return chosen
+
+
+def _break_ties(rows: HostArray, least: HostArray, k: int) -> HostArray:
+    """Chooses all that are above the least value to be kept, and the first few that equal it."""
+    is_nan, least_is_nan = np.isnan(rows), np.isnan(least)
+    above = (rows > least) | (is_nan & ~least_is_nan)
+    tied = (rows == least) | (is_nan & least_is_nan)
+    vacancies = k - np.count_nonzero(above, axis=1, keepdims=True)
+    places = np.cumsum(tied, axis=1, dtype=np.min_scalar_type(rows.shape[1]))
+    chosen: HostArray = above | (tied & (places <= vacancies))
+    return chosen
+
+
+def where(condition: Any, x: Any, y: Any) -> Any:
+    """Multiplies by the condition the bits in which the two differ: those of one, if the other is zero.
+
+    That has no branch to mispredict, so it is several times faster on an irregular mask. Unlike a product of floats, it
+    also clears an infinity or NaN.
+    """
+    if getattr(condition, "size", 0) >= _MIN_MASKED and condition.dtype == dtypes.BOOL:
+        if _is_zero_beside(y, x):
+            return np.multiply(x.view(_BITS[x.dtype]), condition).view(x.dtype)
+        if _is_zero_beside(x, y):
+            return where(~condition, y, x)
+        if condition.size >= LARGE and _are_words(x, y):
+            return by_blocks(_blend, x.dtype, condition, x, y)
+    return np.where(condition, x, y)
+
+
+def cleared_at_zeros(temporary: HostArray, x: HostArray) -> HostArray:
+    """`where(x == 0, 0, temporary)`, in place: a second large array would have to fault its pages in."""
+    if temporary.size < _MIN_MASKED or temporary.dtype not in _BITS:
+        return np.where(x == 0, 0, temporary)
+    if not (is_kept := x != 0).all():
+        bits = temporary.view(_BITS[temporary.dtype])
+        bits *= is_kept
+    return temporary
+
+
+def _are_words(x: Any, y: Any) -> bool:
+    """Whether both have one dtype, which an integer can stand for."""
+    return hasattr(x, "dtype") and hasattr(y, "dtype") and x.dtype == y.dtype and x.itemsize <= 8
+
+
+def _blend(out: HostArray, condition: HostArray, x: HostArray, y: HostArray) -> None:
+    bits, x, y = (each.view(f"u{out.itemsize}") for each in (out, x, y))
+    np.bitwise_xor(x, y, out=bits)
+    bits *= condition.astype(bits.dtype)
+    bits ^= y
+
+
+def _is_zero_beside(value: Any, floats: Any) -> bool:
+    if getattr(floats, "dtype", None) not in _BITS:
+        return False
+    if type(value) is int:
+        return not value
+    return np.shape(value) == () and getattr(value, "dtype", bool) == floats.dtype and not any(value.tobytes())

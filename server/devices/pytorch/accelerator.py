@@ -1,0 +1,115 @@
+"""Opens a device through torch, and fits kernels to it."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from teletensor.common import dtypes
+from teletensor.common.errors import FailedPreconditionError
+from teletensor.common.ops.binding import BoundOp
+from teletensor.common.ops.families import control, random, shapes, slicing
+from teletensor.common.ops.registry import Kernel, Op
+from teletensor.common.specs import TensorSpec
+from teletensor.server.devices.pytorch.arrays import TorchArray
+from teletensor.server.devices.pytorch.faults import typed
+from teletensor.server.devices.pytorch.namespace import TorchNamespace
+
+# As a rule these copy nothing, so they run however full the worker is. A copy is counted once it is made.
+_VIEWING_FAMILIES = {family.FAMILY.title for family in (control, shapes, slicing)}
+_VIEWING_OPS = {"ArrayView", "ReadVariable", "Split", "SplitV", "Unpack"}
+
+
+class TorchAccelerator:
+    def __init__(self, device: torch.device, hardware: str) -> None:
+        self.xp: Any = TorchNamespace(device)
+        self.description = f"{hardware} through torch {torch.__version__}"
+        self._device = device
+
+    def adapt(self, kernel: Kernel, bound: BoundOp, count_host_op: Callable[[], None]) -> Kernel:
+        xp, tally, overwrites = self.xp, self.xp.tally, bound.op.overwrites
+        draws_on_host = bound.op.family == random.FAMILY.title
+        data_positions = [
+            position
+            for position, dtype in enumerate(bound.input_dtypes)
+            if dtype is not dtypes.RESOURCE and position not in bound.const_positions
+        ]
+
+        def adapted(*given: Any) -> Any:
+            inputs = list(given)
+            tally.used_host = draws_on_host
+            try:
+                for position in data_positions:
+                    value = inputs[position]
+                    if not (isinstance(value, TorchArray) and value.xp is xp):
+                        is_target = overwrites and not position
+                        inputs[position] = xp.asarray(value, copy=True, order="C") if is_target else xp.operand(value)
+                result = kernel(*inputs)
+            except RuntimeError as error:
+                raise typed(error, self._device) from None
+            if tally.used_host:
+                count_host_op()
+            return result
+
+        return adapted
+
+    def host_bytes(self, op: Op, outputs: Sequence[TensorSpec]) -> int:
+        takes_none = self._device.type == "cuda" or op.family in _VIEWING_FAMILIES or op.name in _VIEWING_OPS
+        return 0 if takes_none else sum(spec.nbytes for spec in outputs)
+
+    def memory(self) -> tuple[int, int] | None:
+        """Other processes count. What torch only keeps for reuse does not."""
+        if self._device.type != "cuda":
+            return None
+        try:
+            free, total = torch.cuda.mem_get_info(self._device)
+            spare = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
+        except RuntimeError as error:
+            raise typed(error, self._device) from None
+        return total - free - spare, total
+
+    def synchronize(self) -> None:
+        try:
+            self.xp.transfers.synchronize()
+        except RuntimeError as error:
+            raise typed(error, self._device) from None
+
+
+def open_accelerator(gpu: int | None, tf32: bool) -> TorchAccelerator:
+    """The GPU of that number, or for None the CPU."""
+    _set_precision(tf32)
+    if gpu is None:
+        return TorchAccelerator(torch.device("cpu"), "CPU")
+    _check_present(gpu)
+    device = torch.device("cuda", gpu)
+    try:
+        accelerator = TorchAccelerator(device, torch.cuda.get_device_name(device))
+        # A GPU that is full, taken, or too old for this build shows it only when something runs there.
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        raise FailedPreconditionError(f"Cannot use {device}: {str(error).splitlines()[0]}") from None
+    return accelerator
+
+
+def _set_precision(tf32: bool) -> None:
+    """By default cuDNN takes TF32, and cuBLAS may add up 16-bit floats in 16 bits."""
+    products = torch.backends.cuda.matmul
+    products.fp32_precision = torch.backends.cudnn.conv.fp32_precision = "tf32" if tf32 else "ieee"
+    products.allow_fp16_reduced_precision_reduction = products.allow_bf16_reduced_precision_reduction = False
+
+
+def _check_present(gpu: int) -> None:
+    if not torch.backends.cuda.is_built():
+        raise FailedPreconditionError(
+            f"Cannot use cuda:{gpu}: torch {torch.__version__} was built without CUDA. Install a build that has it."
+        )
+    with warnings.catch_warnings(record=True) as complaints:  # The only way in which it tells of a bad driver.
+        warnings.simplefilter("always")
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if gpu >= count:
+        found = ", ".join(f"cuda:{number}" for number in range(count)) or "no GPU"
+        causes = "".join(f" ({complaint.message})" for complaint in complaints)
+        raise FailedPreconditionError(
+            f"Cannot use cuda:{gpu}: torch finds {found}{causes}. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        )

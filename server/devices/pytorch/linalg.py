@@ -1,0 +1,81 @@
+"""Matrix products, solvers and factorisations."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from teletensor.common.errors import LinAlgError
+from teletensor.common.ops.registry import Namespace
+from teletensor.server.devices.pytorch.arrays import TorchArray
+from teletensor.server.devices.pytorch.storage_types import require_kind
+
+__all__ = ["cholesky_or_nan", "factorize", "inverse", "matmul", "solve", "solve_triangular", "vecdot"]
+
+
+def matmul(xp: Namespace, x: TorchArray, y: TorchArray, out: TorchArray | None = None) -> TorchArray:
+    require_kind(x.dtype, "fc")  # CUDA has no product of integers.
+    product = x.like(torch.matmul(x.tensor, y.tensor))
+    if out is not None:
+        out[...] = product
+    return product
+
+
+def vecdot(xp: Namespace, x: TorchArray, y: TorchArray) -> TorchArray:
+    return x.like((x.tensor.conj() * y.tensor).sum(-1))
+
+
+def cholesky_or_nan(xp: Namespace, matrices: TorchArray) -> TorchArray:
+    if not matrices.size:  # Torch would report on every matrix, and a batch of empty ones can have any length.
+        return matrices
+    factors, faults = torch.linalg.cholesky_ex(matrices.tensor)
+    return matrices.like(factors.masked_fill_(faults[..., None, None] != 0, math.nan).tril_())
+
+
+def inverse(xp: Namespace, matrices: TorchArray) -> TorchArray:
+    return _unless_singular(xp, *torch.linalg.inv_ex(matrices.tensor)) if matrices.size else matrices
+
+
+def solve(xp: Namespace, matrices: TorchArray, rhs: TorchArray) -> TorchArray:
+    # With one axis fewer than the matrices, torch could take the right-hand sides for a batch of vectors.
+    sides = rhs.tensor[(None,) * (matrices.ndim - rhs.ndim)]
+    return _unless_singular(xp, *torch.linalg.solve_ex(matrices.tensor, sides))
+
+
+def solve_triangular(xp: Namespace, matrices: TorchArray, rhs: TorchArray, *, lower: bool) -> TorchArray:
+    return _array(xp, torch.linalg.solve_triangular(matrices.tensor, rhs.tensor, upper=not lower))
+
+
+def factorize(xp: Namespace, function: str, matrices: TorchArray, **options: Any) -> Any:
+    """NumPy has the cases that may fail, since what the libraries do then differs, and some never return."""
+    if function in ("eig", "eigvals") or not xp.all(xp.isfinite(matrices)):
+        raise NotImplementedError
+    given = {name: it.tensor if isinstance(it, TorchArray) else it for name, it in options.items()}
+    try:
+        result = getattr(torch.linalg, function)(matrices.tensor, **given)
+    except torch.linalg.LinAlgError:
+        raise NotImplementedError from None
+    return [_array(xp, part) for part in result] if isinstance(result, tuple) else _array(xp, result)
+
+
+def _diagonal(xp: Namespace, x: TorchArray, offset: int = 0) -> TorchArray:
+    return x.like(x.tensor.diagonal(offset, -2, -1))
+
+
+def _unless_singular(xp: Namespace, result: torch.Tensor, faults: torch.Tensor) -> TorchArray:
+    if xp.any(TorchArray(xp, faults)):
+        raise LinAlgError("the matrix is not invertible")
+    return _array(xp, result)
+
+
+def _array(xp: Namespace, tensor: torch.Tensor) -> TorchArray:
+    """Torch may only have marked it as conjugated, which a view of its bytes would miss."""
+    return TorchArray(xp, tensor.resolve_conj().resolve_neg())
+
+
+STANDARD: dict[str, Callable[..., Any]] = {
+    "det": lambda xp, x: _array(xp, torch.linalg.det(x.tensor)),
+    "diagonal": _diagonal,
+    "slogdet": lambda xp, x: [_array(xp, part) for part in torch.linalg.slogdet(x.tensor)],
+}

@@ -1,0 +1,1 @@
+"""Runs one session's ops: validation, kernels, scheduling and profiling."""

@@ -1,0 +1,274 @@
+"""Runs one session's ops on one worker, in the order of issue unless they have to wait.
+
+The executor has no threads, locks, clock or gRPC. One thread calls its methods; others add functions to `mail`, which
+is looked at between any two ops, so that a long batch delays neither peers nor reads. It speaks through an `Outbox`.
+"""
+
+import struct
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+from teletensor.common import codec
+from teletensor.common.errors import Error, InvalidArgumentError, ResourceExhaustedError
+from teletensor.common.failure import Failure
+from teletensor.common.ops.state import VariableCell
+from teletensor.common.packed import MAX_OP_ID, OUTPUT_BITS, RELEASE_RECORD, RELEASE_SLOT, key_of
+from teletensor.server.execution.entries import Entry, Pending, Table
+from teletensor.server.execution.prepared import PeerInput, Prepared
+from teletensor.server.execution.profiling import Recorder
+from teletensor.server.execution.program import Program, Step
+from teletensor.server.execution.scheduler import Reporter, Runnable, Scheduler
+from teletensor.server.execution.watches import Reader, Watches
+
+MAX_HANDLES = 1 << 24
+
+
+class Outbox(Reporter, Reader, Protocol):
+    def progress(self, settled: int, finished: int) -> None: ...
+
+
+class Executor:
+    """A method raises only if the client has broken the protocol. An op's own failure goes into its outputs."""
+
+    def __init__(
+        self, outbox: Outbox, pull: Callable[[PeerInput, int, Pending], None], wake: Callable[[], None]
+    ) -> None:
+        """`pull` asks a peer for a tensor, and later has `scheduler.resolve` called. `wake` announces mail."""
+        self.table = Table()
+        self.mail: deque[Callable[[], None]] = deque()
+        self._watches = Watches(self.table)
+        self.scheduler = Scheduler(self.table, self._watches, outbox, self.post)
+        self.recorder: Recorder | None = None  # Any thread may set it.
+        self.op_count = 0
+        self._outbox = outbox
+        self.report_progress: Callable[[int, int], None] = outbox.progress
+        self._pull = pull
+        self._wake = wake
+        self._slots: dict[int, tuple[Prepared, struct.Struct]] = {}
+        self._running: list[Any] = []  # The slots of the graph that is being run.
+        self._last_op_id = 0
+        self._last_batch = 0
+        self._reported = (0, 0)
+
+    def begin_after(self, op_id: int, loss: Failure) -> None:
+        """Ops up to this one were issued to an earlier life of the session, and their tensors are lost."""
+        self._last_op_id = op_id
+        self.table.loss = op_id, loss
+
+    def post(self, action: Callable[[], None]) -> None:
+        """The one method that any thread may call."""
+        self.mail.append(action)
+        self._wake()
+
+    def run_batch(
+        self,
+        sequence: int,
+        steps: list[Callable[[], None]],
+        records: bytes,
+        reads: Sequence[int],
+        are_watched: bool = False,
+    ) -> None:
+        """Empties `steps` as it goes, since a put's step holds its tensor."""
+        self.scheduler.batch = sequence
+        watches = self._watches
+        for read in () if are_watched else reads:
+            watches.by_key.setdefault(abs(read), set()).add((self._outbox, read))
+            if abs(read) in self.table:
+                watches.review(abs(read))
+        steps.reverse()
+        while steps:
+            steps.pop()()
+            self.catch_up()
+        self.run_packed(records)
+        if watches.by_key or watches.unissued:
+            for read in reads:
+                watches.review(abs(read))
+            watches.review_issued(self._last_op_id)
+        self._last_batch = sequence
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Handles the mail, runs the parked ops that can run, and reports progress."""
+        mail, scheduler = self.mail, self.scheduler
+        while mail or scheduler.ready:
+            if mail:
+                mail.popleft()()
+            else:
+                scheduler.resume(scheduler.ready.popleft())
+        last = self._last_batch
+        progress = (
+            (scheduler.settled.position(last), scheduler.finished.position(last)) if scheduler.parked else (last, last)
+        )
+        if progress != self._reported:
+            self._reported = progress
+            self.report_progress(*progress)
+
+    def watched_count(self) -> int:
+        return len(self._watches.by_key)
+
+    def watch(self, reader: Reader, reads: Iterable[int]) -> None:
+        for read in reads:
+            self._watches.add(reader, read, self._last_op_id)
+
+    def define(self, slot: int, op: Prepared, layout: struct.Struct) -> None:
+        self._slots[slot] = op, layout
+
+    def release(self, key: int) -> None:
+        self.table.pop(key, None)
+
+    def put(self, op_id: int, entry: Entry) -> None:
+        self._check_ids(op_id, op_id)
+        self._last_op_id = op_id
+        if isinstance(entry[0], Failure):
+            self._outbox.failed(entry[0])
+        if entry[1] and (recorder := self.recorder):
+            recorder.note_put(op_id, entry[1])
+        self.store(key_of(op_id), entry)
+
+    def run_packed(self, records: bytes) -> None:
+        slots, release, start = self._slots, self.table.pop, self.start if self.recorder else self._start
+        mail, ready = self.mail, self.scheduler.ready
+        offset, end = 0, len(records)
+        while offset < end:
+            try:
+                slot = records[offset] | records[offset + 1] << 8
+                if slot == RELEASE_SLOT:
+                    release(RELEASE_RECORD.unpack_from(records, offset)[1], None)
+                    offset += RELEASE_RECORD.size
+                    continue
+                op, layout = slots[slot]
+                _, op_id, source, *operands = layout.unpack_from(records, offset)
+            except (LookupError, struct.error):
+                raise InvalidArgumentError(f"the record at byte {offset} is cut short or its slot unknown") from None
+            offset += layout.size
+            start(op, op_id, source, operands)
+            if mail or ready:
+                self.catch_up()
+
+    def start(self, op: Prepared, op_id: int, source: int, operands: Sequence[Any]) -> None:
+        """An operand is a handle's key, or the bytes of an inline tensor."""
+        recorder = self.recorder
+        self._start(recorder.timed(op, op_id, source, operands) if recorder else op, op_id, source, operands)
+
+    def _start(self, op: Prepared, op_id: int, source: int, operands: Sequence[Any]) -> None:
+        if not self._last_op_id < op_id <= MAX_OP_ID:
+            self._check_ids(op_id, op_id)
+        self._last_op_id = op_id
+        self.op_count += 1
+        table = self.table
+        inputs = list(map(table.__getitem__, operands)) if op.is_direct else self._gather(op, operands)
+        if op.consumes_input:
+            table.pop(operands[0], None)
+        key = op_id << OUTPUT_BITS
+        if op.plain and (plain := op.run_plain(*inputs)):
+            table[key] = plain
+            if key in self._watches.by_key:
+                self._watches.publish(key, plain)
+            return
+        for entry in self.dispatch(op, op_id, source, inputs):
+            self.store(key, entry)
+            key += 1
+
+    def run_program(self, program: Program, base: int, feeds: Sequence[int], consumed: Sequence[int] = ()) -> None:
+        if len(feeds) != program.feed_count:
+            raise InvalidArgumentError(f"the graph has {program.feed_count} feeds, but the run has {len(feeds)}")
+        if program.steps:
+            self._check_ids(base + program.steps[0].number, base + program.steps[-1].number)
+        slots: list[Any] = program.slots.copy()
+        self._running = slots
+        slots[: len(feeds)] = map(self.table.__getitem__, feeds)
+        for key in consumed:
+            self.release(key)
+        mail, ready, recorder = self.mail, self.scheduler.ready, self.recorder
+        self.op_count += len(program.steps)
+        for step in recorder.timed_steps(program, base, feeds) if recorder else program.steps:
+            if step.is_simple and (entry := step.op.run_plain(slots[step.first], slots[step.second])):
+                slots[step.output] = entry
+            else:
+                entry = None  # One reference too many would make an op that could reuse it take new memory.
+                self._run_step(step, slots, base)
+            for slot in step.spent:
+                slots[slot] = None
+            if mail or ready:
+                self._last_op_id = base + step.number
+                self.catch_up()
+        self._running = []
+        if program.steps:
+            self._last_op_id = base + program.steps[-1].number
+
+    def dispatch(self, op: Runnable, op_id: int, source: int, inputs: Sequence[Entry]) -> list[Entry]:
+        """Runs an op or parks it. Its outputs get no handles."""
+        outcome = None
+        if not (op.is_ordered and self.scheduler.lanes):
+            try:
+                outcome = op.run(inputs)
+            except Exception as error:
+                return self.scheduler.fail(op, op_id, source, Failure.of(error))
+        return outcome if isinstance(outcome, list) else self.scheduler.park(op, op_id, source, inputs, outcome)
+
+    def store(self, key: int, entry: Entry) -> None:
+        # Memory runs out long before, except for failures and values to come, which cannot be refused one by one.
+        if len(self.table) >= MAX_HANDLES:
+            raise ResourceExhaustedError(f"this session has {MAX_HANDLES:,} handles on the worker, which is the limit")
+        self.table[key] = entry
+        if key in self._watches.by_key:
+            self._watches.publish(key, entry)
+
+    def held(self) -> Iterator[Any]:
+        entries = [*self.table.copy().values(), *filter(None, self._running.copy())]
+        for task in self.scheduler.parked.copy().values():
+            entries += task.inputs
+        for value, _ in entries:
+            if isinstance(value, Pending) and value.result:
+                value = value.result[0]
+            yield value.value if isinstance(value, VariableCell) else value
+
+    def held_count(self) -> int:
+        return len(self.table) + len(self.scheduler.parked)
+
+    def clear(self) -> None:
+        self.scheduler.clear()
+        self.table.clear()
+        self.mail.clear()
+        self._slots.clear()
+        self._running = []
+        self.recorder = None
+
+    def _run_step(self, step: Step, slots: list[Any], base: int) -> None:
+        for slot, origin, key in step.pulls:
+            slots[slot] = self._from_peer(origin, key_of(base) + key)
+        inputs = [slots[slot] for slot in step.inputs]
+        if step.first in step.spent:
+            slots[step.first] = None  # So that the op may find itself the only owner.
+        outputs = self.dispatch(step.op, base + step.number, step.source, inputs)
+        slots[step.output : step.output + len(outputs)] = outputs
+        for slot, key in step.kept:
+            self.store(key_of(base) + key, slots[slot])
+
+    def _gather(self, op: Prepared, operands: Sequence[Any]) -> list[Entry]:
+        if op.failure is not None:
+            return []
+        inputs: list[Any] = list(map(self.table.get, operands))
+        for position, origin in op.indirect:
+            if isinstance(origin, PeerInput):
+                inputs[position] = self._from_peer(origin, operands[position])
+                continue
+            try:
+                inputs[position] = (codec.array_from(operands[position], origin), origin)
+            except Error as error:
+                inputs[position] = (Failure.of(error), None)
+        if None in inputs:
+            return [entry or self.table[key] for entry, key in zip(inputs, operands, strict=True)]
+        return inputs
+
+    def _from_peer(self, origin: PeerInput, key: int) -> Entry:
+        pending = Pending(origin=(origin.device, key))
+        self._pull(origin, key, pending)
+        return pending, None
+
+    def _check_ids(self, first: int, last: int) -> None:
+        if not self._last_op_id < first <= last <= MAX_OP_ID:
+            raise InvalidArgumentError(
+                f"op id {first} is taken or out of range: ids must rise, and the last one was {self._last_op_id}"
+            )

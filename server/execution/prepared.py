@@ -1,0 +1,288 @@
+"""An `Operation` validated once, so that a repeat costs one lookup and its kernel.
+
+The worker distrusts the client: before a kernel first runs on some input specs, the signature, the placement policy,
+the shape rule and the size of the outputs are all checked against the values themselves. The outcome is a plan.
+
+A plan runs under the session's meter until it has shown itself to be small. From then on it pays a fixed cost instead.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from teletensor.common import codec, dtypes
+from teletensor.common.device_arrays import DeviceArray, is_exclusive
+from teletensor.common.device_names import parse_device_name
+from teletensor.common.dtypes import HostArray
+from teletensor.common.errors import Error, InvalidArgumentError
+from teletensor.common.failure import Failure
+from teletensor.common.ops import find_op
+from teletensor.common.ops.binding import BoundOp, bind_flat, convert_attrs, count_outputs, flat_args
+from teletensor.common.ops.registry import Kernel
+from teletensor.common.packed import MAX_OP_ID, OUTPUT_BITS, key_of
+from teletensor.common.placement import judge
+from teletensor.common.specs import TensorSpec
+from teletensor.protos.operation_pb2 import Operation
+from teletensor.server.devices.device import Device
+from teletensor.server.devices.numpy.scratch import SCRATCH
+from teletensor.server.execution.context import OpState, SessionContext
+from teletensor.server.execution.entries import Entry
+from teletensor.server.execution.plans import Deferred, Extras, Plan, make_plan
+from teletensor.server.memory.budget import LARGE_BYTES, TENSOR_OVERHEAD
+
+MAX_PLANS = 256
+_PLAN_BYTES = 2048
+_SMALL_RUN_BYTES = 4 * LARGE_BYTES  # All that a small plan may allocate, temporaries included.
+MAX_CONST_ELEMENTS = 1 << 17
+ABSENT: Entry = (None, None)  # The second input of an op that has one.
+
+
+@dataclass(frozen=True, slots=True)
+class PeerInput:
+    task: str
+    device: str
+
+
+class Prepared:
+    """An op that cannot be prepared is still one: it has a `failure`, and each run of it fails alone."""
+
+    def __init__(self, message: Operation, context: SessionContext) -> None:
+        self.op_type = message.name[:80]
+        self.device_name = message.device[:200]
+        self.failure: Failure | None = None
+        self.output_count = 1
+        self.is_ordered = False
+        self.overwrites = self._may_reuse_first = False
+        self.consumes_input = message.consumes_input and len(message.op_inputs) > 0
+        self.reads_peers = False
+        self.is_direct = False  # Every operand is a key of this worker's table.
+        self.indirect: list[tuple[int, TensorSpec | PeerInput]] = []
+        self._context = context
+        self._allowance = context.allowance
+        self._plans: dict[tuple[Hashable, ...], Plan] = {}
+        # Small, plain plans by their input specs alone: the kernel, its output's spec and the cost.
+        self.plain: dict[Hashable, tuple[Kernel, TensorSpec, int]] = {}
+        self._const_positions: list[int] = []
+        self._binding: tuple[Hashable, BoundOp, Kernel] | None = None
+        try:
+            # First, so that even an op which is refused tells the client that it needs its peers' tensors no more.
+            for position, given in enumerate(message.op_inputs):
+                if peer := self._peer_input(given.remote_handle.device):
+                    self.reads_peers = True
+                    self.indirect.append((position, peer))
+                    self.consumes_input &= position > 0  # Its key could be that of a tensor here as well.
+            self._validate(message)
+        except Error as error:
+            self.failure = Failure.of(error)
+
+    def run_plain(self, first: Entry, second: Entry = ABSENT) -> Entry | None:
+        """A shortcut past `run`, which for small tensors costs several times the kernel. None means: use `run`."""
+        plain = self.plain.get((first[1], second[1]))
+        if plain is None:
+            return None
+        kernel, spec, cost = plain
+        allowance = self._allowance
+        if allowance.left >= cost:
+            allowance.left -= cost
+        elif not allowance.spend(cost):
+            return None
+        try:
+            return kernel(first[0]) if second is ABSENT else kernel(first[0], second[0]), spec
+        except Exception:
+            return None  # Such a kernel has no effects, so `run` can call it again and report the failure.
+
+    def run(self, inputs: Sequence[Entry]) -> list[Entry] | Deferred | None:
+        """Runs the kernel, or gives None if some input is not a value."""
+        owns_first = self._may_reuse_first and _is_sole_owner(inputs)
+        values = []
+        signature: list[Any] = []
+        for value, spec in inputs:
+            if spec is None:
+                return None
+            values.append(value)
+            signature.append(spec)
+        for position in self._const_positions:
+            values[position], fingerprint = _const_input(values[position])
+            signature.append(fingerprint)
+        key = tuple(signature)
+        plan = self._plans.get(key)
+        if plan is None:
+            if self.failure is not None:
+                return None
+            if len(self._plans) >= MAX_PLANS:
+                self._forget_plans()
+            plan = self._plan(signature[: self._input_count], values)
+            fingerprints = sum(map(len, filter(None, signature[len(values) :])))
+            self._context.plans.add(
+                self._forget_plans, _PLAN_BYTES + 64 * (len(key) + self.output_count) + fingerprints
+            )
+            self._plans[key] = plan
+        if owns_first and plan.in_place:
+            return [(plan.in_place(*values, out=values[0]), plan.outputs[0])]
+        if self.overwrites and not owns_first:
+            return self._run_metered(plan, partial(self._run_on_copy, plan), values)
+        if plan.cost and self._allowance.spend(plan.cost):
+            return plan.run(*values)
+        return self._run_metered(plan, plan.run, values)
+
+    def constant(self, array: HostArray) -> Any:
+        """An inline input that every run shares, uploaded ahead of them unless the device is full."""
+        with contextlib.suppress(Error):
+            return self._device.take(array)
+        return array
+
+    def lanes(self, inputs: Sequence[Entry]) -> set[Hashable]:
+        """The state that the op touches. Ops that share a lane start in the order of their issue."""
+        if not self.is_ordered:
+            return set()
+        lanes: set[Hashable] = {value for value, spec in inputs if spec is not None and spec.dtype == dtypes.RESOURCE}
+        return lanes if self._lane is None else lanes | {(self.device_name, self._lane)}
+
+    def synchronize(self) -> None:
+        """Waits for the device, whose kernels may only have been launched."""
+        if self.failure is None:
+            self._device.synchronize()
+
+    def _forget_plans(self) -> None:
+        self._plans.clear()
+        self.plain.clear()
+
+    def _run_on_copy(self, plan: Plan, first: Any, *others: Any) -> list[Entry] | Deferred:
+        return plan.run(self._device.xp.asarray(self._device.take(first), copy=True, order="C"), *others)
+
+    def _run_metered(
+        self, plan: Plan, run: Callable[..., list[Entry] | Deferred], values: list[Any]
+    ) -> list[Entry] | Deferred:
+        meter = self._context.meter
+        self._pay_in_advance(values)
+        is_numpy = not self._context.launched_on or not any(isinstance(value, DeviceArray) for value in values)
+        scratch = SCRATCH.get(self.op_type) if is_numpy else None
+        try:
+            scratch_bytes = scratch(values[: self._input_count], plan.outputs, plan.bound.attrs) if scratch else 0
+            outcome = meter.run(run, values, scratch_bytes, plan.unasked_bytes)
+            if isinstance(outcome, list) and (meter.allocated or not (self.is_ordered and is_numpy)):
+                meter.keep([value for value, _ in outcome], values)
+        finally:
+            if self.is_ordered and (meter.allocated or not is_numpy):
+                meter.keep_variables(values)
+            meter.reset()
+        if not (plan.cost or self.is_ordered) and meter.allocated < _SMALL_RUN_BYTES and plan.may_be_small():
+            plan.cost = TENSOR_OVERHEAD * self.output_count + sum(spec.nbytes for spec in plan.made)
+            if plan.plain and len(plan.inputs) in (1, 2) and not (self._const_positions or plan.in_place):
+                first, second, *_ = *plan.inputs, None
+                self.plain[first, second] = plan.plain, plan.outputs[0], plan.cost
+        return outcome
+
+    def _pay_in_advance(self, values: list[Any]) -> None:
+        """For inputs that came with the op, and for the entries that it adds to a table or a staging area."""
+        memory, is_staging = self._context.memory, self._lane is not None
+        for position, _ in self.indirect:
+            memory.admit(values[position])
+        entries = self.output_count + is_staging * 2 * self._input_count
+        if entries and not self._allowance.spend(entries * TENSOR_OVERHEAD):
+            # However full the worker is, a staging area can be drained, and a tensor can replace itself.
+            frees_as_much = self.overwrites or (is_staging and not self._input_count)
+            memory.charge(0, entries, may_refuse=not frees_as_much)
+
+    def _validate(self, message: Operation) -> None:
+        self._op = op = find_op(message.name)
+        self._device = self._context.device(message.device)
+        self.device_name = str(self._device.name)
+        self._attrs = convert_attrs(
+            op,
+            {
+                name: codec.decode_attr(name, op.attrs[name], value) if name in op.attrs else None
+                for name, value in message.attrs.items()
+            },
+        )
+        self._input_count = len(message.op_inputs)
+        self.output_count = count_outputs(op, self._input_count, self._attrs) or int(message.keep_completion)
+        args = flat_args(op, self._input_count)
+        self._inline_positions = set()
+        for position, given in enumerate(message.op_inputs):
+            if given.HasField("tensor"):
+                self._inline_positions.add(position)
+                self.indirect.append((position, codec.decode_header(given.tensor, self.device_name)))
+        self._const_positions = [position for position, arg in enumerate(args) if arg.is_const]
+        self._lane = op.lane and op.lane({name: attr.default for name, attr in op.attrs.items()} | self._attrs)
+        self.is_ordered = self._lane is not None or any(arg.dtype is dtypes.RESOURCE for arg in args)
+        self.is_direct = not self.indirect
+        self.overwrites = self._may_reuse_first = op.overwrites
+
+    def _peer_input(self, device: str) -> PeerInput | None:
+        name = parse_device_name(device).over(self._context.task)
+        return None if name.task_name == self._context.task.task_name else PeerInput(name.task_name, str(name))
+
+    def _plan(self, specs: list[TensorSpec], values: list[Any]) -> Plan:
+        device = self._device_for(specs)
+        bound, kernel = self._bind(tuple(spec.dtype for spec in specs), device)
+        here = str(device.name)
+        verdicts = (
+            judge(self._context.policy, self.op_type, bound.input_name(position), spec.dtype, spec.device, here)
+            for position, spec in enumerate(specs)
+            if spec.device != here and position not in self._inline_positions
+        )
+        warnings = [warning for warning in verdicts if warning]
+        outputs = bound.infer(specs, {position: values[position] for position in bound.const_positions}, here)
+        if (largest := max((spec.nbytes for spec in outputs), default=0)) > self._context.memory.largest_view:
+            raise self._context.memory.refusal(largest)
+        extras = Extras(warnings, self._context.warn, len(values) > len(specs), self.output_count > len(outputs))
+        plan = make_plan(bound, self._context.adapt(kernel, bound, device, specs), specs, outputs, device, extras)
+        if device.accelerator:
+            plan.unasked_bytes = device.accelerator.host_bytes(self._op, plan.made)
+        self._may_reuse_first |= plan.in_place is not None
+        return plan
+
+    def _device_for(self, specs: list[TensorSpec]) -> Device:
+        homes = sorted({spec.device for spec in specs if spec.dtype == dtypes.RESOURCE})
+        if len(homes) > 1:
+            raise InvalidArgumentError(f"its resources must be on one device, but are on {' and '.join(homes)}")
+        return self._context.device(homes[0]) if homes else self._device
+
+    def _bind(self, input_dtypes: tuple[dtypes.DType, ...], device: Device) -> tuple[BoundOp, Kernel]:
+        """Remembers the last answer, because shapes and const values change far more often than dtypes."""
+        if self._binding is None or self._binding[0] != (input_dtypes, device.name):
+            bound = bind_flat(self._op, input_dtypes, self._attrs)
+            kernel = bound.kernel(device.xp, OpState(self._context, device, self.op_type))
+            self._binding = (input_dtypes, device.name), bound, kernel
+        return self._binding[1:]
+
+
+def operands_of(message: Operation) -> list[int | bytes]:
+    inputs = [
+        given.tensor.tensor_content
+        if given.HasField("tensor")
+        else checked_key(given.remote_handle.op_id, given.remote_handle.output_num)
+        for given in message.op_inputs
+    ]
+    return inputs + [checked_key(op_id, 0) for op_id in message.control_op_ids]
+
+
+def checked_key(op_id: int, output_num: int) -> int:
+    if not (0 <= op_id <= MAX_OP_ID and 0 <= output_num < 1 << OUTPUT_BITS):
+        raise InvalidArgumentError(f"(op {op_id}, output {output_num}) cannot be a handle")
+    return key_of(op_id, output_num)
+
+
+def _is_sole_owner(inputs: Sequence[Entry]) -> bool:
+    """Whether only `inputs` leads to the memory of its first value. A view refers to its base, so views count too."""
+    # The second reference to each is the argument of the call that counts.
+    if sys.getrefcount(inputs[0]) > 2 or sys.getrefcount(inputs[0][0]) > 2:
+        return False
+    return is_exclusive(inputs[0][0])
+
+
+def _const_input(value: Any) -> tuple[Any, bytes | None]:
+    """Gives it on the host, where rules and kernels expect it, and its fingerprint."""
+    is_on_host = isinstance(value, np.ndarray)
+    if not (is_on_host or isinstance(value, DeviceArray)):
+        return value, None  # A resource, which binding refuses.
+    if value.size > MAX_CONST_ELEMENTS:
+        raise InvalidArgumentError(f"an input that gives shapes or axes has {value.size} elements")
+    array = value if is_on_host else value.to_host()
+    return array, array.tobytes()

@@ -1,0 +1,175 @@
+"""Records when one session's ops run. The executor wraps ops only while there is a recorder, so none costs nothing."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+from teletensor.common.errors import ResourceExhaustedError
+from teletensor.common.packed import key_of, split_key
+from teletensor.common.specs import TensorSpec
+from teletensor.protos.inspection_pb2 import RecordingPart
+from teletensor.server.execution.entries import Entry
+from teletensor.server.execution.plans import Deferred
+from teletensor.server.execution.prepared import ABSENT, Prepared
+from teletensor.server.execution.program import Program, Step
+from teletensor.server.memory.budget import Memory
+
+MAX_SPANS = 250_000  # A copy counts as one too.
+_SPANS_PER_PART = 2048
+_SPAN_BYTES = 512
+_INPUTS_SHOWN = 4
+
+now = time.monotonic_ns
+
+
+class _Copy(NamedTuple):
+    key: int
+    spec: TensorSpec
+    arrived: int
+
+
+class _Span(NamedTuple):
+    op_id: int
+    op_type: str
+    device: str
+    source: int
+    reached: int
+    start: int
+    end: int
+    inputs: Sequence[TensorSpec | None]
+    failed: bool = False
+    copies: Sequence[_Copy] = ()
+
+
+class _Part(list[_Span]):
+    """Unlike a plain list, it can be followed by a weak reference."""
+
+
+class Recorder:
+    """The executor's thread writes, and any thread may read. Spans count against the worker's memory."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.arrivals: dict[int, int] = {}  # When peers' tensors came, by key, until an op has used them.
+        self._memory = memory
+        self._parts: list[_Part] = []
+        self._totals: dict[tuple[str, str], tuple[int, int]] = {}
+        self._room = 0
+        self._size = 0
+        self._dropped = 0
+
+    def timed(self, op: Prepared, op_id: int, source: int, operands: Sequence[Any]) -> Prepared:
+        return cast(Prepared, _Timed(self, op, op_id, source, operands))
+
+    def timed_steps(self, program: Program, base: int, feeds: Sequence[int]) -> Iterator[Step]:
+        keys = dict(enumerate(feeds))  # What each slot's value would be called if it had a handle.
+        for step in program.steps:
+            op_id = base + step.number
+            keys |= {slot: key_of(base) + key for slot, _, key in step.pulls}
+            keys |= {step.output + number: key_of(op_id, number) for number in range(step.op.output_count)}
+            yield replace(step, op=self.timed(step.op, op_id, step.source, list(map(keys.get, step.inputs))))
+
+    def note_put(self, op_id: int, spec: TensorSpec) -> None:
+        moment = now()
+        self._keep(_Span(op_id, "put", spec.device, 0, moment, moment, moment, [spec]))
+
+    def note_arrival(self, key: int) -> None:
+        """Any thread may call it."""
+        if not self._dropped and len(self.arrivals) < MAX_SPANS:
+            self.arrivals[key] = now()
+
+    def add(self, span: _Span) -> None:
+        calls, nanoseconds = self._totals.get((span.op_type, span.device), (0, 0))
+        self._totals[span.op_type, span.device] = calls + 1, nanoseconds + span.end - span.start
+        self._keep(span)
+
+    def parts(self) -> Iterator[RecordingPart]:
+        last = RecordingPart(dropped=self._dropped)
+        for (op_type, device), (calls, nanoseconds) in self._totals.copy().items():
+            last.totals.add(op_type=op_type, device=device, calls=calls, nanoseconds=nanoseconds)
+        for spans in [part.copy() for part in self._parts.copy()]:
+            yield RecordingPart(spans=map(_encoded, spans))
+        yield last
+
+    def _keep(self, span: _Span) -> None:
+        """Once one is dropped, all later ones are, so that a trace has an end and no gaps."""
+        size = 1 + len(span.copies)
+        self._size += size
+        if self._dropped or self._size > MAX_SPANS or (size > self._room and not self._make_room(size)):
+            self._dropped += 1
+        else:
+            self._room -= size
+            self._parts[-1].append(span)
+
+    def _make_room(self, size: int) -> bool:
+        room = max(size, _SPANS_PER_PART)
+        try:
+            self._memory.claim(room * _SPAN_BYTES)
+        except ResourceExhaustedError:
+            return False
+        self._memory.follow(part := _Part(), room * _SPAN_BYTES)
+        self._parts.append(part)
+        self._room = room
+        return True
+
+
+class _Timed:
+    """Stands in for one run of an op. It keeps specs and never values, or ops would stop reusing their inputs."""
+
+    def __init__(self, recorder: Recorder, op: Prepared, op_id: int, source: int, operands: Sequence[Any]) -> None:
+        self._recorder = recorder
+        self._op = op
+        self._op_id = op_id
+        self._source = source
+        self._operands = operands
+        self._reached = now()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._op, name)
+
+    def run_plain(self, first: Entry, second: Entry = ABSENT) -> Entry | None:
+        start = now()
+        if entry := self._op.run_plain(first, second):
+            self._record(start, [first[1], second[1]])
+        return entry
+
+    def run(self, inputs: Sequence[Entry]) -> list[Entry] | Deferred | None:
+        specs, start = [spec for _, spec in inputs], now()
+        try:
+            outcome = self._op.run(inputs)
+        except Exception:
+            self._record(start, specs, failed=True)
+            raise
+        if isinstance(outcome, Deferred):
+            return Deferred(outcome.future, partial(self._conclude, outcome.to_entries, specs))
+        if outcome is not None:
+            self._record(start, specs)
+        return outcome
+
+    def _conclude(
+        self, to_entries: Callable[[Any], list[Entry]], specs: list[TensorSpec | None], result: Any
+    ) -> list[Entry]:
+        start, entries = now(), to_entries(result)
+        self._record(start, specs)
+        return entries
+
+    def _record(self, start: int, specs: list[TensorSpec | None], failed: bool = False) -> None:
+        self._op.synchronize()
+        end, op, arrivals = now(), self._op, self._recorder.arrivals
+        copies = [
+            _Copy(key, spec, min(arrivals.pop(key, start), start))
+            for key, spec in zip(self._operands, specs, strict=False)
+            if spec and spec.device != op.device_name and isinstance(key, int)
+        ]
+        times, inputs = (self._reached, start, end), specs[:_INPUTS_SHOWN]
+        self._recorder.add(_Span(self._op_id, op.op_type, op.device_name, self._source, *times, inputs, failed, copies))
+
+
+def _encoded(span: _Span) -> RecordingPart.Span:
+    fields: dict[str, Any] = span._asdict() | {"inputs": map(str, filter(None, span.inputs)), "copies": ()}
+    message = RecordingPart.Span(**fields)
+    for key, spec, arrived in span.copies:
+        op_id = split_key(key)[0]
+        message.copies.add(op_id=op_id, device=spec.device, spec=str(spec), bytes=spec.nbytes, arrived=arrived)
+    return message

@@ -1,0 +1,1 @@
+"""The worker's memory limit, and what counts against it."""

@@ -1,0 +1,200 @@
+"""The `Worker` gRPC service."""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
+
+from teletensor.common import chunks, codec, dtypes, errors, lanes
+from teletensor.common.device_names import parse_device_name
+from teletensor.common.dtypes import HostArray
+from teletensor.common.specs import TensorSpec
+from teletensor.common.transport import PROTOCOL_VERSIONS, SERVICE
+from teletensor.protos import worker_pb2 as pb
+from teletensor.server.execution.entries import Pending
+from teletensor.server.services.rpc import as_status, parsed
+from teletensor.server.sessions.registry import Sessions
+from teletensor.server.sessions.replies import NOT_DATA
+from teletensor.server.sessions.session import Session
+from teletensor.server.sessions.settings import Settings
+from teletensor.server.sessions.usage import total_of
+
+_LONGEST_END_SECONDS = 60
+
+
+class WorkerService:
+    def __init__(self, settings: Settings, sessions: Sessions) -> None:
+        self._peer_address = str(settings.advertise or "")
+        self._sessions = sessions
+        self._offers_lanes = settings.has_lanes
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        """Unlike the generated one, it leaves chunks serialized, and requests for `parsed`."""
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Session": grpc.stream_stream_rpc_method_handler(self.Session, None, pb.SessionReply.SerializeToString),
+            "End": grpc.unary_unary_rpc_method_handler(self.End, None, pb.EndReply.SerializeToString),
+            "Upload": grpc.stream_unary_rpc_method_handler(self.Upload, None, pb.UploadReply.SerializeToString),
+            "Download": grpc.unary_stream_rpc_method_handler(self.Download),
+            "Lane": grpc.unary_stream_rpc_method_handler(self.Lane, None, pb.LaneOffer.SerializeToString),
+            "Exchange": grpc.stream_stream_rpc_method_handler(self.Exchange, None, pb.ExchangeReply.SerializeToString),
+            "Describe": grpc.unary_unary_rpc_method_handler(self.Describe, None, pb.Description.SerializeToString),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE, methods)
+
+    def shut_down(self) -> None:
+        for session in self._sessions.all():
+            session.end(errors.UnavailableError("the worker is shutting down"))
+
+    def Session(self, messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[pb.SessionReply]:
+        with as_status(context):
+            requests = map(partial(parsed, pb.SessionRequest), messages)
+            first = next(requests, pb.SessionRequest())
+            version = _agree_on_version(first)
+            session = self._sessions.open(first.open, _client_of(context))
+            replies, let_go = session.attach(itertools.chain([first], requests), first.notices_seen)
+            session.streams.add(context)
+            if not context.add_callback(let_go):
+                let_go()
+            yield pb.SessionReply(
+                opened=pb.Opened(
+                    protocol_version=version,
+                    devices=map(str, session.context.devices),
+                    incarnation=self._sessions.incarnation,
+                    peer_address=self._peer_address,
+                    received=session.received,
+                )
+            )
+            yield from replies
+            if session.error is not None:
+                raise session.error
+            if session.is_resumable:
+                context.abort(grpc.StatusCode.UNAVAILABLE, "the stream has ended")
+
+    def End(self, message: bytes, context: grpc.ServicerContext) -> pb.EndReply:
+        with as_status(context):
+            request = parsed(pb.EndRequest, message)
+            session = self._sessions.get(request.session_id)
+            if session is not None and _is_task_of(session, request.task):
+                session.end(errors.CancelledError("the session was closed"))
+                session.freed.wait(min(context.time_remaining(), _LONGEST_END_SECONDS))
+        return pb.EndReply()
+
+    def Upload(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> pb.UploadReply:
+        with as_status(context):
+            first = next(requests, b"")
+            header = parsed(pb.UploadRequest, first).header
+            uploads = self._sessions.find_for_transfer(header.session_id, context).uploads
+            assembly, offset = uploads.open(header.upload_id, codec.decode_header(header.tensor)), header.offset
+            try:
+                for chunk in itertools.chain([first], requests):
+                    offset = assembly.write(offset, chunk)
+                if not header.resumable:
+                    assembly.result()
+            except BaseException:
+                if not header.resumable:
+                    uploads.discard(header.upload_id)
+                raise
+        return pb.UploadReply(received=assembly.filled)
+
+    def Download(self, message: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
+        with as_status(context):
+            request = parsed(pb.DownloadRequest, message)
+            session = self._sessions.find_for_transfer(request.session_id, context)
+            value, spec = _ready_tensor(session, request.key)
+            if request.for_peer and not request.offset:
+                session.count_sent(spec.nbytes)
+            yield from chunks.split(value, spec.dtype, request.offset)
+
+    def Lane(self, message: bytes, context: grpc.ServicerContext) -> Iterator[pb.LaneOffer]:
+        with as_status(context), lanes.Lane() as lane:
+            request = parsed(pb.LaneRequest, message)
+            if not (self._offers_lanes and request.place and request.place == lanes.place()):
+                return
+            if request.upload.offset or request.download.offset:
+                raise errors.InvalidArgumentError("a lane carries the whole content, so it takes no offset")
+            if not context.add_callback(lane.cut):
+                return
+            try:
+                yield from (self._lane_up if request.HasField("upload") else self._lane_down)(lane, request, context)
+            except errors.Error:  # Some are `OSError`s too.
+                raise
+            except OSError as error:
+                raise errors.AbortedError(f"the lane failed ({error}). Go on in chunks") from None
+
+    def Exchange(self, messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[pb.ExchangeReply]:
+        with as_status(context):
+            requests = map(partial(parsed, pb.ExchangeRequest), messages)
+            first = next(requests, pb.ExchangeRequest())
+            session = self._sessions.find(first.session_id)
+            if not _is_task_of(session, first.task):
+                raise errors.FailedPreconditionError(f"that address leads to {session.context.task.task_name}")
+            session.streams.add(context)
+            yield from session.serve_peer(request.reads for request in itertools.chain([first], requests))
+
+    def Describe(self, message: bytes, context: grpc.ServicerContext) -> pb.Description:
+        with as_status(context):
+            request = parsed(pb.DescribeRequest, message)
+            asked = self._sessions.find(request.session_id) if request.session_id else None
+        usages = {session: session.usage() for session in self._sessions.all()}
+        return pb.Description(
+            sessions=len(usages),
+            sessions_away=sum(not session.context.presence.is_present for session in usages),
+            total=total_of(usages.values()),
+            session=usages.get(asked) if asked else None,
+            resources=self._sessions.resources.describe() if request.list_resources else (),
+        )
+
+    def _lane_up(self, lane: lanes.Lane, request: pb.LaneRequest, call: grpc.ServicerContext) -> Iterator[pb.LaneOffer]:
+        header = request.upload
+        uploads = self._sessions.find_for_transfer(header.session_id, call).uploads
+        assembly = uploads.open(header.upload_id, codec.decode_header(header.tensor))
+        yield (offer := lane.offer(assembly.array.nbytes))
+        lane.admit(offer, request.pid)
+        lane.receive(assembly)
+
+    def _lane_down(
+        self, lane: lanes.Lane, request: pb.LaneRequest, call: grpc.ServicerContext
+    ) -> Iterator[pb.LaneOffer]:
+        session = self._sessions.find_for_transfer(request.download.session_id, call)
+        value, spec = _ready_tensor(session, request.download.key)
+        yield (offer := lane.offer(spec.nbytes))
+        lane.admit(offer, request.pid)
+        if request.download.for_peer:
+            session.count_sent(spec.nbytes)
+        lane.send(value, spec.dtype)
+
+
+def _ready_tensor(session: Session, key: int) -> tuple[HostArray, TensorSpec]:
+    value, spec = session.table[key]
+    if isinstance(value, Pending):
+        raise errors.FailedPreconditionError("the tensor is not ready. Read it first, and wait for the answer")
+    if spec is None:
+        raise errors.error_class(value.code)(value.message)
+    if spec.dtype == dtypes.RESOURCE:
+        raise errors.InvalidArgumentError(NOT_DATA)
+    return value, spec
+
+
+def _client_of(context: grpc.ServicerContext) -> str:
+    """gRPC gives a URI, such as "ipv6:%5B::1%5D:51234"."""
+    return unquote(context.peer().partition(":")[2])
+
+
+def _is_task_of(session: Session, task: str) -> bool:
+    return parse_device_name(task).task_name == session.context.task.task_name
+
+
+def _agree_on_version(first: pb.SessionRequest) -> int:
+    if not first.HasField("open"):
+        raise errors.InvalidArgumentError("the first request of a session must hold `open`")
+    lowest, highest = first.open.min_protocol_version, first.open.max_protocol_version
+    shared = [version for version in PROTOCOL_VERSIONS if lowest <= version <= highest]
+    if not shared:
+        raise errors.FailedPreconditionError(
+            f"the client speaks protocol versions {lowest} to {highest}, and the worker {PROTOCOL_VERSIONS[0]} to "
+            f"{PROTOCOL_VERSIONS[-1]}. Upgrade the older side"
+        )
+    return max(shared)

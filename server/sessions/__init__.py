@@ -1,0 +1,1 @@
+"""One session's streams, peers and lifetime, around its executor."""

@@ -1,0 +1,52 @@
+"""Tells a client that its ops have ended only once their kernels have, so that `sync()` also waits for GPUs.
+
+The executor does not wait with it. To it an op has ended when it is launched, since all that follows on a device queues
+behind it.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from teletensor.server.devices.device import Accelerator
+
+
+class Launches:
+    def __init__(
+        self, used: set[Accelerator], report: Callable[[int, int], None], fail: Callable[[Exception], None]
+    ) -> None:
+        """`used` grows with the devices that the session works on. `fail` is told if one has broken."""
+        self._used = used
+        self._report = report
+        self._fail = fail
+        self._lock = threading.Lock()
+        self._settled = self._launched = self._finished = 0
+        self._is_wait_due = False
+        self._waiter = ThreadPoolExecutor(1, thread_name_prefix="teletensor-launches")
+
+    def progress(self, settled: int, finished: int) -> None:
+        with self._lock:
+            self._settled, self._launched = settled, finished
+            if not self._used:
+                self._finished = finished
+            elif finished > self._finished and not self._is_wait_due:
+                self._is_wait_due = True
+                self._waiter.submit(self._await_kernels)
+            self._report(settled, self._finished)
+
+    def close(self) -> None:
+        """Returns once all progress has been reported."""
+        self._waiter.shutdown()
+
+    def _await_kernels(self) -> None:
+        with self._lock:
+            launched, self._is_wait_due = self._launched, False
+        try:
+            for accelerator in self._used.copy():
+                accelerator.synchronize()
+        except Exception as error:
+            self._fail(error)
+            return
+        with self._lock:
+            self._finished = launched
+            self._report(self._settled, launched)

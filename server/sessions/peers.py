@@ -1,0 +1,206 @@
+"""Takes one session's tensors from other workers.
+
+There is one long-lived `Exchange` stream per peer, on which a tensor is asked for as soon as an op names it. Small ones
+come back on that stream, and large ones are downloaded beside it. Every pull ends: with a value, its producer's
+failure, or the loss of the peer. After a dropped connection, what is still awaited is asked for again.
+"""
+
+import queue
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import grpc
+
+from teletensor.common import codec, transfers
+from teletensor.common.addresses import Address
+from teletensor.common.dialing import Broken, Dialer, Errand, Line
+from teletensor.common.dtypes import HostArray
+from teletensor.common.errors import FailedPreconditionError, PermissionDeniedError, UnavailableError
+from teletensor.common.failure import Failure
+from teletensor.common.specs import TensorSpec, spec_of
+from teletensor.common.transport import INLINE_BYTES
+from teletensor.protos.worker_pb2 import Answer, DownloadRequest, ExchangeReply, ExchangeRequest
+from teletensor.protos.worker_pb2_grpc import WorkerStub
+from teletensor.server.execution.entries import Entry, Pending
+from teletensor.server.execution.prepared import PeerInput
+from teletensor.server.sessions.allowed_peers import AllowedPeers
+
+_KEYS_PER_REQUEST = 65536
+
+
+@dataclass(frozen=True, slots=True)
+class Consumer:
+    """The session that pulls. Its functions may be called from any thread."""
+
+    session_id: bytes
+    task: str
+    dialer: Dialer
+    allowed: AllowedPeers
+    resolve: Callable[[Pending, Entry], None]
+    stall: Callable[[Pending], None]
+    allocate: Callable[[TensorSpec], HostArray]
+    note_arrival: Callable[[int, int], None]  # A key, and the tensor's bytes.
+
+
+class _Pull(NamedTuple):
+    pending: Pending
+    device: str
+
+
+class Peers:
+    """Used by the executor's thread only."""
+
+    def __init__(self, consumer: Consumer) -> None:
+        self._consumer = consumer
+        self._addresses: dict[str, Address] = {}
+        self._links: dict[str, _PeerLink] = {}
+        self._given_up: dict[str, Failure] = {}
+
+    def learn(self, addresses: Mapping[str, Address]) -> None:
+        self._addresses |= addresses
+        for task in addresses:
+            self._given_up.pop(task, None)
+
+    def pull(self, origin: PeerInput, key: int, pending: Pending) -> None:
+        task = origin.task
+        if task in self._given_up:
+            self._consumer.resolve(pending, (self._given_up[task], None))
+        elif task not in self._addresses:
+            error = FailedPreconditionError(f"an input is on {task}, but the session gave no address for that task")
+            self._consumer.resolve(pending, (Failure.of(error), None))
+        elif self._addresses[task] not in self._consumer.allowed:
+            refusal = PermissionDeniedError(
+                f"an input is on {task} at {self._addresses[task]}, which this worker's --allow-peer does not list"
+            )
+            self._consumer.resolve(pending, (Failure.of(refusal), None))
+        elif task not in self._links or not self._links[task].ask(key, _Pull(pending, origin.device)):
+            self._links[task] = _PeerLink(
+                self._consumer, task, self._addresses[task], key, _Pull(pending, origin.device)
+            )
+
+    def give_up(self, task: str) -> None:
+        error = UnavailableError(f"an input is on {task} at {self._addresses.get(task)}, which the client has lost")
+        self._given_up[task] = Failure.of(error, lost_task=task)
+        if link := self._links.pop(task, None):
+            link.close(self._given_up[task])
+
+    def close(self) -> None:
+        for task in list(self._links):
+            self.give_up(task)
+
+
+class _PeerLink:
+    """The stream to one peer. Once it has ended, it takes no more pulls, and the next one dials again."""
+
+    def __init__(self, consumer: Consumer, task: str, address: Address, key: int, pull: _Pull) -> None:
+        self._consumer = consumer
+        self._task = task
+        self._address = address
+        self._lock = threading.Lock()
+        self._waiting: dict[int, list[_Pull]] = {key: [pull]}
+        self._failure: Failure | None = None
+        self._asks: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # Of the current call, which None ends.
+        self._line, self._bulk_line = Line(consumer.dialer, address), Line(consumer.dialer, address)
+        self._errand = Errand(self._line)
+        self._downloads = ThreadPoolExecutor(2, thread_name_prefix="teletensor-pull")
+        threading.Thread(target=self._keep_up, name="teletensor-peer", daemon=True).start()
+
+    def ask(self, key: int, pull: _Pull) -> bool:
+        with self._lock:
+            if self._failure is None:
+                self._waiting.setdefault(key, []).append(pull)
+                self._asks.put(key)
+            return self._failure is None
+
+    def close(self, failure: Failure) -> None:
+        with self._lock:
+            self._failure = failure = self._failure or failure
+            waiting, self._waiting = self._waiting, {}
+        self._errand.cancel()
+        for pulls in waiting.values():
+            self._fail(pulls, failure)
+
+    def _keep_up(self) -> None:
+        reason = "its session has ended"
+        try:
+            self._errand.run(self._connect, self._receive)
+        except Broken as broken:
+            reason = str(broken)
+        finally:
+            self.close(self._lost(reason))
+            self._line.close()
+            self._bulk_line.close()
+            self._downloads.shutdown()
+
+    def _connect(self, channel: grpc.Channel) -> Any:
+        with self._lock:
+            self._asks = queue.SimpleQueue()
+            for key in self._waiting:
+                self._asks.put(key)
+        return WorkerStub(channel).Exchange(self._requests(self._asks), metadata=self._errand.metadata)
+
+    def _requests(self, asks: "queue.SimpleQueue[int | None]") -> Iterator[ExchangeRequest]:
+        yield ExchangeRequest(session_id=self._consumer.session_id, task=self._task)
+        while None not in (keys := [asks.get() for _ in range(min(asks.qsize(), _KEYS_PER_REQUEST) or 1)]):
+            yield ExchangeRequest(reads=keys)  # type: ignore[arg-type]
+
+    def _receive(self, replies: Iterator[ExchangeReply]) -> None:
+        try:
+            for reply in replies:
+                self._errand.progressed()
+                for key in reply.stalled:
+                    with self._lock:
+                        pulls = list(self._waiting.get(key, ()))
+                    for pull in pulls:
+                        self._consumer.stall(pull.pending)
+                for answer in reply.answers:
+                    self._take(answer)
+        finally:
+            self._asks.put(None)
+
+    def _take(self, answer: Answer) -> None:
+        key = answer.read
+        with self._lock:
+            pulls = self._waiting.pop(key, None)
+        if pulls is None:
+            return
+        try:
+            if answer.HasField("failure"):
+                self._fail(pulls, Failure.from_proto(answer.failure))
+            elif (spec := codec.spec_in(answer)).nbytes <= INLINE_BYTES:
+                self._deliver(key, pulls, codec.array_from(answer.content, spec))
+            else:
+                self._downloads.submit(self._download, key, spec, pulls)
+        except Exception as error:
+            self._fail(pulls, Failure.of(error))
+
+    def _download(self, key: int, spec: TensorSpec, pulls: list[_Pull]) -> None:
+        request = DownloadRequest(session_id=self._consumer.session_id, key=key, for_peer=True)
+        try:
+            array = transfers.download(Errand(self._bulk_line), request, self._consumer.allocate(spec))
+            self._deliver(key, pulls, array)
+        except Broken as broken:
+            self._fail(pulls, self._failure or self._lost(str(broken)))
+        except Exception as error:
+            self._fail(pulls, Failure.of(error))
+
+    def _deliver(self, key: int, pulls: list[_Pull], array: HostArray) -> None:
+        self._consumer.note_arrival(key, array.nbytes)
+        for pending, device in pulls:
+            self._consumer.resolve(pending, (array, spec_of(array.dtype, array.shape, device)))
+
+    def _fail(self, pulls: list[_Pull], failure: Failure) -> None:
+        for pull in pulls:
+            self._consumer.resolve(pull.pending, (failure, None))
+
+    def _lost(self, reason: str) -> Failure:
+        hint = "Workers cannot use a forwarded port of the client's machine. " if self._address.is_loopback else ""
+        error = UnavailableError(
+            f"{self._consumer.task} cannot get an input from {self._task} at {self._address} ({reason}). {hint}"
+            "If that worker is running, check that the workers agree on the token and TLS, and start it with "
+            "--advertise and an address that its peers can reach"
+        )
+        return Failure.of(error, lost_task=self._task)

@@ -1,0 +1,31 @@
+"""How much sessions hold. A buffer counts once and in full, however many handles, views and variables lead to it."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from teletensor.common import dtypes
+from teletensor.common.dtypes import HostArray
+from teletensor.common.ops.state import VariableCell
+from teletensor.protos.worker_pb2 import Usage
+from teletensor.server.devices.numpy.buffers import owners_of
+from teletensor.server.execution.entries import Table
+from teletensor.server.state.staging import StagingArea
+
+
+def usage_of(table: Table, uploads: Iterable[HostArray]) -> Usage:
+    """Fills in `tensors` and `bytes`. Any thread may call it."""
+    held = [(value, spec) for value, spec in table.copy().values() if spec is not None]
+    resources = {value for value, spec in held if spec.dtype == dtypes.RESOURCE}
+    values: list[Any] = [value for value, spec in held if spec.dtype != dtypes.RESOURCE]
+    values += uploads
+    count = len(values) + len(resources)
+    values += [resource.value for resource in resources if isinstance(resource, VariableCell)]
+    values += [value for resource in resources if isinstance(resource, StagingArea) for value in resource.held()]
+    return Usage(tensors=count, bytes=sum(owner.nbytes for owner in owners_of(values).values()))
+
+
+def total_of(usages: Collection[Usage]) -> Usage:
+    counts = (field.name for field in Usage.DESCRIPTOR.fields if field.message_type is None)
+    totals = {name: sum(getattr(usage, name) for usage in usages) for name in counts}
+    return Usage(host_ops=sum((Counter(usage.host_ops) for usage in usages), Counter()), **totals)

@@ -1,0 +1,1 @@
+"""State that sessions share: variables, staging areas and files."""
