@@ -15,7 +15,7 @@ import teletensor as tt
 from benchmarks import models, network, servers
 from benchmarks.player import cpu_seconds
 from benchmarks.work import BULK_MAXIMUM, NODES, bulk, doubler, small
-from tests.relay import Relay
+from tests.support.relay import Relay
 
 SLOW_LINK_RATE = 60e6  # Bytes per second.
 

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, settings
 
 import teletensor as tt
 from tests.ops import harness
-from tests.support import describe, eventually, tensor_counts
+from tests.support.helpers import describe, eventually, tensor_counts
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads this when it is first imported.
 # A background job inherits Ctrl-C as ignored, and would pass that on to the processes that it starts.

@@ -16,8 +16,8 @@ import pytest
 
 import teletensor as tt
 from teletensor.errors import UnavailableError
-from tests.support import assert_same, eventually
-from tests.workloads import WORKLOADS
+from tests.support.helpers import assert_same, eventually
+from tests.support.workloads import WORKLOADS
 
 VICTIM = "/job:worker/task:1 at worker1:7470"
 REMEDIES = {"pause": "unpause", "disconnect": "connect", "kill": "start"}

@@ -18,9 +18,9 @@ from types import SimpleNamespace
 import psutil
 
 import teletensor as tt
-from tests.relay import TOKEN, Worker
-from tests.support import describe, environment, eventually, process
-from tests.workloads import WORKLOADS
+from tests.support.helpers import describe, environment, eventually, process
+from tests.support.relay import TOKEN, Worker
+from tests.support.workloads import WORKLOADS
 
 CLIENTS, SESSIONS_EACH = 8, 4
 SECONDS_PER_KILL = 10

@@ -7,8 +7,8 @@ import teletensor as tt
 from teletensor import array_api as xp
 from teletensor.common import dtypes
 from teletensor.common.ops.families.numpy_like import BINARY_FUNCTIONS, UNARY_FUNCTIONS
-from tests.integration.comparing import compare_all, lines
-from tests.support import assert_same
+from tests.support.comparing import compare_all, lines
+from tests.support.helpers import assert_same
 
 FUNCTIONS = lines("""
     xp.zeros((2, 3), dtype=dtype) ; xp.ones(3, dtype=dtype) ; xp.full((2,), 3) ; xp.full((), True) ; xp.full(2, -0.0)

@@ -7,7 +7,7 @@ import pytest
 
 import teletensor as tt
 import teletensor.array_api as xp
-from tests.support import assert_same, tensor_counts
+from tests.support.helpers import assert_same, tensor_counts
 
 VALUES = np.array([0.5, -1.0, 2.0, 3.0])
 

@@ -8,7 +8,7 @@ import pytest
 
 import teletensor as tt
 from teletensor.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
-from tests.support import assert_same, failing
+from tests.support.helpers import assert_same, failing
 
 MISTAKES = {
     "op": (lambda s, x: s.execute("Matmul", x, x), NotFoundError, "Did you mean MatMul"),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import scipy.special
 
-from tests.support import ROOT, environment, process
+from tests.support.helpers import ROOT, environment, process
 
 
 def run_example(name, cluster):

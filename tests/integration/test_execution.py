@@ -10,7 +10,7 @@ import pytest
 
 import teletensor as tt
 from teletensor.client.transport import link, pace
-from tests.support import assert_same, describe, eventually, failing, tensor_counts
+from tests.support.helpers import assert_same, describe, eventually, failing, tensor_counts
 
 
 def test_execute_takes_lists_and_gives_flat_outputs(session):

@@ -5,7 +5,7 @@ import pytest
 
 import teletensor.array_api as xp
 from tests.ops.harness import is_numpy
-from tests.support import assert_same
+from tests.support.helpers import assert_same
 
 SIGNAL = np.random.default_rng(0).normal(size=(3, 4, 5))
 

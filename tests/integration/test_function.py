@@ -11,8 +11,8 @@ import pytest
 
 import teletensor as tt
 import teletensor.array_api as xp
-from tests.programs import Program
-from tests.support import assert_same, failing, tensor_counts
+from tests.support.helpers import assert_same, failing, tensor_counts
+from tests.support.programs import Program
 
 
 def counted(f):

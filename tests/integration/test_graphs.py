@@ -8,7 +8,7 @@ import pytest
 import teletensor as tt
 from teletensor.client.transport.link import Link
 from teletensor.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
-from tests.support import assert_same, tensor_counts
+from tests.support.helpers import assert_same, tensor_counts
 
 
 @pytest.fixture

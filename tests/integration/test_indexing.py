@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from tests.support import assert_same
+from tests.support.helpers import assert_same
 
 at = np.s_
 GRID = np.arange(120.0).reshape(2, 3, 4, 5)

@@ -4,7 +4,7 @@ import pytest
 import teletensor as tt
 import teletensor.array_api as xp
 from tests.ops.harness import is_numpy
-from tests.support import assert_same
+from tests.support.helpers import assert_same
 
 RANDOM = np.random.default_rng(0)
 TALL = RANDOM.normal(size=(2, 5, 3))

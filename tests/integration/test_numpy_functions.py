@@ -6,9 +6,9 @@ from scipy import special
 
 from teletensor.client.arrays.numpy_functions import FUNCTIONS
 from teletensor.client.tensor.ufuncs import FUNCTIONS as UFUNCS
-from tests.integration.comparing import compare_all, lines
 from tests.integration.test_array_api import DTYPES
-from tests.support import assert_same
+from tests.support.comparing import compare_all, lines
+from tests.support.helpers import assert_same
 
 METHODS = lines("""
     t.sum(1, None, None, True) ; t.prod(0) ; t.mean((0, 1))

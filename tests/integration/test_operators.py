@@ -9,7 +9,7 @@ import pytest
 import teletensor as tt
 from teletensor.client.tensor.ufuncs import FUNCTIONS
 from teletensor.common import dtypes
-from tests.support import assert_same
+from tests.support.helpers import assert_same
 
 BINARY = "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift lt le gt ge eq ne".split()  # noqa: SIM905
 MIXED = [np.dtype(name) for name in ("bool", "uint8", "int32", "int64", "uint64", "bfloat16", "float32", "complex64")]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from tests.support import assert_same, tensor_counts
+from tests.support.helpers import assert_same, tensor_counts
 
 Policy = tt.DevicePlacementPolicy
 

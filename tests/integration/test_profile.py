@@ -10,8 +10,8 @@ import pytest
 import teletensor as tt
 from teletensor import errors
 from teletensor.client.support import waits
-from tests.support import assert_same, failing
-from tests.traces import Trace
+from tests.support.helpers import assert_same, failing
+from tests.support.traces import Trace
 
 
 @pytest.fixture

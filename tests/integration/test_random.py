@@ -3,7 +3,7 @@ import pytest
 
 import teletensor as tt
 import teletensor.array_api as xp
-from tests.support import assert_same
+from tests.support.helpers import assert_same
 
 DRAWS = {
     "random": (),

@@ -7,7 +7,7 @@ import teletensor as tt
 import teletensor.array_api as xp
 from teletensor.array_api import fft, linalg, special
 from teletensor.common.ops.families.special import FUNCTIONS, KNOWN_PARTIALS, TAKE_COMPLEX
-from tests.support import assert_same
+from tests.support.helpers import assert_same
 
 pytestmark = pytest.mark.slow
 

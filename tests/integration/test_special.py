@@ -6,7 +6,7 @@ from scipy import special
 
 import teletensor.array_api as xp
 from teletensor.common.ops.families.special import FUNCTIONS, TAKE_COMPLEX
-from tests.support import assert_same
+from tests.support.helpers import assert_same
 
 UNIT = np.random.default_rng(0).uniform(0.1, 0.9, (2, 3))
 

@@ -10,7 +10,7 @@ import pytest
 import teletensor as tt
 from teletensor import errors
 from teletensor.client.transport import link
-from tests.support import assert_same, describe, eventually, failing, script
+from tests.support.helpers import assert_same, describe, eventually, failing, script
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import teletensor.array_api as xp
-from tests.support import assert_same
+from tests.support.helpers import assert_same
 
 RANDOM = np.random.default_rng(0)
 CLEAN = RANDOM.normal(size=(3, 4, 5)) * 10

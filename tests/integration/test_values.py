@@ -10,7 +10,7 @@ import teletensor as tt
 from teletensor.common import dtypes
 from teletensor.common.lanes import SPLIT_BYTES
 from teletensor.common.transport import INLINE_BYTES
-from tests.support import assert_same
+from tests.support.helpers import assert_same
 
 MIB = 1 << 20
 

@@ -5,7 +5,7 @@ import pytest
 
 import teletensor as tt
 from teletensor.errors import FailedPreconditionError, InvalidArgumentError
-from tests.support import assert_same, describe, failing, tensor_counts
+from tests.support.helpers import assert_same, describe, failing, tensor_counts
 
 
 def test_updates_leave_earlier_reads_and_the_assigned_tensor_alone(session):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from tests.programs import Program
-from tests.support import assert_same, tensor_counts
+from tests.support.helpers import assert_same, tensor_counts
+from tests.support.programs import Program
 
 
 @pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 60))])

@@ -8,8 +8,8 @@ import teletensor as tt
 from teletensor.common.addresses import parse_address
 from teletensor.errors import InvalidArgumentError, UnavailableError
 from teletensor.server.sessions.allowed_peers import AllowedPeers
-from tests.relay import Relay
-from tests.support import assert_same, status
+from tests.support.helpers import assert_same, status
+from tests.support.relay import Relay
 
 
 @pytest.fixture

@@ -19,8 +19,8 @@ from teletensor.common.packed import key_of
 from teletensor.common.transport import INLINE_BYTES, PROTOCOL_VERSIONS, SERVICE, credentials, open_channel
 from teletensor.protos import inspection_pb2 as inspection
 from teletensor.protos import worker_pb2 as pb
-from tests import wire
-from tests.fuzzing import UNTYPED, garble, generate, mutate, parsed, parts_of, peak_memory, randoms
+from tests.support import wire
+from tests.support.fuzzing import UNTYPED, garble, generate, mutate, parsed, parts_of, peak_memory, randoms
 
 SERVICES = pb.DESCRIPTOR.services_by_name["Worker"], inspection.DESCRIPTOR.services_by_name["Inspector"]
 METHODS = [method for service in SERVICES for method in service.methods]

@@ -12,7 +12,7 @@ from benchmarks import network, report, run, servers
 from benchmarks.contenders import BARE, CONTENDERS, DASK, OURS, RAY, TORCH, Contender
 from benchmarks.player import Player
 from benchmarks.rows import ROWS
-from tests.support import ROOT, eventually, process
+from tests.support.helpers import ROOT, eventually, process
 
 ROW = {row.name: row for row in ROWS}
 

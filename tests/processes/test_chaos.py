@@ -25,9 +25,9 @@ from teletensor.common.transport import credentials, open_channel
 from teletensor.errors import UnavailableError
 from teletensor.protos.worker_pb2 import EndRequest
 from teletensor.protos.worker_pb2_grpc import WorkerStub
-from tests.relay import RelayedCluster
-from tests.support import describe, eventually, frozen, lanes_of, tensor_counts
-from tests.workloads import WORKLOADS
+from tests.support.helpers import describe, eventually, frozen, lanes_of, tensor_counts
+from tests.support.relay import RelayedCluster
+from tests.support.workloads import WORKLOADS
 
 pytestmark = pytest.mark.slow
 

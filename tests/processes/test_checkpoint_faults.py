@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 import teletensor as tt
 from tests.processes.test_memory import growth
-from tests.support import environment, eventually, frozen
+from tests.support.helpers import environment, eventually, frozen
 
 OLD = {"old": np.arange(3)}
 

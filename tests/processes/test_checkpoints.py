@@ -17,7 +17,7 @@ import safetensors.numpy as stock
 
 import teletensor as tt
 from teletensor.common.ops.families.files import SAVED_DTYPES
-from tests.support import assert_same, eventually, failing
+from tests.support.helpers import assert_same, eventually, failing
 
 errors = tt.errors
 WEIGHTS = {"b": np.arange(6.0).reshape(2, 3), "a": np.int8([1, 2, 3]), "c": np.float32([7])}

@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 import teletensor as tt
-from teletensor.client.clusters.ray import cluster
-from tests.relay import RelayedCluster
-from tests.support import assert_same, eventually, failing, is_gone, script
+from teletensor.client.clusters.ray import cluster as ray_cluster
+from tests.support.helpers import assert_same, eventually, failing, is_gone, script
+from tests.support.relay import RelayedCluster
 
 
 def test_a_session_without_a_cluster_owns_one(monkeypatch):
@@ -136,7 +136,7 @@ def test_a_ray_cluster_names_its_bad_argument_before_it_needs_ray(options, cause
 
 
 def test_a_ray_workers_gpus_come_before_its_cpu_so_that_ops_run_there():
-    assert (cluster._devices(None, 0), cluster._devices(None, 2)) == (["cpu"], ["cuda:0", "cuda:1", "cpu"])
+    assert (ray_cluster._devices(None, 0), ray_cluster._devices(None, 2)) == (["cpu"], ["cuda:0", "cuda:1", "cpu"])
 
 
 def test_a_ray_cluster_names_the_extra_that_it_lacks(monkeypatch):

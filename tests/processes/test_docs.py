@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from teletensor.__main__ import main
-from tests.support import ROOT, process
+from tests.support.helpers import ROOT, process
 
 
 def code_of(page):

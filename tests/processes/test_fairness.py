@@ -13,7 +13,7 @@ from teletensor.common.packed import key_of
 from teletensor.errors import ResourceExhaustedError, UnavailableError
 from teletensor.protos.operation_pb2 import Graph
 from teletensor.protos.worker_pb2 import Item
-from tests.wire import operation, plain_channel, put, raw_sessions
+from tests.support.wire import operation, plain_channel, put, raw_sessions
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ import pytest
 
 import teletensor as tt
 from teletensor.errors import DeadlineExceededError, UnavailableError
-from tests.support import assert_same, describe, eventually, frozen, script
+from tests.support.helpers import assert_same, describe, eventually, frozen, script
 
 # Makes a script's client one on a platform without the local lane.
 CHUNKS_ONLY = "from teletensor.common import lanes; chunks_only = lambda: setattr(lanes, 'place', str)"

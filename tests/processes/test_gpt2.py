@@ -6,7 +6,7 @@ import pytest
 
 import teletensor as tt
 from tests.ops import harness
-from tests.support import ROOT, process
+from tests.support.helpers import ROOT, process
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 EXAMPLE = str(ROOT / "examples" / "gpt2.py")

@@ -9,9 +9,9 @@ import pytest
 
 import teletensor as tt
 from teletensor import errors
-from tests.relay import Relay
-from tests.support import assert_same, frozen, script, status
-from tests.traces import Trace
+from tests.support.helpers import assert_same, frozen, script, status
+from tests.support.relay import Relay
+from tests.support.traces import Trace
 
 
 @contextlib.contextmanager

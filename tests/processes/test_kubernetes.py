@@ -10,7 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import teletensor as tt
 from teletensor.common.addresses import parse_address
 from teletensor.common.transport import open_channel
-from tests.support import ROOT, assert_same, environment, process
+from tests.support.helpers import ROOT, assert_same, environment, process
 
 kubernetes_validate = pytest.importorskip("kubernetes_validate", reason="use `make test-clusters`")
 yaml = pytest.importorskip("yaml")

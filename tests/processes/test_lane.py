@@ -22,8 +22,8 @@ from teletensor.server import worker as server
 from teletensor.server.devices.device import open_devices
 from teletensor.server.sessions.allowed_peers import AllowedPeers
 from teletensor.server.sessions.settings import Settings
-from tests.relay import TOKEN, RelayedCluster, Worker
-from tests.support import assert_same, describe, eventually, lanes_of, script
+from tests.support.helpers import assert_same, describe, eventually, lanes_of, script
+from tests.support.relay import TOKEN, RelayedCluster, Worker
 
 pytestmark = pytest.mark.skipif(not lanes.place(), reason="this platform has no local lane")
 

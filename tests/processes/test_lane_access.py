@@ -15,8 +15,8 @@ from teletensor.common.packed import key_of
 from teletensor.common.transport import credentials
 from teletensor.protos import worker_pb2 as pb
 from teletensor.protos.worker_pb2_grpc import WorkerStub
-from tests.support import eventually, lanes_of, process
-from tests.wire import plain_channel
+from tests.support.helpers import eventually, lanes_of, process
+from tests.support.wire import plain_channel
 
 pytestmark = pytest.mark.skipif(not lanes.place(), reason="this platform has no local lane")
 

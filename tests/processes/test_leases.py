@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 import teletensor as tt
-from tests.relay import RelayedCluster
-from tests.support import assert_same, describe, eventually, frozen, script
+from tests.support.helpers import assert_same, describe, eventually, frozen, script
+from tests.support.relay import RelayedCluster
 
 
 def test_a_killed_clients_memory_and_threads_go_and_its_named_resources_stay():

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from tests.support import script
+from tests.support.helpers import script
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 

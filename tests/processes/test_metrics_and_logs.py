@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import teletensor as tt
 from tests.processes.test_worker_command import command, refusal, worker
-from tests.support import ROOT, assert_same, eventually, failing
+from tests.support.helpers import ROOT, assert_same, eventually, failing
 
 
 @contextlib.contextmanager

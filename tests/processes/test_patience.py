@@ -11,8 +11,8 @@ import pytest
 
 import teletensor as tt
 from teletensor.common.dialing import GRACE_SECONDS
-from tests.relay import RelayedCluster
-from tests.support import assert_same, eventually, script
+from tests.support.helpers import assert_same, eventually, script
+from tests.support.relay import RelayedCluster
 
 # Unlike CDLL, PyDLL keeps the interpreter during a call.
 HOG = f"import ctypes; hog = lambda: (print('hogging'), ctypes.PyDLL(None).sleep({3 * GRACE_SECONDS}))"

@@ -12,7 +12,7 @@ import teletensor as tt
 from teletensor import errors
 from teletensor.common.failure import Failure
 from teletensor.server.logs import log_to_stderr
-from tests.support import environment, failing, process
+from tests.support.helpers import environment, failing, process
 
 NAME = "a\nb\x1b[2J\r\x9b\u202e"
 ESCAPED = r"a\nb\x1b[2J\r\x9b\u202e"

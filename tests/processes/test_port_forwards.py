@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from tests.far_side import ADDRESSES
-from tests.relay import TOKEN
-from tests.support import ROOT, assert_same, process
+from tests.support.far_side import ADDRESSES
+from tests.support.helpers import ROOT, assert_same, process
+from tests.support.relay import TOKEN
 
 UNSHARE = ["unshare", "--net", "--map-root-user"]
 
@@ -25,7 +25,7 @@ def forwards():
     with contextlib.ExitStack() as stack:
         listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in ADDRESSES]
         numbers = [listener.fileno() for listener in listeners]
-        command = [*UNSHARE[1:], sys.executable, "-m", "tests.far_side", *map(str, numbers)]
+        command = [*UNSHARE[1:], sys.executable, "-m", "tests.support.far_side", *map(str, numbers)]
         far_side = stack.enter_context(process(*command, python=UNSHARE[0], pass_fds=numbers, cwd=ROOT))
 
         def carried():

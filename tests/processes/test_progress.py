@@ -11,7 +11,7 @@ import subprocess
 import pytest
 
 import teletensor as tt
-from tests.support import environment, frozen, script
+from tests.support.helpers import environment, frozen, script
 
 PROLOGUE = """
 import os, signal, sys, threading

@@ -14,7 +14,7 @@ import pytest
 
 import teletensor as tt
 from tests.processes.test_docs import code_of
-from tests.support import assert_same, environment, eventually, is_gone, script
+from tests.support.helpers import assert_same, environment, eventually, is_gone, script
 
 pytestmark = [
     pytest.mark.ray,

@@ -11,8 +11,8 @@ import pytest
 
 import teletensor as tt
 from teletensor.common import dialing
-from tests.relay import RelayedCluster
-from tests.support import assert_same, describe, eventually, failing, frozen, tensor_counts
+from tests.support.helpers import assert_same, describe, eventually, failing, frozen, tensor_counts
+from tests.support.relay import RelayedCluster
 
 
 @pytest.fixture

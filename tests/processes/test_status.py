@@ -14,7 +14,7 @@ import pytest
 import teletensor as tt
 from tests.processes.test_plain_text import ESCAPED, NAME
 from tests.processes.test_progress import Terminal
-from tests.support import environment, frozen, process, status
+from tests.support.helpers import environment, frozen, process, status
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 
 import teletensor as tt
 from teletensor.__main__ import main
-from tests.support import ROOT, assert_same, environment, process, script, status
+from tests.support.helpers import ROOT, assert_same, environment, process, script, status
 
 
 def command(*flags, **variables):
@@ -150,7 +150,7 @@ def test_a_hundred_starts_and_stops_with_blocked_calls_leave_nothing_behind():
         from teletensor.server.devices.device import open_devices
         from teletensor.server.sessions.settings import Settings
         from teletensor.server.worker import Worker
-        from tests.support import eventually
+        from tests.support.helpers import eventually
 
         address, me = parse_address("127.0.0.1:0"), psutil.Process()
         for number in range(100):

@@ -12,8 +12,8 @@ import pytest
 
 import teletensor as tt
 from teletensor.errors import UnavailableError
-from tests.relay import RelayedCluster
-from tests.support import assert_same, describe, eventually, frozen, tensor_counts
+from tests.support.helpers import assert_same, describe, eventually, frozen, tensor_counts
+from tests.support.relay import RelayedCluster
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ from tests.ops.harness import (
     load_strategies,
     shapes,
 )
-from tests.support import ROOT
+from tests.support.helpers import ROOT
 
 pytestmark = pytest.mark.torch
 load_strategies()

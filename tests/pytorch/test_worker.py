@@ -11,7 +11,7 @@ import pytest
 
 import teletensor as tt
 from teletensor.common import dtypes
-from tests.support import assert_same, environment, process, script, status
+from tests.support.helpers import assert_same, environment, process, script, status
 
 pytestmark = pytest.mark.torch
 LARGE = (700, 900)  # Past what a message holds.

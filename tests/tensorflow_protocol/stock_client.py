@@ -17,7 +17,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 import teletensor as tt
-from tests.support import describe, eventually
+from tests.support.helpers import describe, eventually
 
 OURS, OTHER, STOCK, CLIENT = "/job:worker/task:0", "/job:worker/task:1", "/job:stock/task:0", "/job:localhost/task:0"
 SECOND_DEVICE = f"{OURS}/device:CPU:1"

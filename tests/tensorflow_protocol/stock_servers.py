@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from tests.support import environment, eventually, process
+from tests.support.helpers import environment, eventually, process
 
 _PARENT = """
 import os, signal, sys

@@ -11,7 +11,7 @@ import teletensor as tt
 from teletensor import array_api as xp
 from teletensor.client.tensorflow import server, wire
 from teletensor.protos import tensorflow_pb2 as tf
-from tests.support import assert_same, environment, eventually, failing, script, tensor_counts
+from tests.support.helpers import assert_same, environment, eventually, failing, script, tensor_counts
 
 pytestmark = pytest.mark.tensorflow
 POLICY = tt.DevicePlacementPolicy

@@ -3,7 +3,7 @@
 import pytest
 
 import teletensor as tt
-from tests.support import script
+from tests.support.helpers import script
 from tests.tensorflow_protocol.stock_servers import free_port
 
 

@@ -10,9 +10,9 @@ import teletensor as tt
 from teletensor.client.tensor.ufuncs import FUNCTIONS as UFUNCS
 from teletensor.common import dtypes
 from tests.integration import test_array_api, test_indexing
-from tests.integration.comparing import TOLERANCES, compare
-from tests.programs import Program
-from tests.support import assert_same
+from tests.support.comparing import TOLERANCES, compare
+from tests.support.helpers import assert_same
+from tests.support.programs import Program
 
 pytestmark = pytest.mark.tensorflow
 USUAL = ("bool", "int32", "float32")

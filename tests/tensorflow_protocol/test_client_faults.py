@@ -9,8 +9,8 @@ import pytest
 
 import teletensor as tt
 from teletensor.client.tensorflow import copies, server, wire
-from tests.relay import Relay
-from tests.support import environment, eventually, frozen, script
+from tests.support.helpers import environment, eventually, frozen, script
+from tests.support.relay import Relay
 
 pytestmark = pytest.mark.tensorflow
 

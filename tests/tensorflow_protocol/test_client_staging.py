@@ -9,7 +9,7 @@ import pytest
 
 import teletensor as tt
 from teletensor.client.tensorflow import areas, schedule
-from tests.support import assert_same, eventually, tensor_counts
+from tests.support.helpers import assert_same, eventually, tensor_counts
 
 pytestmark = pytest.mark.tensorflow
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import teletensor as tt
-from tests.support import ROOT, script
+from tests.support.helpers import ROOT, script
 from tests.tensorflow_protocol.stock_servers import free_port
 
 pytestmark = pytest.mark.tensorflow

@@ -19,7 +19,7 @@ from teletensor.server.tensorflow.queues import MAX_UNANSWERED
 from teletensor.server.tensorflow.rendezvous import MAX_UNRECEIVED
 from teletensor.server.tensorflow.switchboard import MAX_WAITING_CALLS
 from tests.ops import harness
-from tests.support import describe, eventually, frozen, status
+from tests.support.helpers import describe, eventually, frozen, status
 from tests.tensorflow_protocol import raw_client as raw
 from tests.tensorflow_protocol.raw_client import const, func, function, handle, node, op, put, refused, release, types
 

@@ -10,7 +10,7 @@ from teletensor.common import tensorflow as protocol
 from teletensor.common.addresses import parse_address
 from teletensor.common.transport import open_channel
 from tests.processes.test_worker_command import command, refusal, worker
-from tests.support import script
+from tests.support.helpers import script
 from tests.tensorflow_protocol import raw_client as raw
 
 

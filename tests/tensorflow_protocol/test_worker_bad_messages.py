@@ -10,7 +10,7 @@ from teletensor.common import tensorflow as protocol
 from teletensor.common.addresses import parse_address
 from teletensor.common.transport import open_channel
 from teletensor.protos import tensorflow_pb2 as tf
-from tests.fuzzing import UNTYPED, garble, generate, mutate, peak_memory, randoms
+from tests.support.fuzzing import UNTYPED, garble, generate, mutate, peak_memory, randoms
 from tests.tensorflow_protocol import raw_client as raw
 from tests.tensorflow_protocol.raw_client import const, func, function, handle, node, op, put, types
 

@@ -8,7 +8,7 @@ import pytest
 
 import teletensor as tt
 from tests.ops import harness
-from tests.support import ROOT, environment, process
+from tests.support.helpers import ROOT, environment, process
 
 pytestmark = pytest.mark.tensorflow
 

@@ -22,8 +22,8 @@ from teletensor.server.memory.budget import Memory
 from teletensor.server.sessions.decoder import Decoder
 from teletensor.server.sessions.uploads import Uploads
 from teletensor.server.state.resources import Resources
-from tests import wire
-from tests.wire import PEER
+from tests.support import wire
+from tests.support.wire import PEER
 
 AREA = {"dtypes": AttrValue(list=AttrValue.ListValue(type=[codec.encode_dtype(np.dtype("int64"))]))}
 

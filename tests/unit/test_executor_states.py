@@ -16,8 +16,8 @@ from teletensor.errors import CancelledError, UnavailableError
 from teletensor.protos.operation_pb2 import Graph
 from teletensor.protos.worker_pb2 import Item, SessionRequest
 from teletensor.server.execution.entries import Pending
-from tests import wire
-from tests.unit.executor_model import CAPACITY, LANES, Failed, Model, Node
+from tests.support import wire
+from tests.support.executor_model import CAPACITY, LANES, Failed, Model, Node
 from tests.unit.test_executor import Worker
 
 VARIABLE = 1

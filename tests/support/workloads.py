@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import teletensor as tt
-from tests.programs import Program
-from tests.support import assert_same
+from tests.support.helpers import assert_same
+from tests.support.programs import Program
 
 
 def views(session, random):

@@ -17,7 +17,7 @@ from teletensor.common.transport import credentials, open_channel
 from teletensor.protos.worker_pb2 import DescribeRequest
 from teletensor.protos.worker_pb2_grpc import WorkerStub
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def eventually(condition, what, timeout=20):

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 
-from tests.relay import Relay, Worker
+from tests.support.relay import Relay, Worker
 
 # Two are started as they should be, the third lacks --advertise, and at the last there is no worker.
 ADDRESSES = [f"10.0.0.{number}:7470" for number in (5, 6, 7, 8)]

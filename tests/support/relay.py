@@ -14,7 +14,7 @@ import threading
 import time
 from types import SimpleNamespace
 
-from tests.support import ROOT, environment, process
+from tests.support.helpers import ROOT, environment, process
 
 TOKEN = "a test's token"
 # The interpreters that a cluster's workers take in turn, for mixing versions of the dependencies.
@@ -152,7 +152,13 @@ class Worker:
         self._stack = contextlib.ExitStack()
 
     def launch(self):
-        command = ["-P", ROOT / "tests/inspected_worker.py", "worker", "--supervised", f"--listen={self.address}"]
+        command = [
+            "-P",
+            ROOT / "tests/support/inspected_worker.py",
+            "worker",
+            "--supervised",
+            f"--listen={self.address}",
+        ]
         variables = environment(TELETENSOR_TOKEN=TOKEN, OMP_NUM_THREADS="1")
         self.process = self._stack.enter_context(process(*command, *self.flags, env=variables, python=self.python))
         self.pid = self.process.pid

@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 import teletensor as tt
-from tests.support import assert_same
+from tests.support.helpers import assert_same
 
 MAX_LIVE = 10
 KINDS = ("slice", "transpose", "reshape", "write", "write", "copy_between", "update", "move", "compute", "gather")

@@ -1,0 +1,1 @@
+"""Helpers that test modules share. Test modules never import each other."""
