@@ -95,6 +95,31 @@ class AttrValue(google.protobuf.message.Message):
 global___AttrValue = AttrValue
 
 @typing.final
+class View(google.protobuf.message.Message):
+    """Element i of the view is element offset + dot(i, strides) of a tensor, counted in row-major order."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OFFSET_FIELD_NUMBER: builtins.int
+    SHAPE_FIELD_NUMBER: builtins.int
+    STRIDES_FIELD_NUMBER: builtins.int
+    offset: builtins.int
+    @property
+    def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def strides(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        offset: builtins.int = ...,
+        shape: collections.abc.Iterable[builtins.int] | None = ...,
+        strides: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["offset", b"offset", "shape", b"shape", "strides", b"strides"]) -> None: ...
+
+global___View = View
+
+@typing.final
 class Operation(google.protobuf.message.Message):
     """Runs one op. Output k stays on the worker as the handle (id, k) until it is released or the session ends.
     If the op fails, its outputs hold the failure, and pass it on to whatever uses or reads them.
@@ -108,6 +133,7 @@ class Operation(google.protobuf.message.Message):
 
         REMOTE_HANDLE_FIELD_NUMBER: builtins.int
         TENSOR_FIELD_NUMBER: builtins.int
+        VIEW_FIELD_NUMBER: builtins.int
         @property
         def remote_handle(self) -> teletensor.protos.tensor_pb2.RemoteTensorHandle:
             """A tensor on another worker is taken from there for this op alone, and must not be released until this op
@@ -118,14 +144,21 @@ class Operation(google.protobuf.message.Message):
         def tensor(self) -> teletensor.protos.tensor_pb2.TensorProto:
             """A value that the placement policy never refuses."""
 
+        @property
+        def view(self) -> global___View:
+            """Makes the input a view of `remote_handle`, which must be on this worker. Not for inputs that give shapes or
+            axes, and not inside a Graph. Needs Opened.takes_views.
+            """
+
         def __init__(
             self,
             *,
             remote_handle: teletensor.protos.tensor_pb2.RemoteTensorHandle | None = ...,
             tensor: teletensor.protos.tensor_pb2.TensorProto | None = ...,
+            view: global___View | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["item", b"item", "remote_handle", b"remote_handle", "tensor", b"tensor"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["item", b"item", "remote_handle", b"remote_handle", "tensor", b"tensor"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["item", b"item", "remote_handle", b"remote_handle", "tensor", b"tensor", "view", b"view"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["item", b"item", "remote_handle", b"remote_handle", "tensor", b"tensor", "view", b"view"]) -> None: ...
         def WhichOneof(self, oneof_group: typing.Literal["item", b"item"]) -> typing.Literal["remote_handle", "tensor"] | None: ...
 
     @typing.final
@@ -155,6 +188,7 @@ class Operation(google.protobuf.message.Message):
     KEEP_COMPLETION_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     CONSUMES_INPUT_FIELD_NUMBER: builtins.int
+    UPDATES_INPUT_FIELD_NUMBER: builtins.int
     id: builtins.int
     """From 1 to 2^47 - 1, and greater than every id that this worker has seen in the session."""
     name: builtins.str
@@ -170,6 +204,11 @@ class Operation(google.protobuf.message.Message):
     consumes_input: builtins.bool
     """Releases the handle of the first input as the op takes it, so that an op such as ArrayWrite can reuse its memory.
     It has no effect inside a Graph, where every value is let go at its last use.
+    """
+    updates_input: builtins.bool
+    """For an elementwise op whose result has the dtype and shape of its first input: writes the result to that input.
+    Output 0 is then the input's whole tensor after the write. With consumes_input, that takes no new memory.
+    Needs Opened.takes_views.
     """
     @property
     def control_op_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -195,8 +234,9 @@ class Operation(google.protobuf.message.Message):
         keep_completion: builtins.bool = ...,
         source: builtins.int = ...,
         consumes_input: builtins.bool = ...,
+        updates_input: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attrs", b"attrs", "consumes_input", b"consumes_input", "control_op_ids", b"control_op_ids", "device", b"device", "id", b"id", "keep_completion", b"keep_completion", "name", b"name", "op_inputs", b"op_inputs", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attrs", b"attrs", "consumes_input", b"consumes_input", "control_op_ids", b"control_op_ids", "device", b"device", "id", b"id", "keep_completion", b"keep_completion", "name", b"name", "op_inputs", b"op_inputs", "source", b"source", "updates_input", b"updates_input"]) -> None: ...
 
 global___Operation = Operation
 
@@ -209,7 +249,8 @@ class PreparedOperation(google.protobuf.message.Message):
       uint16  slot
       int64   op id
       int64   source
-      ...     per input: the int64 key of a handle, or all the bytes of an inline tensor
+      ...     per input: the int64 key of a handle, or all the bytes of an inline tensor.
+              For a view, int64s follow the key: the offset, the sizes, then the strides.
       ...     per control input: the int64 key of its output 0
 
     A handle's key is op_id * 65536 + output_num. A record with slot 0 is a release: the slot, then a key.
@@ -223,8 +264,8 @@ class PreparedOperation(google.protobuf.message.Message):
     """From 1 to 65535. Preparing a slot again replaces it for later records."""
     @property
     def operation(self) -> global___Operation:
-        """The pattern. Of its inputs, only each handle's device and each tensor's dtype and shape count; of its
-        control inputs, only their number.
+        """The pattern. Of its inputs, only each handle's device, each view's rank and each tensor's dtype and shape count;
+        of its control inputs, only their number.
         """
 
     def __init__(

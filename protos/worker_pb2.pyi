@@ -124,6 +124,7 @@ class Opened(google.protobuf.message.Message):
     INCARNATION_FIELD_NUMBER: builtins.int
     PEER_ADDRESS_FIELD_NUMBER: builtins.int
     RECEIVED_FIELD_NUMBER: builtins.int
+    TAKES_VIEWS_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
     incarnation: builtins.int
     """Random, and new each time the worker starts."""
@@ -131,6 +132,8 @@ class Opened(google.protobuf.message.Message):
     """Where other workers reach this one. Empty means at the address that the client used."""
     received: builtins.int
     """The last batch that the worker has."""
+    takes_views: builtins.bool
+    """The worker understands Operation.Input.view and Operation.updates_input."""
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Full names, under the session's name for this worker."""
@@ -143,8 +146,9 @@ class Opened(google.protobuf.message.Message):
         incarnation: builtins.int = ...,
         peer_address: builtins.str = ...,
         received: builtins.int = ...,
+        takes_views: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["devices", b"devices", "incarnation", b"incarnation", "peer_address", b"peer_address", "protocol_version", b"protocol_version", "received", b"received"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "incarnation", b"incarnation", "peer_address", b"peer_address", "protocol_version", b"protocol_version", "received", b"received", "takes_views", b"takes_views"]) -> None: ...
 
 global___Opened = Opened
 

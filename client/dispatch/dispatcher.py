@@ -163,7 +163,7 @@ class Dispatcher:
         spec = spec_of(dtypes.as_dtype(array.dtype), array.shape, device.name)
         waits, source = self.connection.issuer.waits, callsite.caller()
         start = time.monotonic_ns() if waits else 0
-        handle = Handle(device, key_of(self.connection.bulk[device._link].put(array, spec, source)), spec)
+        handle = self.connection.bulk[device._link].put(array, spec, source, lambda n: Handle(device, key_of(n), spec))
         if waits:
             waits.add("put", source, start, handle.key, spec)
         if spec.nbytes <= LITERAL_BYTES:

@@ -176,7 +176,7 @@ class Run:
         consumed = {handle for handle in spare if not handle.copies}.difference(results.values())
         # If only some parts were sent, they would wait for the others for ever.
         with uninterrupted(), issuer.lock:
-            base = issuer.reserve(partition.id_count)
+            base = issuer.take_ids(partition.id_count + 1)
             crossing = (value for part in partition.parts.values() for _, value in part.crossings)
             for value in {*partition.fetches, *partition.completions, *crossing}:
                 if value.origin is None:

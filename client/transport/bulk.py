@@ -11,6 +11,7 @@ import numpy as np
 
 from teletensor.client.support import progress
 from teletensor.client.support.deadline import NEVER, Deadline
+from teletensor.client.support.interrupts import uninterrupted
 from teletensor.client.transport.errands import run_errand
 from teletensor.client.transport.link import WINDOW, Link
 from teletensor.client.transport.stream import Stream
@@ -36,8 +37,8 @@ class Bulk:
         self._line = Line(link.issuer.dialer, link.address)
         self._upload_ids = itertools.count(1)
 
-    def put(self, array: HostArray, spec: TensorSpec, source: int) -> int:
-        """Gives the new handle's op id. The array has been read in full by then."""
+    def put(self, array: HostArray, spec: TensorSpec, source: int, handle_of: Callable[[int], T]) -> T:
+        """Returns `handle_of(op_id)`, once the array has been read in full."""
         link = self._link
         link.make_room()
         stream, item = link.stream, pb.Item(put=pb.Put(device=spec.device, source=source))
@@ -46,12 +47,12 @@ class Bulk:
             codec.write_tensor(item.put.tensor, array.astype(spec.dtype, copy=False))
         else:
             item.put.upload_id = self._upload_when_room(stream, array, spec)
-        with link.issuer.lock:
+        with link.issuer.lock, uninterrupted():
             stream.check()  # A later stream would not know the upload.
-            item.put.op_id = op_id = next(link.issuer.ids)
+            item.put.op_id = link.issuer.take_ids()
             link.send(item, spec.nbytes if is_inline else 0, OP_WEIGHT + min(spec.nbytes, MAX_VALUE_WEIGHT))
             link.bytes_sent += spec.nbytes
-        return op_id
+            return handle_of(item.put.op_id)
 
     def fetch(self, key: int, spec: TensorSpec, deadline: Deadline) -> HostArray:
         stream = self._link.stream

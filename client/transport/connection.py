@@ -155,7 +155,7 @@ class Connection:
             link.send(pb.Item(lost_task=lost.task))
 
     def _announce_return(self, returned: Link) -> None:
-        self.failures.forget_loss(returned.task, next(self.issuer.ids))
+        self.failures.forget_loss(returned.task, self.issuer.take_ids())
         for link in self.links:
             self._introduce(self.links if link is returned else [returned], to=link)
 

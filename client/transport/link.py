@@ -1,11 +1,10 @@
 """A session's way to one worker: issuing within a window, and starting afresh on a worker that was lost."""
 
-import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import grpc
 
@@ -44,7 +43,11 @@ _OUT_OF_MEMORY = grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]
 
 @dataclass(slots=True)
 class Issuer:
-    """What all links of a session share. Op ids are taken and queued under the lock, so they rise on every stream."""
+    """What all links of a session share.
+
+    Op ids must rise on every stream, so a thread takes an id and queues its op under `lock`. A signal handler can still
+    come between those two steps. They therefore run either in `uninterrupted`, or as an attempt for `Link.try_issue`.
+    """
 
     session_id: bytes
     dialer: Dialer
@@ -55,14 +58,19 @@ class Issuer:
     on_return: Callable[["Link"], None]
     new_stream: Callable[["Link", Line, pb.Open, FailureLog, Pace], Stream]
     lock: threading.RLock = field(default_factory=threading.RLock)
-    ids: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    last_id: int = 0
     waits: WaitLog | None = None  # While a profile is open.
 
-    def reserve(self, count: int) -> int:
-        """Takes `count` ids in a row, and gives the one before them. Hold the lock."""
-        base = next(self.ids)
-        self.ids = itertools.count(base + count + 1)
-        return base
+    def take_ids(self, count: int = 1) -> int:
+        """Takes `count` consecutive op ids and returns the first. Hold the lock."""
+        self.last_id = last = self.last_id + count
+        return last - count + 1
+
+
+class Output(Protocol[T]):
+    """Where an op's first output goes."""
+
+    handle: T
 
 
 class Link:
@@ -70,6 +78,7 @@ class Link:
 
     Attributes:
         pins: Handles on other workers, by the id of the op here that needs them. A release would overtake its request.
+        takes_views: Whether the worker accepts views as operands, and updates in place. Older ones do not.
         first_key: The tensors with lower keys went with an earlier stream.
         first_trusted_key: A copy or upload with a lower key may be lost or have failed, so it is made again.
     """
@@ -79,6 +88,7 @@ class Link:
         self.address = address
         self.peer_address = str(address)
         self.issuer = issuer
+        self.takes_views = False
         self.lost_work = False
         self.ops = 0
         self.bytes_sent = 0
@@ -96,6 +106,33 @@ class Link:
     def __str__(self) -> str:
         return f"{self.task} at {self.address}"
 
+    def try_issue(
+        self, op_id: int, template: Template, fields: Sequence[object], output: Output[T], handle: T, pin: object = None
+    ) -> bool:
+        """Queues an op's record and sets `output.handle`, in one step that no signal handler can split.
+
+        Hold the issuer's lock from taking `op_id` until this returns. False means that nothing was done: either a
+        signal handler has taken a later id, so `fields` may be stale, or the window needs a look. Then release the
+        lock, call `make_room`, and try again with a new id.
+
+        Args:
+            fields: The record's source and operands.
+            pin: Kept alive until the worker has fetched the op's input from its peer.
+        """
+        record = template.pack(self._slots.get(template) or self._prepare(template), op_id, *fields)
+        outgoing = self.outgoing
+        if self.issuer.last_id != op_id or outgoing.issued > self._next_yield:
+            return False
+        if pin is not None:
+            self.pins[op_id] = pin
+        _replaced = output.handle  # Its release must be queued after the record.
+        output.handle = handle
+        outgoing.add(record)
+        outgoing.issued += template.weight
+        self.ops += template.counts_as
+        self.bytes_sent += template.payload
+        return True
+
     def issue(self, template: Template, source: int, operands: Sequence[int | bytes]) -> int:
         """Queues one run of an op, and gives its id. It may wait for room, so do not hold the issuer's lock."""
         if self.outgoing.issued > self._next_yield:
@@ -103,7 +140,7 @@ class Link:
         with self.issuer.lock:
             outgoing = self.outgoing
             slot = self._slots.get(template) or self._prepare(template)
-            op_id = next(self.issuer.ids)
+            op_id = self.issuer.take_ids()
             outgoing.add(template.pack(slot, op_id, source, *operands))
             outgoing.issued += template.weight
             self.ops += template.counts_as
@@ -113,7 +150,7 @@ class Link:
     def issue_copy(self, template: Template, source: int, key: int, pin: object, weight: int) -> int:
         """`issue` for a caller that has made room and holds the lock. `pin` is kept until the worker has the value."""
         slot = self._slots.get(template) or self._prepare(template)
-        op_id = next(self.issuer.ids)
+        op_id = self.issuer.take_ids()
         if pin is not None:
             self.pins[op_id] = pin
         self.outgoing.add(template.pack(slot, op_id, source, key))
@@ -126,7 +163,7 @@ class Link:
     ) -> None:
         """As `issue_copy`. The op may consume what `box` holds, so no Ctrl-C must come between it and the swap."""
         slot = self._slots.get(template) or self._prepare(template)
-        op_id = next(self.issuer.ids)
+        op_id = self.issuer.take_ids()
         record, result, add = template.pack(slot, op_id, source, *operands), output(op_id), self.outgoing.add
         try:
             add(record)
@@ -181,7 +218,7 @@ class Link:
                     opening = pb.Open()
                     opening.CopyFrom(self._newest.opening)
                     opening.epoch, opening.resumed_incarnation = opening.epoch + 1, 0
-                    opening.last_lost_op_id, opening.loss = next(self.issuer.ids) + _REOPENING_IDS, self._loss
+                    opening.last_lost_op_id, opening.loss = self.issuer.take_ids() + _REOPENING_IDS, self._loss
                     self._newest = self._new_stream(opening)
                     self._newest.start()
                 attempt = self._newest
@@ -209,12 +246,13 @@ class Link:
 
     def on_open(self, stream: Stream, opened: pb.Opened) -> None:
         self.peer_address = opened.peer_address or str(self.address)
+        self.takes_views = opened.takes_views
         with self.issuer.lock:
             if stream is not self.stream and not self._is_closed:
                 self._slots.clear()
                 self.pins.clear()
-                first_id = max(stream.opening.last_lost_op_id + 1, next(self.issuer.ids))
-                self.issuer.ids = itertools.count(first_id)
+                self.issuer.last_id = max(stream.opening.last_lost_op_id, self.issuer.last_id)
+                first_id = self.issuer.take_ids()
                 self.first_key = self.first_trusted_key = key_of(first_id)
                 self.stream, self.outgoing, self._next_yield = stream, stream.outgoing, 0
                 self.issuer.on_return(self)
@@ -246,13 +284,14 @@ class Link:
         return issuer.new_stream(self, Line(issuer.dialer, self.address), opening, issuer.failures, issuer.pace)
 
     def _prepare(self, template: Template) -> int:
-        if len(self._slots) >= SLOTS or self._slot_bytes > _SLOT_BYTES:
-            self._slots.clear()
-            self._slot_bytes = 0
-        self._slot_bytes += template.message.ByteSize()
-        slot = len(self._slots) + 1
-        self.send(pb.Item(prepare=PreparedOperation(slot=slot, operation=template.message)))
-        self._slots[template] = slot
+        with uninterrupted():
+            if len(self._slots) >= SLOTS or self._slot_bytes > _SLOT_BYTES:
+                self._slots.clear()
+                self._slot_bytes = 0
+            self._slot_bytes += template.message.ByteSize()
+            slot = len(self._slots) + 1
+            self.send(pb.Item(prepare=PreparedOperation(slot=slot, operation=template.message)))
+            self._slots[template] = slot
         return slot
 
 

@@ -13,7 +13,7 @@ area. Invariants:
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from teletensor.common.errors import CancelledError, ResourceExhaustedError
 from teletensor.common.failure import Failure
@@ -45,11 +45,8 @@ class Runnable(Protocol):
     failure: Failure | None
     is_ordered: bool
     reads_peers: bool
-    plain: dict[Hashable, Any]
 
     def run(self, inputs: Sequence[Entry], /) -> list[Entry] | Deferred | None: ...
-
-    def run_plain(self, first: Entry, second: Entry = ...) -> Entry | None: ...
 
     def lanes(self, inputs: Sequence[Entry]) -> set[Hashable]: ...
 
@@ -122,8 +119,7 @@ class Scheduler:
             op, inputs = task.op, task.inputs
             _refresh(inputs)
             try:
-                plain = op.plain and op.run_plain(*inputs)
-                outcome = [plain] if plain else op.run(inputs) or self._inherited(task)
+                outcome = op.run(inputs) or self._inherited(task)
             except Exception as error:
                 outcome = self.fail(op, task.op_id, task.source, Failure.of(error))
         if task.turn is not None:
@@ -275,7 +271,7 @@ class Scheduler:
     def _finish(self, task: Task, results: list[Entry]) -> None:
         del self.parked[task.op_id]
         if task.op.reads_peers:
-            is_large = any(spec is not None and spec.nbytes > 4096 for _, spec in task.inputs)
+            is_large = any(getattr(value, "nbytes", 0) > 4096 for value, _ in task.inputs)
             self._reporter.copied(task.op_id, urgent=is_large or task.stalled)
         for number, pending in enumerate(task.outputs):
             self.resolve(pending, results[number])
