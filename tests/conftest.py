@@ -13,8 +13,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import teletensor as tt
-from tests.ops import harness
 from tests.support.helpers import describe, eventually, tensor_counts
+from tests.support.ops import harness
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads this when it is first imported.
 # A background job inherits Ctrl-C as ignored, and would pass that on to the processes that it starts.

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import teletensor.array_api as xp
-from tests.ops.harness import is_numpy
 from tests.support.helpers import assert_same
+from tests.support.ops.harness import is_numpy
 
 SIGNAL = np.random.default_rng(0).normal(size=(3, 4, 5))
 

@@ -3,8 +3,8 @@ import pytest
 
 import teletensor as tt
 import teletensor.array_api as xp
-from tests.ops.harness import is_numpy
 from tests.support.helpers import assert_same
+from tests.support.ops.harness import is_numpy
 
 RANDOM = np.random.default_rng(0)
 TALL = RANDOM.normal(size=(2, 5, 3))

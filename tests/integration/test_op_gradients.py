@@ -12,8 +12,8 @@ from teletensor.common import errors
 from teletensor.common.dtypes import COMPLEX128, FLOAT64, INEXACT, RESOURCE
 from teletensor.common.ops import OPS
 from teletensor.common.ops.gradients import Unknown
-from tests.ops.harness import SOURCES, Call, Resource, arrays, evaluate, load_strategies, variable_of
 from tests.support.finite_differences import check, noise_like
+from tests.support.ops.harness import SOURCES, Call, Resource, arrays, evaluate, load_strategies, variable_of
 
 load_strategies()
 

@@ -31,7 +31,7 @@ from sklearn.model_selection import (
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline, make_union
 
-from tests.integration.workloads import cases, downloaded_by
+from tests.support.libraries import cases, downloaded_by
 
 RANDOM = np.random.default_rng(0)
 LABELS = RANDOM.integers(3, size=2000)

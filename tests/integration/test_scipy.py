@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import fft, special, stats
 
-from tests.integration.workloads import cases, downloaded_by
+from tests.support.libraries import cases, downloaded_by
 
 RANDOM = np.random.default_rng(0)
 ARRAYS = RANDOM.uniform(0.05, 0.95, (3, 600)), RANDOM.beta(2, 2, (3, 600))

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError
-from tests.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
+from tests.support.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
 
 CORNERS = np.float32([nan, inf, -inf, 0, -1, 1, 6, 7])
 

@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 from numpy import inf, nan
 
 from teletensor.common.errors import InvalidArgumentError
-from tests.ops.examples import assert_values, f32, i32, result
-from tests.ops.harness import Call, allowed, arrays, calls_of, shapes
-from tests.ops.operands import elementwise_call
+from tests.support.ops.examples import assert_values, f32, i32, result
+from tests.support.ops.harness import Call, allowed, arrays, calls_of, shapes
+from tests.support.ops.operands import elementwise_call
 
 DIVISIONS = ("Div", "RealDiv", "FloorDiv", "FloorMod", "Mod")
 

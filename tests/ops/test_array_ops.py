@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 from teletensor.common import dtypes
-from tests.ops.drawing import assert_refused, axes, tensor, values_of
-from tests.ops.harness import Call, allowed, arrays, calls_of, shapes
+from tests.support.ops.drawing import assert_refused, axes, tensor, values_of
+from tests.support.ops.harness import Call, allowed, arrays, calls_of, shapes
 
 
 def some_axes(draw, rank):

@@ -10,8 +10,8 @@ from numpy.testing import assert_array_equal
 from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import OPS
 from teletensor.common.ops.families import convolution
-from tests.ops.harness import Call, allowed, arrays, calls_of, evaluate
-from tests.ops.windows import draw_axis, draw_layout, reads
+from tests.support.ops.harness import Call, allowed, arrays, calls_of, evaluate
+from tests.support.ops.windows import draw_axis, draw_layout, reads
 
 VALID = {"strides": [1, 1, 1, 1], "padding": "VALID"}
 

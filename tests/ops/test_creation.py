@@ -3,8 +3,8 @@ import pytest
 from hypothesis import strategies as st
 
 from teletensor.common import dtypes
-from tests.ops.drawing import assert_refused, ints, tensor, values_of
-from tests.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
+from tests.support.ops.drawing import assert_refused, ints, tensor, values_of
+from tests.support.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
 
 
 @calls_of("ZerosLike", "OnesLike")

@@ -1,10 +1,10 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from tests.ops.drawing import assert_refused, values_of
-from tests.ops.examples import f32
-from tests.ops.harness import Call, allowed, arrays, calls_of
 from tests.ops.test_convolution import VALID, draw_convolution, inputs_of
+from tests.support.ops.drawing import assert_refused, values_of
+from tests.support.ops.examples import f32
+from tests.support.ops.harness import Call, allowed, arrays, calls_of
 
 NAME = "DepthwiseConv2dNative"
 

@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from teletensor.common.errors import InvalidArgumentError
-from tests.ops.examples import assert_values, result
-from tests.ops.harness import STRATEGIES, Call, allowed, arrays, calls_of, shapes
-from tests.ops.operands import broadcastable_shapes
+from tests.support.ops.examples import assert_values, result
+from tests.support.ops.harness import STRATEGIES, Call, allowed, arrays, calls_of, shapes
+from tests.support.ops.operands import broadcastable_shapes
 
 
 @calls_of("Einsum")

@@ -5,9 +5,9 @@ import pytest
 from numpy import inf, nan
 
 from teletensor.common.errors import InvalidArgumentError
-from tests.ops.examples import assert_values, f32, result
-from tests.ops.harness import Call, allowed, arrays, calls_of, shapes
-from tests.ops.operands import elementwise_call
+from tests.support.ops.examples import assert_values, f32, result
+from tests.support.ops.harness import Call, allowed, arrays, calls_of, shapes
+from tests.support.ops.operands import elementwise_call
 
 FUNCTIONS = {
     **{name: getattr(math, name.lower()) for name in ("Sqrt", "Exp", "Expm1", "Log", "Log1p", "Erf")},

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 from teletensor.common import errors
 from teletensor.common.ops.families.files import SAVED_DTYPES
 from teletensor.server.state.files.data_dir import DataDir
-from tests.ops.harness import Call, Resource, arrays, calls_of, evaluate, fresh_state, shapes
+from tests.support.ops.harness import Call, Resource, arrays, calls_of, evaluate, fresh_state, shapes
 
 FOLDER = tempfile.TemporaryDirectory()
 atexit.register(FOLDER.cleanup)

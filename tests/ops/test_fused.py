@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from teletensor.common.errors import UnimplementedError
 from teletensor.common.ops.families.fused import ARGS_OF_STAGE, UNARY_STAGES
-from tests.ops.drawing import assert_refused
-from tests.ops.examples import assert_values, f32, result
-from tests.ops.harness import Call, allowed, arrays, calls_of, shapes
 from tests.ops.test_convolution import draw_convolution
+from tests.support.ops.drawing import assert_refused
+from tests.support.ops.examples import assert_values, f32, result
+from tests.support.ops.harness import Call, allowed, arrays, calls_of, shapes
 
 ACTIVATIONS = [[], ["Relu"], ["Relu6"], ["Elu"], ["LeakyRelu"]]
 ROW, IDENTITY, BIAS = f32([-1, 2]), f32([1, 0], [0, 1]), f32(0.5, 1)

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import indexing
 from teletensor.server.devices.numpy import NUMPY
-from tests.ops.drawing import assert_refused, either_sign, ints, tensor, values_of
-from tests.ops.harness import STRATEGIES, Call, allowed, arrays, calls_of, evaluate, shapes
+from tests.support.ops.drawing import assert_refused, either_sign, ints, tensor, values_of
+from tests.support.ops.harness import STRATEGIES, Call, allowed, arrays, calls_of, evaluate, shapes
 
 X = np.arange(6).reshape(2, 3)
 

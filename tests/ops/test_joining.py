@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from tests.ops.drawing import assert_refused, axes, ints, tensor, values_of
-from tests.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
+from tests.support.ops.drawing import assert_refused, axes, ints, tensor, values_of
+from tests.support.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
 
 X = np.arange(6).reshape(2, 3)
 

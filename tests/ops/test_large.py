@@ -9,7 +9,7 @@ from scipy import special
 from teletensor.common import dtypes
 from teletensor.server.devices.numpy.blocks import BLOCK
 from teletensor.server.devices.numpy.unvectorized import STAND_INS
-from tests.ops.harness import evaluate
+from tests.support.ops.harness import evaluate
 
 COUNT = BLOCK + 12_345
 CORNERS = [0.0, -0.0, inf, -inf, nan, 1, -1, 1e-45, -1e-45, 3e38, -3e38]

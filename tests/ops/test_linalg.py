@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 from numpy import inf, nan
 
 from teletensor.common.errors import InvalidArgumentError
-from tests.ops.examples import assert_values, result
-from tests.ops.harness import Call, allowed, arrays, calls_of, shapes
-from tests.ops.operands import broadcastable_shapes
+from tests.support.ops.examples import assert_values, result
+from tests.support.ops.harness import Call, allowed, arrays, calls_of, shapes
+from tests.support.ops.operands import broadcastable_shapes
 
 SIZES = st.integers(0, 4)
 

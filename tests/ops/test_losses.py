@@ -5,7 +5,7 @@ from numpy import inf, log, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
 from teletensor.common.errors import InvalidArgumentError
-from tests.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
+from tests.support.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
 
 DENSE, SPARSE = "SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"
 

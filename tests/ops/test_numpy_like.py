@@ -3,7 +3,7 @@ import pytest
 from hypothesis import strategies as st
 
 from teletensor.errors import InvalidArgumentError
-from tests.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
+from tests.support.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
 
 
 @calls_of("ArrayUnary", "ArrayBinary")

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import strategies as st
 from scipy import stats
 
-from tests.ops.drawing import assert_refused, ints, values_of
-from tests.ops.examples import i32, result
-from tests.ops.harness import Call, allowed, arrays, calls_of, shapes
+from tests.support.ops.drawing import assert_refused, ints, values_of
+from tests.support.ops.examples import i32, result
+from tests.support.ops.harness import Call, allowed, arrays, calls_of, shapes
 
 DISTRIBUTIONS = {
     "StatelessRandomUniformV2": stats.uniform(),

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from teletensor.common.errors import InvalidArgumentError, UnimplementedError
 from teletensor.common.ops import OPS
-from tests.ops.harness import Call, allowed, arrays, calls_of, evaluate
-from tests.ops.windows import draw_axis, draw_layout, reads
+from tests.support.ops.harness import Call, allowed, arrays, calls_of, evaluate
+from tests.support.ops.windows import draw_axis, draw_layout, reads
 
 many_examples = settings(max_examples=max(100, settings().max_examples))
 

@@ -8,7 +8,7 @@ from scipy import stats
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import OPS
-from tests.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
+from tests.support.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
 
 DISTRIBUTIONS = {
     "RandomUniform": stats.uniform(),

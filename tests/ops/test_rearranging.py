@@ -5,9 +5,9 @@ import pytest
 from hypothesis import strategies as st
 
 from teletensor.common.errors import UnimplementedError
-from tests.ops.drawing import assert_refused, axes, ints, tensor, values_of
-from tests.ops.examples import i32, result
-from tests.ops.harness import Call, arrays, calls_of, shapes
+from tests.support.ops.drawing import assert_refused, axes, ints, tensor, values_of
+from tests.support.ops.examples import i32, result
+from tests.support.ops.harness import Call, arrays, calls_of, shapes
 
 
 @calls_of("Roll")

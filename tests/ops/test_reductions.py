@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from numpy import inf, nan
 
 from teletensor.common.errors import InvalidArgumentError
-from tests.ops.examples import assert_values, f32, i32, result
-from tests.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
+from tests.support.ops.examples import assert_values, f32, i32, result
+from tests.support.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
 
 TABLE = [[1, 2, 3], [4, 5, 6]]
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from teletensor.common import dtypes, errors
 from teletensor.common.ops import OPS
-from tests.ops.harness import STRATEGIES, Resource, arrays, evaluate, load_strategies, shapes, variable_of
+from tests.support.ops.harness import STRATEGIES, Resource, arrays, evaluate, load_strategies, shapes, variable_of
 
 load_strategies()
 

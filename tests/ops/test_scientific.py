@@ -9,8 +9,8 @@ from teletensor.common.ops.families import fourier, special
 from teletensor.common.ops.families.distributions import PARAMETER_COUNTS
 from teletensor.common.ops.families.statistics import PICKING_METHODS
 from teletensor.errors import LinAlgError
-from tests.ops.drawing import assert_refused, axes
-from tests.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
+from tests.support.ops.drawing import assert_refused, axes
+from tests.support.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
 
 SEED = np.array([1, 2])
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from teletensor.common import dtypes
-from tests.ops.drawing import assert_refused, ints, tensor, values_of
-from tests.ops.harness import STRATEGIES, Call, allowed, arrays, calls_of, evaluate, shapes
+from tests.support.ops.drawing import assert_refused, ints, tensor, values_of
+from tests.support.ops.harness import STRATEGIES, Call, allowed, arrays, calls_of, evaluate, shapes
 
 
 @calls_of("Where")

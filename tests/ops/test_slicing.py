@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 
-from tests.ops.drawing import assert_refused, either_sign, ints, tensor, values_of
-from tests.ops.harness import Call, allowed, calls_of, evaluate, shapes
+from tests.support.ops.drawing import assert_refused, either_sign, ints, tensor, values_of
+from tests.support.ops.harness import Call, allowed, calls_of, evaluate, shapes
 
 X = np.arange(12).reshape(3, 4)
 

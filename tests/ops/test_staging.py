@@ -11,7 +11,7 @@ from teletensor import errors
 from teletensor.common import dtypes
 from teletensor.server.state import staging
 from teletensor.server.state.staging import StagingArea
-from tests.ops.harness import Call, Resource, arrays, calls_of, fresh_state, shapes
+from tests.support.ops.harness import Call, Resource, arrays, calls_of, fresh_state, shapes
 
 INT = (dtypes.INT64,)
 

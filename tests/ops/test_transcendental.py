@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from tests.ops.examples import assert_values, f32, result
-from tests.ops.harness import Call, allowed, arrays, calls_of, shapes
+from tests.support.ops.examples import assert_values, f32, result
+from tests.support.ops.harness import Call, allowed, arrays, calls_of, shapes
 
 NAMES = ["Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Erfc", "Lgamma"]
 

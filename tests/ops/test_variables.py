@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from teletensor import errors
 from teletensor.common import dtypes
-from tests.ops.harness import Call, Resource, allowed, arrays, calls_of, cell_of, evaluate, shapes, variable_of
+from tests.support.ops.harness import Call, Resource, allowed, arrays, calls_of, cell_of, evaluate, shapes, variable_of
 
 SCATTERS = {
     "Update": [[3, 3], [20, 20], [4, 4]],

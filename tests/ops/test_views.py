@@ -6,7 +6,7 @@ from hypothesis.extra.numpy import basic_indices
 
 from teletensor.common import errors
 from teletensor.common.layout import row_major
-from tests.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
+from tests.support.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
 
 
 @st.composite

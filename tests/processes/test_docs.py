@@ -60,7 +60,7 @@ def test_links_lead_to_files_and_headings():
 
 
 def test_the_guarantees_name_tests_that_exist():
-    defined = {name for file in ROOT.glob("tests/*/*.py") for name in re.findall(r"def (test_\w+)", file.read_text())}
+    defined = {name for file in ROOT.glob("tests/**/*.py") for name in re.findall(r"def (test_\w+)", file.read_text())}
     named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/guarantees.md").read_text("utf-8")))
     assert len(named) > 50
     assert named <= defined

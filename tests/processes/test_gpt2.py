@@ -5,8 +5,8 @@ import runpy
 import pytest
 
 import teletensor as tt
-from tests.ops import harness
 from tests.support.helpers import ROOT, process
+from tests.support.ops import harness
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 EXAMPLE = str(ROOT / "examples" / "gpt2.py")

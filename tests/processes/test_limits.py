@@ -26,7 +26,7 @@ from teletensor.server.sessions.session import MAX_OWED
 from teletensor.server.state import resources
 from teletensor.server.state.files.data_dir import DataDir
 from tests.support.wire import operation, put, raw_sessions
-from tests.unit.test_executor import PEER, Worker
+from tests.unit.execution.test_executor import PEER, Worker
 
 EXHAUSTED = grpc.StatusCode.RESOURCE_EXHAUSTED
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.ops import harness
+from tests.support.ops import harness
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ from teletensor.common import chunks
 from teletensor.common.ops import OPS
 from teletensor.server.devices.device import open_devices
 from teletensor.server.sessions.launches import Launches
-from tests.ops.harness import STRATEGIES, evaluate_on, fresh_state, load_strategies
+from tests.support.ops.harness import STRATEGIES, evaluate_on, fresh_state, load_strategies
 
 pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch")

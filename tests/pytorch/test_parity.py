@@ -14,7 +14,8 @@ from numpy import inf, nan
 from teletensor.common import dtypes, errors
 from teletensor.common.ops import OPS
 from teletensor.common.ops.families import numpy_like, special
-from tests.ops.harness import (
+from tests.support.helpers import ROOT
+from tests.support.ops.harness import (
     STRATEGIES,
     Call,
     Resource,
@@ -25,7 +26,6 @@ from tests.ops.harness import (
     load_strategies,
     shapes,
 )
-from tests.support.helpers import ROOT
 
 pytestmark = pytest.mark.torch
 load_strategies()

@@ -6,8 +6,8 @@ import numpy as np
 
 import teletensor as tt
 from teletensor.common import dtypes
-from tests.ops.harness import is_numpy
 from tests.support.helpers import assert_same
+from tests.support.ops.harness import is_numpy
 
 SHAPES = {"s": (), "v": (4,), "w": (4,), "m": (3, 4), "n": (4, 4), "t": (2, 3, 4), "e": (0, 4)}
 # 16-bit floats are summed in float32 here, and in their own few bits by NumPy.

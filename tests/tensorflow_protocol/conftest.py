@@ -3,7 +3,7 @@ import socket
 import pytest
 
 import teletensor as tt
-from tests.tensorflow_protocol.stock_servers import starting
+from tests.support.tensorflow.stock_servers import starting
 
 
 def pytest_runtest_setup(item):

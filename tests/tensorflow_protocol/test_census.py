@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from tests.tensorflow_protocol import census
-from tests.tensorflow_protocol.census import CLIENT, WORKER
-from tests.tensorflow_protocol.remote_calls import process_after
+from tests.support.tensorflow import census
+from tests.support.tensorflow.census import CLIENT, WORKER
+from tests.support.tensorflow.remote_calls import process_after
 
 pytestmark = pytest.mark.tensorflow
 

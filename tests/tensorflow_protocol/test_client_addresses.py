@@ -4,7 +4,7 @@ import pytest
 
 import teletensor as tt
 from tests.support.helpers import script
-from tests.tensorflow_protocol.stock_servers import free_port
+from tests.support.tensorflow.stock_servers import free_port
 
 
 def test_a_native_session_loads_none_of_the_adapter(cluster):

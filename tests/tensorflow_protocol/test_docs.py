@@ -6,7 +6,7 @@ import pytest
 
 import teletensor as tt
 from tests.support.helpers import ROOT, script
-from tests.tensorflow_protocol.stock_servers import free_port
+from tests.support.tensorflow.stock_servers import free_port
 
 pytestmark = pytest.mark.tensorflow
 

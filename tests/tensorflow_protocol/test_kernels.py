@@ -10,10 +10,10 @@ from teletensor.common import dtypes, errors
 from teletensor.common.ops import OPS
 from teletensor.common.ops.attrs import REQUIRED
 from teletensor.common.ops.binding import bind, convert_attrs
-from tests.ops.harness import STRATEGIES, Resource, cell_of, evaluate, load_strategies
-from tests.tensorflow_protocol import departures, reference_kernels
-from tests.tensorflow_protocol.reference_kernels import Outcome, Stored
-from tests.tensorflow_protocol.remote_calls import process_after
+from tests.support.ops.harness import STRATEGIES, Resource, cell_of, evaluate, load_strategies
+from tests.support.tensorflow import departures, reference_kernels
+from tests.support.tensorflow.reference_kernels import Outcome, Stored
+from tests.support.tensorflow.remote_calls import process_after
 
 pytestmark = pytest.mark.tensorflow
 load_strategies()

@@ -18,10 +18,10 @@ from teletensor.server.tensorflow.frames import MAX_DEPTH
 from teletensor.server.tensorflow.queues import MAX_UNANSWERED
 from teletensor.server.tensorflow.rendezvous import MAX_UNRECEIVED
 from teletensor.server.tensorflow.switchboard import MAX_WAITING_CALLS
-from tests.ops import harness
 from tests.support.helpers import describe, eventually, frozen, status
-from tests.tensorflow_protocol import raw_client as raw
-from tests.tensorflow_protocol.raw_client import const, func, function, handle, node, op, put, refused, release, types
+from tests.support.ops import harness
+from tests.support.tensorflow import raw_client as raw
+from tests.support.tensorflow.raw_client import const, func, function, handle, node, op, put, refused, release, types
 
 MIB = 1 << 20
 INT64 = 9

@@ -11,8 +11,8 @@ from teletensor.common.addresses import parse_address
 from teletensor.common.transport import open_channel
 from teletensor.protos import tensorflow_pb2 as tf
 from tests.support.fuzzing import UNTYPED, garble, generate, mutate, peak_memory, randoms
-from tests.tensorflow_protocol import raw_client as raw
-from tests.tensorflow_protocol.raw_client import const, func, function, handle, node, op, put, types
+from tests.support.tensorflow import raw_client as raw
+from tests.support.tensorflow.raw_client import const, func, function, handle, node, op, put, types
 
 MEMORY_LIMIT = 64 << 20
 CONTEXT_ID = 7

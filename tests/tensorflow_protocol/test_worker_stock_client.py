@@ -2,17 +2,17 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 
 import teletensor as tt
-from tests.ops import harness
 from tests.support.helpers import ROOT, environment, process
+from tests.support.ops import harness
 
 pytestmark = pytest.mark.tensorflow
 
-SCENARIOS = re.findall(r"^def test_(\w+)", Path(__file__).with_name("stock_client.py").read_text(), re.MULTILINE)
+SOURCE = ROOT / "tests/support/tensorflow/stock_client.py"
+SCENARIOS = re.findall(r"^def test_(\w+)", SOURCE.read_text(), re.MULTILINE)
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def client():
     options = {"env": environment(**variables), "cwd": ROOT}
     with (
         tt.LocalCluster(2, devices=[harness.FLAG, "cpu"], tensorflow=True, memory_limit="512M") as local,
-        process("-m", "tests.tensorflow_protocol.stock_client", *local.addresses, **options) as child,
+        process("-m", "tests.support.tensorflow.stock_client", *local.addresses, **options) as child,
     ):
         yield child
 

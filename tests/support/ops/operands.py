@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from tests.ops.harness import Call, allowed, arrays, shapes
+from tests.support.ops.harness import Call, allowed, arrays, shapes
 
 
 @st.composite

@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from tests.ops.harness import allowed
+from tests.support.ops.harness import allowed
 
 
 def draw_axis(draw, padding, span, stride, most_padding):

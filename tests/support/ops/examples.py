@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.ops.harness import evaluate
+from tests.support.ops.harness import evaluate
 
 
 def f32(*values):

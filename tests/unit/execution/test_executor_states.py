@@ -18,7 +18,7 @@ from teletensor.protos.worker_pb2 import Item, SessionRequest
 from teletensor.server.execution.entries import Pending
 from tests.support import wire
 from tests.support.executor_model import CAPACITY, LANES, Failed, Model, Node
-from tests.unit.test_executor import Worker
+from tests.unit.execution.test_executor import Worker
 
 VARIABLE = 1
 PURE = ["Identity", "Neg", "AddV2", "ReverseV2", "ArrayWrite", "ArrayWrite"]

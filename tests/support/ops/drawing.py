@@ -5,7 +5,7 @@ import pytest
 from hypothesis import strategies as st
 
 from teletensor.common.errors import InvalidArgumentError
-from tests.ops.harness import allowed, arrays, evaluate
+from tests.support.ops.harness import allowed, arrays, evaluate
 
 
 def tensor(draw, op, shape, attr="T"):
