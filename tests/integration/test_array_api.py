@@ -5,61 +5,14 @@ import pytest
 
 import teletensor as tt
 from teletensor import array_api as xp
-from teletensor.common import dtypes
 from teletensor.common.ops.families.numpy_like import BINARY_FUNCTIONS, UNARY_FUNCTIONS
 from tests.support.comparing import compare_all, lines
+from tests.support.expressions import DTYPES, FUNCTIONS
 from tests.support.helpers import assert_same
 
-FUNCTIONS = lines("""
-    xp.zeros((2, 3), dtype=dtype) ; xp.ones(3, dtype=dtype) ; xp.full((2,), 3) ; xp.full((), True) ; xp.full(2, -0.0)
-    xp.full((2, 2), s) ; xp.full((2, 4), v, dtype=xp.complex128) ; xp.zeros_like(m) ; xp.ones_like(e, dtype=xp.int8)
-    xp.full_like(m, 2.5) ; xp.zeros_like(xp.nonzero(v)[0]) ; xp.eye(3, dtype=dtype) ; xp.eye(2, 5, k=-1) ; xp.eye(0)
-    xp.arange(5) ; xp.arange(2, dtype=dtype) ; xp.arange(1, 9, 3, dtype=dtype) ; xp.arange(5, 1) ; xp.arange(9, -3, -4)
-    xp.arange(0.5, 2, 0.1) ; xp.arange(0.5, 9, 2.5, dtype=xp.int32) ; xp.arange(2**63 - 3, 2**63 - 1)
-    xp.eye(2, k=2**63) ; xp.eye(2, 3, k=-9) ; xp.tril(m, k=9) ; xp.tril(m, k=-9) ; xp.triu(m, k=-9) ; xp.triu(m, k=9)
-    xp.linspace(0, 1, 7) ; xp.linspace(1, 9, 4, dtype=dtype, endpoint=False) ; xp.linspace(1j, 2, 3)
-    xp.linspace(s, 5, 3) ; xp.linspace(v, w, 3) ; xp.linspace(3, 4, 1)
-    xp.linspace(3, 4, 0) ; xp.linspace(-3, 4, 5, dtype=int)
-    xp.tril(t) ; xp.tril(m, k=-2) ; xp.triu(m, k=1)
-    xp.triu(v) ; xp.meshgrid(v, i[:2], f[:3]) ; xp.meshgrid(v, indexing="ij")
-    xp.asarray([v, w]) ; xp.asarray([[s, 1], (2, 3)])
-    xp.asarray([s, s], dtype=xp.complex64) ; xp.asarray(v, dtype=bool)
-    xp.astype(m, xp.complex64) ; xp.result_type(v, 1) ; xp.result_type(v, 1j, xp.int8) ; xp.can_cast(v, xp.float32)
-    xp.real(m) ; xp.imag(m) ; xp.round(m) ; xp.round(m, 1) ; xp.round(m * 7, -1) ; xp.add(1, v) ; xp.pow(v, 2)
-    xp.clip(m, 1, 2) ; xp.clip(m, None, v) ; xp.clip(v, min=m)
-    xp.clip(i, 0.5, 1.5) ; xp.clip(m, -1000, 1000) ; xp.clip(m)
-    xp.where(mask, m, 0) ; xp.where(v, 1.5, m) ; xp.where(v, 1, 2.0) ; xp.where(h, i, m)
-    xp.reshape(t, (4, -1)) ; xp.permute_dims(t, (2, 0, -2)) ; xp.matrix_transpose(t) ; xp.moveaxis(t, (0, 1), (-1, 0))
-    xp.expand_dims(m, axis=(0, -1)) ; xp.squeeze(t[:1, :, :1], axis=-1) ; xp.flip(t)
-    xp.flip(t, axis=(0, 2)) ; xp.flip(s)
-    xp.unstack(t, axis=1) ; xp.broadcast_to(v, (2, 4))
-    xp.broadcast_arrays(m, s, v) ; xp.broadcast_shapes((3, 1), (4,))
-    xp.concat([m, e, n]) ; xp.concat([m]) ; xp.concat((v, f, h))
-    xp.concat([m, s, t, 1], axis=None) ; xp.concat([m, m], axis=-1)
-    xp.stack([v, i, h], axis=-1) ; xp.stack([s]) ; xp.tile(m, (2,)) ; xp.tile(v, (2, 1, 2)) ; xp.tile(m, (0, 2))
-    xp.repeat(m, 2) ; xp.repeat(m, [1, 0, 2], axis=0) ; xp.repeat(m, abs(i), axis=-1) ; xp.repeat(e, 3, axis=0)
-    xp.roll(m, 5) ; xp.roll(t, (1, -1), axis=(1, 2)) ; xp.roll(t, 1, axis=(0, 0, 2)) ; xp.roll(e, 1, axis=0)
-    xp.sum(t) ; xp.sum(t, axis=(0, -1), keepdims=True) ; xp.sum(e, axis=0) ; xp.sum(m, dtype=bool) ; xp.sum(m, axis=())
-    xp.prod(m, axis=1) ; xp.prod(v, dtype=xp.complex64) ; xp.mean(t, axis=1)
-    xp.mean(e) ; xp.max(t, axis=0) ; xp.min(m)
-    xp.var(t) ; xp.var(t, axis=(0, 2), correction=1, keepdims=True) ; xp.std(m, axis=0, correction=0.1) ; xp.var(s)
-    xp.all(m, axis=0) ; xp.any(e) ; xp.count_nonzero(t, axis=(0, 1)) ; xp.count_nonzero(m, keepdims=True)
-    xp.argmax(t) ; xp.argmax(t, axis=-2, keepdims=True) ; xp.argmin(m, keepdims=True) ; xp.argmin(s) ; xp.argmax(m / m)
-    xp.cumulative_sum(v) ; xp.cumulative_sum(t, axis=-2, include_initial=True) ; xp.cumulative_sum(v, dtype=bool)
-    xp.cumulative_prod(e, axis=0, include_initial=True) ; xp.cumulative_prod(m, axis=1)
-    xp.diff(t) ; xp.diff(m, axis=0, n=2) ; xp.diff(m, prepend=s, append=m) ; xp.diff(v, prepend=0) ; xp.diff(v, n=0)
-    xp.sort(t, axis=1) ; xp.argsort(t, stable=True) ; xp.nonzero(t) ; xp.isin(m, v) ; xp.isin(2, m, invert=True)
-    xp.searchsorted(xp.sort(v), m) ; xp.searchsorted(v, 0.5, side="right", sorter=xp.argsort(v))
-    xp.unique_all(m) ; xp.unique_counts(t) ; xp.unique_inverse(m) ; xp.sort(xp.unique_values(m)) ; xp.unique_all(e)
-    xp.take(m, i, axis=1) ; xp.take(v, i) ; xp.take(t, 1, axis=-1) ; xp.take_along_axis(t, i[None, None], axis=1)
-    xp.take_along_axis(m, xp.argsort(m), axis=-1)
-    xp.matmul(m, v) ; xp.tensordot(t, m) ; xp.tensordot(m, f, axes=0) ; xp.tensordot(t, n, axes=([-1], [0]))
-    xp.tensordot(t, m.T, axes=((2, 1), (0, 1))) ; xp.vecdot(t, v) ; xp.vecdot(n, f[:, None], axis=-2) ; xp.vecdot(h, m)
-""")
 ELEMENTWISE = [f"xp.{name}(m)" for name in UNARY_FUNCTIONS if name in xp.__all__] + [
     f"xp.{name}(m, abs(v))" for name in BINARY_FUNCTIONS if name in xp.__all__
 ]
-DTYPES = [pytest.param(dtype.name, marks=() if dtype == "float32" else pytest.mark.slow) for dtype in dtypes.ALL]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

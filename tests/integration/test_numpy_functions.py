@@ -6,8 +6,8 @@ from scipy import special
 
 from teletensor.client.arrays.numpy_functions import FUNCTIONS
 from teletensor.client.tensor.ufuncs import FUNCTIONS as UFUNCS
-from tests.integration.test_array_api import DTYPES
 from tests.support.comparing import compare_all, lines
+from tests.support.expressions import DTYPES
 from tests.support.helpers import assert_same
 
 METHODS = lines("""

@@ -1,4 +1,4 @@
-"""Every op's first and second derivatives, against finite differences, on the calls that `tests/ops` draws."""
+"""Every op's first and second derivatives, against finite differences, on the calls that `ops.calls` draws."""
 
 import dataclasses
 
@@ -13,9 +13,8 @@ from teletensor.common.dtypes import COMPLEX128, FLOAT64, INEXACT, RESOURCE
 from teletensor.common.ops import OPS
 from teletensor.common.ops.gradients import Unknown
 from tests.support.finite_differences import check, noise_like
-from tests.support.ops.harness import SOURCES, Call, Resource, arrays, evaluate, load_strategies, variable_of
-
-load_strategies()
+from tests.support.ops.calls import SOURCES
+from tests.support.ops.harness import Call, Resource, arrays, evaluate, variable_of
 
 WITHOUT_GRADIENT = {
     # What is drawn does not tell how it depends on the input.
@@ -98,7 +97,7 @@ def dtypes_of(op, function):
 
 @st.composite
 def elementwise_calls(draw, op):
-    """The strategy in `tests/ops` draws integers, since only those suit every function."""
+    """The strategy in `ops.calls` draws integers, since only those suit every function."""
     (function,), (dtype,) = op.attrs["function"].allowed, op.attrs[op.inputs[0].type_attr].allowed
     bound = 4 if function == "acosh" or len(op.inputs) == 2 else 0.9
     shapes = st.sampled_from([(2, 3), (3,), (2, 1), ()])

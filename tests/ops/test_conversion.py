@@ -1,25 +1,9 @@
 import numpy as np
 import pytest
-from hypothesis import strategies as st
 from numpy import inf, nan
 
 from teletensor.common import dtypes
 from tests.support.ops.examples import assert_values, f32, result
-from tests.support.ops.harness import Call, allowed, arrays, calls_of, shapes
-from tests.support.ops.operands import elementwise_call
-
-calls_of("Conj")(elementwise_call)
-
-
-@calls_of("Cast")
-def casts(draw, op):
-    x = draw(arrays(draw(allowed(op, "SrcT")), draw(shapes())))
-    return Call([x], {"DstT": draw(allowed(op, "DstT")), "Truncate": draw(st.booleans())})
-
-
-@calls_of("Complex", "Real", "Imag", "ComplexAbs")
-def parts(draw, op):
-    return Call(elementwise_call(draw, op).inputs, {"Tout": draw(allowed(op, "Tout"))})
 
 
 @pytest.mark.parametrize("source", dtypes.ALL, ids=str)
@@ -71,13 +55,6 @@ def test_an_infinite_part_leaves_the_other_alone():
 def test_magnitude_and_conjugate():
     assert_values(result("ComplexAbs", 3 - 4j), 5)
     assert_values(result("Conj", 3 - 4j), 3 + 4j)
-
-
-@calls_of("Bitcast")
-def bitcasts(draw, op):
-    source, target = draw(allowed(op)), draw(allowed(op, "type"))
-    parts = (target.itemsize // source.itemsize,) * (target.itemsize > source.itemsize)
-    return Call([draw(arrays(source, draw(shapes(max_rank=3)) + parts))], {"type": target})
 
 
 def test_a_bitcast_splits_and_joins_elements():

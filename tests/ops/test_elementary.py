@@ -5,25 +5,8 @@ import pytest
 from numpy import inf, nan
 
 from teletensor.common.errors import InvalidArgumentError
+from tests.support.ops.calls.elementary import FUNCTIONS, FUSED
 from tests.support.ops.examples import assert_values, f32, result
-from tests.support.ops.harness import Call, allowed, arrays, calls_of, shapes
-from tests.support.ops.operands import elementwise_call
-
-FUNCTIONS = {
-    **{name: getattr(math, name.lower()) for name in ("Sqrt", "Exp", "Expm1", "Log", "Log1p", "Erf")},
-    **{name: getattr(math, name.lower()) for name in ("Sin", "Cos", "Tan", "Tanh")},
-    "Rsqrt": lambda x: x**-0.5,
-    "Sigmoid": lambda x: (1 + math.tanh(x / 2)) / 2,
-}
-FUSED = ("Sigmoid", "Tanh", "Reciprocal", "Sqrt", "Rsqrt")
-
-calls_of(*FUNCTIONS, "Atan2")(elementwise_call)
-
-
-@calls_of(*(f"{name}Grad" for name in FUSED))
-def gradients(draw, op):
-    operand = arrays(draw(allowed(op)), draw(shapes()))
-    return Call([draw(operand), draw(operand)])
 
 
 @pytest.mark.parametrize(("dtype", "rtol"), [("bfloat16", 1e-2), ("float16", 1e-3), ("float32", 1e-6), (float, 1e-14)])

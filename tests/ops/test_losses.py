@@ -1,32 +1,11 @@
 import numpy as np
 import pytest
-from hypothesis import strategies as st
 from numpy import inf, log, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
 from teletensor.common.errors import InvalidArgumentError
-from tests.support.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
-
-DENSE, SPARSE = "SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"
-
-
-@calls_of("Softmax", "LogSoftmax", "L2Loss")
-def one_tensor(draw, op):
-    return Call([draw(arrays(draw(allowed(op)), draw(shapes(0 if op.name == "L2Loss" else 1))))])
-
-
-@calls_of(DENSE)
-def dense_labels(draw, op):
-    dtype, shape = draw(allowed(op)), draw(shapes(2, 2))
-    pair = draw(st.permutations([shape, draw(st.sampled_from([shape, shape[1:], (shape[0], 1), ()]))]))
-    return Call([draw(arrays(dtype, pair[0])), draw(arrays(dtype, pair[1], 0, 1))])
-
-
-@calls_of(SPARSE)
-def sparse_labels(draw, op):
-    batch, classes = draw(st.integers(0, 4)), draw(st.integers(1, 4))
-    labels = draw(arrays(draw(allowed(op, "Tlabels")), (batch,), 0, classes - 1))
-    return Call([draw(arrays(draw(allowed(op)), (batch, classes))), labels])
+from tests.support.ops.calls.losses import DENSE, SPARSE
+from tests.support.ops.harness import evaluate
 
 
 def test_softmax_takes_huge_and_masked_logits():

@@ -7,36 +7,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from teletensor.common.errors import InvalidArgumentError, UnimplementedError
 from teletensor.common.ops import OPS
-from tests.support.ops.harness import Call, allowed, arrays, calls_of, evaluate
-from tests.support.ops.windows import draw_axis, draw_layout, reads
+from tests.support.ops.calls.pooling import draw_pooling
+from tests.support.ops.harness import evaluate
+from tests.support.ops.windows import reads
 
 many_examples = settings(max_examples=max(100, settings().max_examples))
-
-
-def draw_pooling(draw, op, dtype):
-    """Gives an input, an output gradient, attrs, and each axis' geometry."""
-    padding, layout, _ = draw_layout(draw, op)
-    axes, pooled = [], []
-    for letter in layout:
-        is_spatial = letter in "HW"
-        if is_spatial:
-            taps, stride = draw(st.integers(1, 4)), draw(st.integers(1, 3))
-        else:
-            taps = stride = draw(st.sampled_from([1, 1, 1, 1, 2]))
-        size, pad, windows = draw_axis(draw, padding, taps, stride, taps - 1 if is_spatial else 0)
-        axes.append((size, taps, stride, pad))
-        pooled.append(windows)
-    shape, ksize, strides, pads = zip(*axes, strict=True)
-    attrs = {"ksize": ksize, "strides": strides, "padding": padding, "data_format": layout}
-    if padding == "EXPLICIT":
-        attrs["explicit_paddings"] = sum(pads, ())
-    return draw(arrays(dtype, shape)), draw(arrays(dtype, pooled)), attrs, axes
-
-
-@calls_of("AvgPool", "AvgPoolGrad", "MaxPool", "MaxPoolGrad")
-def poolings(draw, op):
-    x, grad, attrs, _ = draw_pooling(draw, op, draw(allowed(op)))
-    return Call({"AvgPoolGrad": [np.int32(x.shape), grad], "MaxPoolGrad": [x, grad, grad]}.get(op.name, [x]), attrs)
 
 
 def windows_of(pooled_shape, axes):

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from hypothesis import strategies as st
 from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
@@ -8,41 +7,8 @@ from scipy import stats
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import OPS
-from tests.support.ops.harness import Call, allowed, arrays, calls_of, evaluate, shapes
-
-DISTRIBUTIONS = {
-    "RandomUniform": stats.uniform(),
-    "StatelessRandomUniform": stats.uniform(),
-    "RandomStandardNormal": stats.norm(),
-    "StatelessRandomNormal": stats.norm(),
-    "TruncatedNormal": stats.truncnorm(-2, 2),
-    "StatelessTruncatedNormal": stats.truncnorm(-2, 2),
-}
-INTEGER_OPS = ["RandomUniformInt", "StatelessRandomUniformInt"]
-seeds = st.fixed_dictionaries({"seed": st.integers(-(2**63), 2**63 - 1), "seed2": st.integers(0, 2)})
-
-
-@calls_of(*DISTRIBUTIONS, *INTEGER_OPS)
-def draws_of_a_shape(draw, op):
-    inputs, attrs = [np.array(draw(shapes()), draw(allowed(op)))], draw(seeds) if op.stateful else {}
-    if not op.stateful:
-        inputs.append(draw(arrays(draw(allowed(op, "Tseed")), (2,))))
-    dtype = draw(allowed(op, op.outputs[0].type_attr))
-    if op.name in INTEGER_OPS:
-        return Call([*inputs, draw(arrays(dtype, (), -4, 0)), draw(arrays(dtype, (), 1, 4))], attrs)
-    return Call(inputs, attrs | {"dtype": dtype})
-
-
-@calls_of("RandomShuffle")
-def shuffles(draw, op):
-    return Call([draw(arrays(draw(allowed(op)), draw(shapes())))], draw(seeds))
-
-
-@calls_of("Multinomial")
-def multinomials(draw, op):
-    logits = draw(arrays(draw(allowed(op)), (draw(st.integers(0, 3)), draw(st.integers(1, 5)))))
-    attrs = draw(seeds) | {"output_dtype": draw(allowed(op, "output_dtype"))}
-    return Call([logits, np.int32(draw(st.integers(0, 4)))], attrs)
+from tests.support.ops.calls.random import DISTRIBUTIONS, INTEGER_OPS
+from tests.support.ops.harness import evaluate
 
 
 def sample(name, count, *bounds, seed=(1, 2), **attrs):

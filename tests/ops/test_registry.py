@@ -9,12 +9,8 @@ from hypothesis import strategies as st
 
 from teletensor.common import dtypes, errors
 from teletensor.common.ops import OPS
-from tests.support.ops.harness import STRATEGIES, Resource, arrays, evaluate, load_strategies, shapes, variable_of
-
-load_strategies()
-
-# A placeholder has no valid call, since it is fed instead.
-CALLABLE = sorted(OPS.keys() - {"Placeholder"})
+from tests.support.ops.calls import CALLABLE, STRATEGIES
+from tests.support.ops.harness import Resource, arrays, evaluate, shapes, variable_of
 
 
 @pytest.mark.parametrize("name", CALLABLE)

@@ -6,27 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from teletensor.common import dtypes
-from tests.support.ops.drawing import assert_refused, ints, tensor, values_of
-from tests.support.ops.harness import STRATEGIES, Call, allowed, arrays, calls_of, evaluate, shapes
-
-
-@calls_of("Where")
-def conditions(draw, op):
-    return Call([tensor(draw, op, draw(shapes()))])
-
-
-@calls_of("ListDiff", "Unique")
-def vectors(draw, op):
-    dtype = draw(allowed(op))
-    inputs = [draw(arrays("int8", draw(shapes(1, 1, max_size=12)))).astype(dtype) for _ in op.inputs]
-    return Call(inputs, {"out_idx": draw(allowed(op, "out_idx"))})
-
-
-@calls_of("TopKV2")
-def rankings(draw, op):
-    x = tensor(draw, op, (*draw(shapes(max_rank=2)), draw(st.integers(0, 9))))
-    k = ints(draw, op, "Tk", draw(st.integers(0, x.shape[-1])))
-    return Call([x, k], {"sorted": draw(st.booleans()), "index_type": draw(allowed(op, "index_type"))})
+from tests.support.ops.calls import STRATEGIES
+from tests.support.ops.drawing import assert_refused, values_of
+from tests.support.ops.harness import evaluate
 
 
 @given(STRATEGIES["Where"])
@@ -86,13 +68,6 @@ def test_refusals_say_what_is_wrong():
     assert_refused("y must be a vector", "ListDiff", [1], 1)
     assert_refused("k = 3 is not in [0, 2]", "TopKV2", [1, 2], 3)
     assert_refused("int16 cannot index 40000 elements", "TopKV2", np.zeros(40000), 1, index_type="int16")
-
-
-@calls_of("InTopKV2")
-def in_top_k(draw, op):
-    (rows, classes), dtype = draw(shapes(2, 2)), draw(allowed(op))
-    predictions = draw(arrays("int8", (rows, classes))).astype(np.float32)
-    return Call([predictions, draw(arrays(dtype, (rows,), -1, classes)), draw(arrays(dtype, (), 0, 3))])
 
 
 def test_ties_count_as_in_the_top_k_and_bad_rows_do_not():

@@ -2,18 +2,9 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import strategies as st
 
+from tests.support.ops.calls.transcendental import NAMES
 from tests.support.ops.examples import assert_values, f32, result
-from tests.support.ops.harness import Call, allowed, arrays, calls_of, shapes
-
-NAMES = ["Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Erfc", "Lgamma"]
-
-
-@calls_of(*NAMES, "Digamma")
-def within_the_domain_or_not(draw, op):
-    low, high = draw(st.sampled_from([(-0.9, 0.9), (1.1, 4), (-4, 4)]))
-    return Call([draw(arrays(draw(allowed(op)), draw(shapes()), low, high))])
 
 
 @pytest.mark.parametrize(("dtype", "rtol"), [("bfloat16", 1e-2), ("float32", 1e-6), (float, 1e-14)])

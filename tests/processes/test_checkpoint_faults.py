@@ -13,8 +13,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import teletensor as tt
-from tests.processes.test_memory import growth
 from tests.support.helpers import environment, eventually, frozen
+from tests.support.peak_memory import growth
 
 OLD = {"old": np.arange(3)}
 

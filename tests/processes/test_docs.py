@@ -6,12 +6,8 @@ import shlex
 import pytest
 
 from teletensor.__main__ import main
+from tests.support.docs import code_of
 from tests.support.helpers import ROOT, process
-
-
-def code_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL))
-
 
 PAGES = [str(page.relative_to(ROOT)) for page in sorted(ROOT.glob("docs/*.md")) if code_of(page)]
 PAGES.remove("docs/clusters.md")  # It starts Ray, and so runs with the tests of that.

@@ -25,8 +25,8 @@ from teletensor.server.sessions.registry import MAX_SESSIONS
 from teletensor.server.sessions.session import MAX_OWED
 from teletensor.server.state import resources
 from teletensor.server.state.files.data_dir import DataDir
-from tests.support.wire import operation, put, raw_sessions
-from tests.unit.execution.test_executor import PEER, Worker
+from tests.support.bare_executor import Worker
+from tests.support.wire import PEER, operation, put, raw_sessions
 
 EXHAUSTED = grpc.StatusCode.RESOURCE_EXHAUSTED
 

@@ -1,37 +1,14 @@
 """Memory as the operating system sees it. Each scenario has fresh processes, so that their peaks are its own."""
 
-import json
 import sys
-import textwrap
 
 import pytest
 
-from tests.support.helpers import script
+from tests.support.peak_memory import growth
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 
 MIB = 1 << 20
-HARNESS = """
-import json, os, re, signal, zlib
-cluster = tt.LocalCluster(workers=2, **flags)
-session = tt.EagerSession(cluster)
-first, second = session.devices
-
-def peaks():
-    session.sync()
-    statuses = (open(f"/proc/{pid}/status").read() for pid in (os.getpid(), *cluster.pids))
-    return np.array([int(re.search(r"VmHWM:\\s*(\\d+)", status)[1]) for status in statuses])
-"""
-
-
-def growth(warm_up, work, **flags):
-    """By how many MiB the peaks of the client and of both workers rise during `work`."""
-    report = "print(json.dumps(((peaks() - before) / 1024).tolist()))"
-    parts = [f"flags = {flags}", HARNESS, warm_up, "before = peaks()", work, report]
-    with script("\n".join(map(textwrap.dedent, parts))) as child:
-        output = child.communicate()[0]
-    assert child.returncode == 0
-    return json.loads(output)
 
 
 def test_a_gigabyte_of_zeros_takes_no_memory_until_it_is_written():

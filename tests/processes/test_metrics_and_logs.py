@@ -12,8 +12,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import teletensor as tt
-from tests.processes.test_worker_command import command, refusal, worker
 from tests.support.helpers import ROOT, assert_same, eventually, failing
+from tests.support.worker_command import command, refusal, worker
 
 
 @contextlib.contextmanager

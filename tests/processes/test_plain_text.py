@@ -13,9 +13,7 @@ from teletensor import errors
 from teletensor.common.failure import Failure
 from teletensor.server.logs import log_to_stderr
 from tests.support.helpers import environment, failing, process
-
-NAME = "a\nb\x1b[2J\r\x9b\u202e"
-ESCAPED = r"a\nb\x1b[2J\r\x9b\u202e"
+from tests.support.terminals import ESCAPED, NAME
 
 
 def built(session, op_type="NoOp", name="op", **attrs):

@@ -4,7 +4,6 @@ import contextlib
 import os
 import pty
 import re
-import select
 import signal
 import subprocess
 
@@ -12,6 +11,7 @@ import pytest
 
 import teletensor as tt
 from tests.support.helpers import environment, frozen, script
+from tests.support.terminals import Terminal
 
 PROLOGUE = """
 import os, signal, sys, threading
@@ -27,19 +27,6 @@ def finish():
     print("done", "rich" in sys.modules, file=sys.stderr)
 """
 ERASE_LINE = "\x1b[2K"
-
-
-class Terminal:
-    def __init__(self, descriptor):
-        self._descriptor = descriptor
-        self._seen = b""
-
-    def until(self, *patterns):
-        """All output so far, once it matches the patterns."""
-        while not all(re.search(pattern, self._seen.decode(errors="replace")) for pattern in patterns):
-            assert select.select([self._descriptor], [], [], 20)[0], f"{patterns} never showed in {self._seen}"
-            self._seen += os.read(self._descriptor, 65536)
-        return self._seen.decode(errors="replace")
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import teletensor as tt
-from tests.processes.test_docs import code_of
+from tests.support.docs import code_of
 from tests.support.helpers import assert_same, environment, eventually, is_gone, script
 
 pytestmark = [

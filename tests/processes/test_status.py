@@ -12,9 +12,8 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from tests.processes.test_plain_text import ESCAPED, NAME
-from tests.processes.test_progress import Terminal
 from tests.support.helpers import environment, frozen, process, status
+from tests.support.terminals import ESCAPED, NAME, Terminal
 
 
 @pytest.fixture

@@ -1,8 +1,6 @@
 """`teletensor worker`, as a user starts and stops it."""
 
-import contextlib
 import json
-import re
 import signal
 import socket
 import subprocess
@@ -12,25 +10,7 @@ import pytest
 import teletensor as tt
 from teletensor.__main__ import main
 from tests.support.helpers import ROOT, assert_same, environment, process, script, status
-
-
-def command(*flags, **variables):
-    return process("-m", "teletensor", "worker", *flags, env=environment(**variables), stderr=subprocess.PIPE)
-
-
-@contextlib.contextmanager
-def worker(*flags, listen="127.0.0.1:0", **variables):
-    with command("--listen", listen, *flags, **variables) as child:
-        child.address = re.search(r"Listening on (\S+)", child.stderr.readline())[1]
-        yield child
-
-
-def refusal(*flags, **variables):
-    with command(*flags, **variables) as child:
-        complaint = child.communicate()[1]
-    assert child.returncode in (1, 2)
-    assert "Traceback" not in complaint
-    return complaint
+from tests.support.worker_command import refusal, worker
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

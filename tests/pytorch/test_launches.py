@@ -15,11 +15,11 @@ from teletensor.common import chunks
 from teletensor.common.ops import OPS
 from teletensor.server.devices.device import open_devices
 from teletensor.server.sessions.launches import Launches
-from tests.support.ops.harness import STRATEGIES, evaluate_on, fresh_state, load_strategies
+from tests.support.ops.calls import STRATEGIES
+from tests.support.ops.harness import evaluate_on, fresh_state
 
 pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch")
-load_strategies()
 
 # Those that docs/gpu.md describes, family by family and then one by one.
 WAITING_FAMILIES = ("Files", "Gather and scatter", "NumPy's indexing", "NumPy's linear algebra", "Random", "Segments")

@@ -15,20 +15,10 @@ from teletensor.common import dtypes, errors
 from teletensor.common.ops import OPS
 from teletensor.common.ops.families import numpy_like, special
 from tests.support.helpers import ROOT
-from tests.support.ops.harness import (
-    STRATEGIES,
-    Call,
-    Resource,
-    arrays,
-    device_for,
-    evaluate_on,
-    fresh_state,
-    load_strategies,
-    shapes,
-)
+from tests.support.ops.calls import STRATEGIES
+from tests.support.ops.harness import Call, Resource, arrays, device_for, evaluate_on, fresh_state, shapes
 
 pytestmark = pytest.mark.torch
-load_strategies()
 
 # These hold state that a second run would find changed. `test_worker.py` has them.
 COMPARED = sorted(

@@ -9,7 +9,7 @@ import pytest
 import teletensor as tt
 from teletensor.client.tensor.ufuncs import FUNCTIONS as UFUNCS
 from teletensor.common import dtypes
-from tests.integration import test_array_api, test_indexing
+from tests.support import expressions, indices
 from tests.support.comparing import TOLERANCES, compare
 from tests.support.helpers import assert_same
 from tests.support.programs import Program
@@ -60,7 +60,7 @@ def test_ufuncs_at_the_extremes(on_stock, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_array_api(on_stock, dtype):
     wrong = []
-    for expression in test_array_api.FUNCTIONS:
+    for expression in expressions.FUNCTIONS:
         try:
             compare(on_stock, expression, dtype.name)
         except tt.errors.UnimplementedError as error:
@@ -101,17 +101,17 @@ def test_linear_algebra(on_stock):
 
 
 def test_reading_and_assigning(on_stock):
-    grid = test_indexing.GRID
-    for index in test_indexing.INDICES:
-        tensor, expected, given = on_stock.put(grid), grid.copy(), test_indexing.remote(on_stock, index)
+    grid = indices.GRID
+    for index in indices.INDICES:
+        tensor, expected, given = on_stock.put(grid), grid.copy(), indices.remote(on_stock, index)
         assert_same(tensor[given], grid[index])
         tensor[given] = expected[index] = -grid[index]
         assert_same(tensor, expected)
 
 
 def test_bad_indices(on_stock):
-    for index in test_indexing.BAD_INDICES:
-        test_indexing.test_a_bad_index_raises_and_a_write_changes_nothing(on_stock, index)
+    for index in indices.BAD_INDICES:
+        indices.assert_index_is_refused(on_stock, index)
 
 
 @pytest.mark.parametrize("seed", [3, 5, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 20))])

@@ -1,4 +1,4 @@
-"""Our kernels against TensorFlow's, on the calls that `tests/ops` draws, with and without awkward numbers in them."""
+"""Our kernels against TensorFlow's, on the calls that `ops.calls` draws, with and without awkward numbers in them."""
 
 import ml_dtypes
 import numpy as np
@@ -10,13 +10,13 @@ from teletensor.common import dtypes, errors
 from teletensor.common.ops import OPS
 from teletensor.common.ops.attrs import REQUIRED
 from teletensor.common.ops.binding import bind, convert_attrs
-from tests.support.ops.harness import STRATEGIES, Resource, cell_of, evaluate, load_strategies
+from tests.support.ops.calls import STRATEGIES
+from tests.support.ops.harness import Resource, cell_of, evaluate
 from tests.support.tensorflow import departures, reference_kernels
 from tests.support.tensorflow.reference_kernels import Outcome, Stored
 from tests.support.tensorflow.remote_calls import process_after
 
 pytestmark = pytest.mark.tensorflow
-load_strategies()
 
 SHARED = sorted(name for name in OPS if not name.startswith("Array") and name not in departures.OUR_OWN)
 AWKWARD = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, 100.0, -100.0, np.inf, -np.inf, np.nan]

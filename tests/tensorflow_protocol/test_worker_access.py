@@ -9,9 +9,9 @@ import teletensor as tt
 from teletensor.common import tensorflow as protocol
 from teletensor.common.addresses import parse_address
 from teletensor.common.transport import open_channel
-from tests.processes.test_worker_command import command, refusal, worker
 from tests.support.helpers import script
 from tests.support.tensorflow import raw_client as raw
+from tests.support.worker_command import command, refusal, worker
 
 
 def test_it_is_off_and_not_imported_by_default():

@@ -1,8 +1,6 @@
-"""Runs an op's rule and kernel in this process, and keeps the strategies that draw valid calls of each op."""
+"""Runs an op's shape rule and kernel in this process, and checks that they agree."""
 
 import functools
-import importlib
-import pkgutil
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -12,7 +10,7 @@ from hypothesis import strategies as st
 from teletensor.common import dtypes, errors
 from teletensor.common.device_arrays import DeviceArray, to_host
 from teletensor.common.device_names import DeviceName
-from teletensor.common.ops import OPS, find_op
+from teletensor.common.ops import find_op
 from teletensor.common.ops.binding import bind, convert_attrs
 from teletensor.common.ops.state import VariableCell
 from teletensor.common.placement import DevicePlacementPolicy
@@ -21,7 +19,6 @@ from teletensor.server.devices.device import open_devices
 from teletensor.server.execution.context import OpState, SessionContext
 from teletensor.server.memory.budget import Memory
 from teletensor.server.state.resources import Resources
-from tests import ops
 
 
 @dataclass
@@ -35,28 +32,6 @@ class Call:
 
 
 FLAG = "cpu"  # The `--device` of this run.
-STRATEGIES = {}
-# Each makes the strategy from its op, or from a copy of it that allows less.
-SOURCES = {}
-
-
-def calls_of(*names):
-    """Registers `function(draw, op) -> Call` as the source of valid calls for the named ops."""
-
-    def register(function):
-        for name in names:
-            assert name not in STRATEGIES, f"{name} has two strategies"
-            SOURCES[name] = st.composite(function)
-            STRATEGIES[name] = SOURCES[name](OPS[name])
-        return function
-
-    return register
-
-
-def load_strategies():
-    for module in pkgutil.iter_modules(ops.__path__):
-        if module.name.startswith("test_") and module.name != "test_registry":
-            importlib.import_module(f"{ops.__name__}.{module.name}")
 
 
 def shapes(min_rank=0, max_rank=4, min_size=0, max_size=4):

@@ -17,8 +17,8 @@ from teletensor.protos.operation_pb2 import Graph
 from teletensor.protos.worker_pb2 import Item, SessionRequest
 from teletensor.server.execution.entries import Pending
 from tests.support import wire
+from tests.support.bare_executor import Worker
 from tests.support.executor_model import CAPACITY, LANES, Failed, Model, Node
-from tests.unit.execution.test_executor import Worker
 
 VARIABLE = 1
 PURE = ["Identity", "Neg", "AddV2", "ReverseV2", "ArrayWrite", "ArrayWrite"]

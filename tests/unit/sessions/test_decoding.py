@@ -23,12 +23,12 @@ from teletensor.common.specs import spec_of
 from teletensor.protos.operation_pb2 import Graph
 from teletensor.protos.worker_pb2 import Item, SessionRequest
 from teletensor.server.state.files.data_dir import DataDir
-from tests.ops.test_files import FOLDER
-from tests.ops.test_registry import CALLABLE
 from tests.support import wire
+from tests.support.bare_executor import Worker
 from tests.support.fuzzing import UNTYPED, extremes, garble, generate, mutate, parsed, peak_memory, randoms
-from tests.support.ops.harness import STRATEGIES, Call, Resource, variable_of
-from tests.unit.execution.test_executor import Worker
+from tests.support.ops.calls import CALLABLE, STRATEGIES
+from tests.support.ops.calls.files import FOLDER
+from tests.support.ops.harness import Call, Resource, variable_of
 
 MEMORY_LIMIT = 1 << 20
 # A kernel may work in a wider dtype, and hold a few temporaries of its output's size.

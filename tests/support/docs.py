@@ -1,0 +1,9 @@
+"""Reads the examples in the documentation."""
+
+import re
+
+from tests.support.helpers import ROOT
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL))

@@ -1,0 +1,28 @@
+"""Measures peak memory as Linux reports it, in a fresh client and fresh workers."""
+
+import json
+import textwrap
+
+from tests.support.helpers import script
+
+HARNESS = """
+import json, os, re, signal, zlib
+cluster = tt.LocalCluster(workers=2, **flags)
+session = tt.EagerSession(cluster)
+first, second = session.devices
+
+def peaks():
+    session.sync()
+    statuses = (open(f"/proc/{pid}/status").read() for pid in (os.getpid(), *cluster.pids))
+    return np.array([int(re.search(r"VmHWM:\\s*(\\d+)", status)[1]) for status in statuses])
+"""
+
+
+def growth(warm_up, work, **flags):
+    """By how many MiB the peaks of the client and of both workers rise during `work`."""
+    report = "print(json.dumps(((peaks() - before) / 1024).tolist()))"
+    parts = [f"flags = {flags}", HARNESS, warm_up, "before = peaks()", work, report]
+    with script("\n".join(map(textwrap.dedent, parts))) as child:
+        output = child.communicate()[0]
+    assert child.returncode == 0
+    return json.loads(output)

@@ -1,0 +1,22 @@
+"""Reads a pseudo-terminal, and has a name whose control characters must never reach one."""
+
+import os
+import re
+import select
+
+
+class Terminal:
+    def __init__(self, descriptor):
+        self._descriptor = descriptor
+        self._seen = b""
+
+    def until(self, *patterns):
+        """All output so far, once it matches the patterns."""
+        while not all(re.search(pattern, self._seen.decode(errors="replace")) for pattern in patterns):
+            assert select.select([self._descriptor], [], [], 20)[0], f"{patterns} never showed in {self._seen}"
+            self._seen += os.read(self._descriptor, 65536)
+        return self._seen.decode(errors="replace")
+
+
+NAME = "a\nb\x1b[2J\r\x9b\u202e"
+ESCAPED = r"a\nb\x1b[2J\r\x9b\u202e"
