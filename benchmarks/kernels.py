@@ -86,7 +86,7 @@ class Theirs:
 def compare(case, ours, theirs):
     for mine, other in zip(ours, theirs, strict=True):
         agree = (mine.dtype, mine.shape) == (other.dtype, other.shape)
-        if agree and OPS[case.op].family == "Random":  # The streams differ, so their moments must do.
+        if agree and OPS[case.op].is_random:  # The streams differ, so their moments must do.
             error = 6 * other.std() / np.sqrt(other.size)
             agree = abs(mine.mean() - other.mean()) < error and abs(mine.std() - other.std()) < error
         elif agree and mine.dtype in dtypes.INEXACT:  # A long sum may cancel, so errors go by the typical element too.

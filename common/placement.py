@@ -5,8 +5,7 @@ import enum
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
 from teletensor.common.errors import InvalidArgumentError
-
-EXPLICIT_COPIES = frozenset({"Identity", "IdentityN"})
+from teletensor.common.ops import OPS
 
 
 class DevicePlacementPolicy(enum.Enum):
@@ -30,7 +29,8 @@ def judge(
     policy: DevicePlacementPolicy, op_type: str, input_name: str, dtype: DType, source: str, target: str
 ) -> str | None:
     """Raises if the policy refuses the input, and gives the text of a warning if it calls for one."""
-    if source == target or op_type in EXPLICIT_COPIES or policy is DevicePlacementPolicy.SILENT:
+    is_explicit = op_type in OPS and OPS[op_type].is_explicit_copy
+    if source == target or is_explicit or policy is DevicePlacementPolicy.SILENT:
         return None
     if policy is DevicePlacementPolicy.SILENT_FOR_INT32 and dtype == dtypes.INT32:
         return None

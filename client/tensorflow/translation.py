@@ -16,6 +16,7 @@ from teletensor.common.dtypes import DType
 from teletensor.common.errors import InvalidTypeError, UnimplementedError
 from teletensor.common.ops import OPS, rules
 from teletensor.common.ops.binding import bind_flat, flat_args
+from teletensor.common.ops.registry import Origin
 from teletensor.common.ops.state import ANONYMOUS
 from teletensor.common.specs import PartialShape, fits
 
@@ -29,7 +30,7 @@ def translate(tf: Request, inputs: Sequence[Any]) -> Sequence[Remote]:
         raise InvalidTypeError("its resource is not a variable")
     rewrite = _REWRITES.get(action.op_type)
     if rewrite is None:
-        if action.op_type.startswith("Array"):
+        if OPS[action.op_type].origin is not Origin.TENSORFLOW:
             raise UnimplementedError("TensorFlow has no such op. Run it on a teletensor worker, or on .numpy()")
         return _as_it_is(tf, action.op_type, inputs, action.attrs)
     bound = bind_flat(OPS[action.op_type], [x.dtype for x in inputs], action.attrs)

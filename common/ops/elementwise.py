@@ -18,12 +18,14 @@ class Form:
     shape: ShapeRule
 
     def add(self, name: str, allowed: tuple[DType, ...], kernel: Kernel | str, summary: str, **fields: Any) -> None:
-        declared = {"T": attrs.dtype(allowed)}
-        self.family.add(name, self.signature, summary, attrs=declared, shape=self.shape, kernel=kernel, **fields)
+        self.family.add(name, self.signature, summary, kernel=kernel, **self._fields(allowed), **fields)
 
     def op(self, name: str, allowed: tuple[DType, ...], **fields: Any) -> Callable[[K], K]:
         """`add` as a decorator of the kernel, whose docstring is the summary."""
-        return self.family.op(name, self.signature, attrs={"T": attrs.dtype(allowed)}, shape=self.shape, **fields)
+        return self.family.op(name, self.signature, **self._fields(allowed), **fields)
+
+    def _fields(self, allowed: tuple[DType, ...]) -> dict[str, Any]:
+        return {"attrs": {"T": attrs.dtype(allowed)}, "shape": self.shape, "is_elementwise": True}
 
 
 def unary(family: Family, result: str = "T") -> Form:

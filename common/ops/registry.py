@@ -16,6 +16,7 @@ keyword-only parameters. An op with exactly one output gives it bare, and any ot
 """
 
 import difflib
+import enum
 import functools
 import math
 import re
@@ -28,6 +29,7 @@ from teletensor.common.dtypes import DType
 from teletensor.common.errors import NotFoundError
 from teletensor.common.ops.attrs import Attr, Attrs
 from teletensor.common.ops.gradients import Gradient, Partials
+from teletensor.common.ops.scratch import Scratch
 from teletensor.common.specs import Shape
 
 # Back ends differ in their array classes, and the array API standard ships no protocol for them.
@@ -73,8 +75,36 @@ class Arg:
         return tuple(dtype) if self.is_list else (dtype,)
 
 
-@dataclass(frozen=True, eq=False)
+class Origin(enum.Enum):
+    """Who defined an op. A stock TensorFlow server runs only its own."""
+
+    TENSORFLOW = enum.auto()
+    TELETENSOR = enum.auto()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Op:
+    """Everything that is known about an op before it has attrs or inputs.
+
+    Attributes:
+        family: The title of the op's section in the reference. Only documentation depends on it.
+        kernel: A function, or the name of the namespace's function that is the whole kernel.
+        function: For a `kernel` that is a function, see `function_name`.
+        grad: None if the op has no gradient, which is an error when one has to pass through it.
+        overwrites: The kernel gets a row-major first input that is its own, to write to and return.
+        widen: Compute 16-bit floats in float32, and round once at the end.
+        stateful: The op has effects, or equal inputs give different results.
+        lane: Names the state, other than resource inputs, that the op touches. Ops of one lane start in order.
+        is_elementwise: Each output element depends only on the same element of the broadcast inputs. The shape rule
+            may still refuse some shapes that broadcast. Implies `is_lean`.
+        is_view: As a rule, the result shares an input's memory.
+        is_lean: The op is stateless and has one output, whose shape does not depend on data. Its shape rule is cheap
+            enough to call every time, and its temporaries are at most a few times its inputs and output together.
+        is_random: The kernel draws random numbers, which it does on the host whatever the device.
+        is_explicit_copy: The op is how a user asks for a copy on another device, so no placement policy refuses it.
+        scratch: Estimates the memory that the NumPy kernel takes without NumPy's allocator.
+    """
+
     name: str
     summary: str
     family: str
@@ -84,11 +114,26 @@ class Op:
     attrs: Mapping[str, Attr]
     shape: ShapeRule
     kernel: Kernel | str
-    grad: Gradient | None
-    overwrites: bool
-    widen: bool
-    stateful: bool
-    lane: Callable[[Attrs], Hashable] | None
+    function: Callable[[Attrs], str | None] | None = None
+    grad: Gradient | None = None
+    origin: Origin = Origin.TENSORFLOW
+    overwrites: bool = False
+    widen: bool = False
+    stateful: bool = False
+    lane: Callable[[Attrs], Hashable] | None = None
+    is_elementwise: bool = False
+    is_view: bool = False
+    is_lean: bool = False
+    is_random: bool = False
+    is_explicit_copy: bool = False
+    scratch: Scratch | None = None
+
+    def function_name(self, attrs: Attrs) -> str | None:
+        """The namespace's function that gives the op's result for these bound attrs and fails on no data, if any."""
+        name = self.kernel if isinstance(self.kernel, str) else self.function and self.function(attrs)
+        if name and self.widen and any(attrs[arg.type_attr] in dtypes.HALVES for arg in self.inputs):
+            return None
+        return name
 
     @functools.cached_property
     def has_const_inputs(self) -> bool:
@@ -113,55 +158,26 @@ class Op:
 OPS: dict[str, Op] = {}
 
 
-@dataclass(frozen=True, slots=True)
 class Family:
-    """Declares the ops of one section of the reference."""
+    """Declares the ops of one section of the reference. `defaults` are the fields of `Op` that they share."""
 
-    title: str
+    def __init__(self, title: str, **defaults: Any) -> None:
+        self.title = title
+        self._defaults = defaults
 
-    def add(
-        self,
-        name: str,
-        signature: str,
-        summary: str,
-        *,
-        attrs: Mapping[str, Attr],
-        shape: ShapeRule,
-        kernel: Kernel | str,
-        grad: Gradient | None = None,
-        overwrites: bool = False,
-        widen: bool = False,
-        stateful: bool = False,
-        lane: Callable[[Attrs], Hashable] | None = None,
-    ) -> None:
-        """Declares an op.
+    def having(self, **defaults: Any) -> "Family":
+        """The same section, for a group of ops that share more fields."""
+        return Family(self.title, **self._defaults | defaults)
 
-        Args:
-            kernel: A function, or the name of the namespace's function that is the whole kernel.
-            grad: None if the op has no gradient, which is an error when one has to pass through it.
-            overwrites: The kernel gets a row-major first input that is its own, to write to and return.
-            widen: Compute 16-bit floats in float32, and round once at the end.
-            stateful: The op has effects, or equal inputs give different results.
-            lane: Names the state, other than resource inputs, that the op touches. Ops of one lane start in order.
-        """
+    def add(self, name: str, signature: str, summary: str, **fields: Any) -> None:
+        """Declares an op, with the given fields of `Op`."""
         if name in OPS:
             raise ValueError(f"{name} is declared twice")
-        ins, outs = (_parse_args(side, attrs) for side in signature.split("->"))
+        fields = self._defaults | fields
+        fields.setdefault("is_lean", fields.get("is_elementwise", False))
+        inputs, outputs = (_parse_args(side, fields["attrs"]) for side in signature.split("->"))
         OPS[name] = Op(
-            name,
-            summary,
-            self.title,
-            signature,
-            ins,
-            outs,
-            attrs,
-            shape,
-            kernel,
-            grad,
-            overwrites,
-            widen,
-            stateful,
-            lane,
+            name=name, summary=summary, family=self.title, signature=signature, inputs=inputs, outputs=outputs, **fields
         )
 
     def op(self, name: str, signature: str, **fields: Any) -> Callable[[K], K]:

@@ -29,7 +29,6 @@ from teletensor.common.placement import judge
 from teletensor.common.specs import TensorSpec
 from teletensor.protos.operation_pb2 import Operation
 from teletensor.server.devices.device import Device
-from teletensor.server.devices.numpy.scratch import SCRATCH
 from teletensor.server.execution.context import OpState, SessionContext
 from teletensor.server.execution.entries import Entry
 from teletensor.server.execution.plans import Deferred, Extras, Plan, make_plan
@@ -161,7 +160,7 @@ class Prepared:
         meter = self._context.meter
         self._pay_in_advance(values)
         is_numpy = not self._context.launched_on or not any(isinstance(value, DeviceArray) for value in values)
-        scratch = SCRATCH.get(self.op_type) if is_numpy else None
+        scratch = self._op.scratch if is_numpy else None
         try:
             scratch_bytes = scratch(values[: self._input_count], plan.outputs, plan.bound.attrs) if scratch else 0
             outcome = meter.run(run, values, scratch_bytes, plan.unasked_bytes)

@@ -51,9 +51,9 @@ def is_listed_as_on_host(name, call):
     flat = [x for group in call.inputs for x in (group if isinstance(group, list) else [group])]
     used = {np.asarray(x).dtype for x in flat if not isinstance(x, Resource)}
     used |= {value for value in call.attrs.values() if isinstance(value, np.dtype)}
-    if used & {dtypes.UINT16, dtypes.UINT32, dtypes.UINT64} or OPS[name].family == "Random":
+    if used & {dtypes.UINT16, dtypes.UINT32, dtypes.UINT64} or OPS[name].is_random:
         return True
-    if OPS[name].family == special.FAMILY.title:
+    if name in special.OP_TYPES.values():
         return used & {*dtypes.COMPLEX} or call.attrs["function"] not in SPECIAL_ON_DEVICE
     names = {f"`{name}`", f"`{call.attrs.get('function')}`"}
     return any(used & {*GROUPS[group]} and names & {*ops.split(", ")} for group, ops in ROWS_ON_HOST)

@@ -10,6 +10,7 @@ from teletensor.common import dtypes, errors
 from teletensor.common.ops import OPS
 from teletensor.common.ops.attrs import REQUIRED
 from teletensor.common.ops.binding import bind, convert_attrs
+from teletensor.common.ops.registry import Origin
 from tests.support.ops.calls import STRATEGIES
 from tests.support.ops.harness import Resource, cell_of, evaluate
 from tests.support.tensorflow import departures, reference_kernels
@@ -18,7 +19,7 @@ from tests.support.tensorflow.remote_calls import process_after
 
 pytestmark = pytest.mark.tensorflow
 
-SHARED = sorted(name for name in OPS if not name.startswith("Array") and name not in departures.OUR_OWN)
+SHARED = sorted(name for name, op in OPS.items() if op.origin is Origin.TENSORFLOW)
 AWKWARD = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, 100.0, -100.0, np.inf, -np.inf, np.nan]
 ROUNDINGS = 32  # How many a result may be off by, at the scale of the largest number in it.
 

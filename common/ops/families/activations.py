@@ -10,7 +10,8 @@ from teletensor.common.ops import attrs, rules
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.specs import Shape
 
-FAMILY = Family("Activations")
+FAMILY = Family("Activations", is_lean=True)
+ELEMENTWISE = FAMILY.having(is_elementwise=True, widen=True)
 
 _FORWARD = "features: T -> activations: T"
 _BACKWARD = "gradients: T, features: T -> backprops: T"
@@ -75,12 +76,11 @@ def _applying(backward: str) -> Callable[..., Array]:
     return lambda xp, g, features, all_attrs: xp.op(backward, g, features, **all_attrs)
 
 
-@FAMILY.op(
+@ELEMENTWISE.op(
     "Relu",
     _FORWARD,
     attrs=_REAL,
     shape=rules.unchanged,
-    widen=True,
     grad={"features": lambda xp, g, activations: xp.op("ReluGrad", g, activations)},
 )
 def relu(xp: Namespace, features: Array) -> Array:
@@ -88,18 +88,17 @@ def relu(xp: Namespace, features: Array) -> Array:
     return xp.at_least(features, xp.zeros((), features.dtype))
 
 
-@FAMILY.op("ReluGrad", _BACKWARD, attrs=_REAL, shape=rules.same, widen=True, grad={"gradients": _applying("ReluGrad")})
+@ELEMENTWISE.op("ReluGrad", _BACKWARD, attrs=_REAL, shape=rules.same, grad={"gradients": _applying("ReluGrad")})
 def relu_grad(xp: Namespace, gradients: Array, features: Array) -> Array:
     """`gradients * (features > 0)`."""
     return gradients * (features > 0)
 
 
-@FAMILY.op(
+@ELEMENTWISE.op(
     "Relu6",
     _FORWARD,
     attrs=_REAL,
     shape=rules.unchanged,
-    widen=True,
     grad={"features": lambda xp, g, activations: xp.op("Relu6Grad", g, activations)},
 )
 def relu6(xp: Namespace, features: Array) -> Array:
@@ -107,20 +106,17 @@ def relu6(xp: Namespace, features: Array) -> Array:
     return xp.clip(features, 0, 6)
 
 
-@FAMILY.op(
-    "Relu6Grad", _BACKWARD, attrs=_REAL, shape=rules.same, widen=True, grad={"gradients": _applying("Relu6Grad")}
-)
+@ELEMENTWISE.op("Relu6Grad", _BACKWARD, attrs=_REAL, shape=rules.same, grad={"gradients": _applying("Relu6Grad")})
 def relu6_grad(xp: Namespace, gradients: Array, features: Array) -> Array:
     """`gradients * (0 < features < 6)`."""
     return gradients * ((features > 0) & (features < 6))
 
 
-@FAMILY.op(
+@ELEMENTWISE.op(
     "LeakyRelu",
     _FORWARD,
     attrs=_LEAKY,
     shape=rules.unchanged,
-    widen=True,
     grad={"features": _applying("LeakyReluGrad")},
 )
 def leaky_relu(xp: Namespace, features: Array, *, alpha: float) -> Array:
@@ -130,12 +126,11 @@ def leaky_relu(xp: Namespace, features: Array, *, alpha: float) -> Array:
     return xp.where(features > 0, features, features * alpha)
 
 
-@FAMILY.op(
+@ELEMENTWISE.op(
     "LeakyReluGrad",
     _BACKWARD,
     attrs=_LEAKY,
     shape=rules.same,
-    widen=True,
     grad={"gradients": _applying("LeakyReluGrad")},
 )
 def leaky_relu_grad(xp: Namespace, gradients: Array, features: Array, *, alpha: float) -> Array:
@@ -145,12 +140,11 @@ def leaky_relu_grad(xp: Namespace, gradients: Array, features: Array, *, alpha: 
     return xp.where(features > 0, gradients, gradients * alpha)
 
 
-@FAMILY.op(
+@ELEMENTWISE.op(
     "Elu",
     _FORWARD,
     attrs=_FLOAT,
     shape=rules.unchanged,
-    widen=True,
     grad={"features": lambda xp, g, activations: xp.op("EluGrad", g, activations)},
 )
 def elu(xp: Namespace, features: Array) -> Array:
@@ -162,12 +156,11 @@ def elu(xp: Namespace, features: Array) -> Array:
     return xp.maximum(features, t)
 
 
-@FAMILY.op(
+@ELEMENTWISE.op(
     "EluGrad",
     "gradients: T, outputs: T -> backprops: T",
     attrs=_FLOAT,
     shape=rules.same,
-    widen=True,
     grad={
         "gradients": lambda xp, g, outputs: xp.op("EluGrad", g, outputs),
         "outputs": lambda xp, g, gradients, outputs: xp.where(outputs < 0, g * gradients, 0),
@@ -178,9 +171,7 @@ def elu_grad(xp: Namespace, gradients: Array, outputs: Array) -> Array:
     return gradients * (xp.fmin(outputs, 0) + 1)
 
 
-@FAMILY.op(
-    "Softplus", _FORWARD, attrs=_FLOAT, shape=rules.unchanged, widen=True, grad={"features": _applying("SoftplusGrad")}
-)
+@ELEMENTWISE.op("Softplus", _FORWARD, attrs=_FLOAT, shape=rules.unchanged, grad={"features": _applying("SoftplusGrad")})
 def softplus(xp: Namespace, features: Array) -> Array:
     """`log(1 + exp(features))`, without overflow."""
     # As exact as log1p, which NumPy vectorises on few processors: the last term restores what the sum rounded away.
@@ -189,12 +180,11 @@ def softplus(xp: Namespace, features: Array) -> Array:
     return xp.at_least(features, xp.zeros((), features.dtype)) + xp.log(rounded) + (tail - (rounded - 1)) / rounded
 
 
-@FAMILY.op(
+@ELEMENTWISE.op(
     "SoftplusGrad",
     _BACKWARD,
     attrs=_FLOAT,
     shape=rules.same,
-    widen=True,
     grad={
         "gradients": _applying("SoftplusGrad"),
         "features": lambda xp, g, features, backprops: xp.op("SoftplusGrad", g * backprops, -features),
@@ -205,12 +195,11 @@ def softplus_grad(xp: Namespace, gradients: Array, features: Array) -> Array:
     return gradients / (xp.exp(-features) + 1)
 
 
-@FAMILY.op(
+@ELEMENTWISE.op(
     "Selu",
     _FORWARD,
     attrs=_FLOAT,
     shape=rules.unchanged,
-    widen=True,
     grad={"features": lambda xp, g, activations: xp.op("SeluGrad", g, activations)},
 )
 def selu(xp: Namespace, features: Array) -> Array:
@@ -218,12 +207,11 @@ def selu(xp: Namespace, features: Array) -> Array:
     return _SELU_SCALE * (xp.maximum(features, 0) + _SELU_ALPHA * elu(xp, xp.minimum(features, 0)))
 
 
-@FAMILY.op(
+@ELEMENTWISE.op(
     "SeluGrad",
     "gradients: T, outputs: T -> backprops: T",
     attrs=_FLOAT,
     shape=rules.same,
-    widen=True,
     grad={
         "gradients": lambda xp, g, outputs: xp.op("SeluGrad", g, outputs),
         "outputs": lambda xp, g, gradients, outputs: xp.where(outputs < 0, g * gradients, 0),
@@ -235,20 +223,17 @@ def selu_grad(xp: Namespace, gradients: Array, outputs: Array) -> Array:
     return gradients * xp.where(outputs < 0, outputs + _SELU_SCALE * _SELU_ALPHA, scale)
 
 
-@FAMILY.op(
-    "Softsign", _FORWARD, attrs=_FLOAT, shape=rules.unchanged, widen=True, grad={"features": _applying("SoftsignGrad")}
-)
+@ELEMENTWISE.op("Softsign", _FORWARD, attrs=_FLOAT, shape=rules.unchanged, grad={"features": _applying("SoftsignGrad")})
 def softsign(xp: Namespace, features: Array) -> Array:
     """`features / (abs(features) + 1)`."""
     return features / (xp.abs(features) + 1)
 
 
-@FAMILY.op(
+@ELEMENTWISE.op(
     "SoftsignGrad",
     _BACKWARD,
     attrs=_FLOAT,
     shape=rules.same,
-    widen=True,
     grad={
         "gradients": _applying("SoftsignGrad"),
         "features": lambda xp, g, features, backprops: -2 * g * backprops * xp.sign(features) / (abs(features) + 1),

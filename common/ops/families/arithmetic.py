@@ -8,12 +8,13 @@ import numpy as np
 from teletensor.common.dtypes import FLOATS, INDICES, INEXACT, NUMBERS, REALS, SIGNED, UINT8, DType
 from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import attrs, derivatives, elementwise, rules
+from teletensor.common.ops.attrs import Attrs
 from teletensor.common.ops.derivatives import conj, over, times
 from teletensor.common.ops.gradients import ZERO
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.specs import Shape
 
-FAMILY = Family("Arithmetic")
+FAMILY = Family("Arithmetic", is_elementwise=True)
 UNARY = elementwise.unary(FAMILY)
 BINARY = elementwise.binary(FAMILY)
 
@@ -77,7 +78,12 @@ def squared_difference(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
     return xp.square(xp.subtract(x, y))
 
 
-@BINARY.op("Pow", INEXACT + SIGNED, grad=derivatives.OF["pow"])
+def _if_inexact(function: str) -> Callable[[Attrs], str | None]:
+    """For ops that check an integer divisor or exponent, and are otherwise just `function`."""
+    return lambda bound: None if bound["T"].kind in "iu" else function
+
+
+@BINARY.op("Pow", INEXACT + SIGNED, grad=derivatives.OF["pow"], function=_if_inexact("pow"))
 def power(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
     """`x ** y`. An integer exponent must not be negative."""
     if T.kind == "i" and 0 not in x.shape and xp.any(y < 0):
@@ -90,7 +96,7 @@ def _check_divisor(xp: Namespace, dividend: Array, divisor: Array) -> None:
         raise InvalidArgumentError("integer division by zero")
 
 
-@BINARY.op("Div", NUMBERS, grad=derivatives.OF["divide"])
+@BINARY.op("Div", NUMBERS, grad=derivatives.OF["divide"], function=_if_inexact("divide"))
 def divide(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
     """`x / y`. Integers round toward zero, and their divisor must not be zero."""
     if T.kind not in "iu":
@@ -99,10 +105,17 @@ def divide(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
     return (x - xp.fmod(x, y)) // y if T.kind == "i" else x // y
 
 
-BINARY.add("RealDiv", NUMBERS, divide, "`x / y`, the same as Div.", grad=derivatives.OF["divide"])
+BINARY.add(
+    "RealDiv",
+    NUMBERS,
+    divide,
+    "`x / y`, the same as Div.",
+    grad=derivatives.OF["divide"],
+    function=_if_inexact("divide"),
+)
 
 
-@UNARY.op("Reciprocal", INEXACT + SIGNED, grad=derivatives.OF["reciprocal"])
+@UNARY.op("Reciprocal", INEXACT + SIGNED, grad=derivatives.OF["reciprocal"], function=_if_inexact("reciprocal"))
 def reciprocal(xp: Namespace, x: Array, *, T: DType) -> Array:
     """`1 / x`, with Div's treatment of integers."""
     return divide(xp, xp.ones((), dtype=T), x, T=T) if T.kind == "i" else xp.reciprocal(x)
@@ -123,7 +136,7 @@ def floor_divide(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
     return xp.floor(quotient)
 
 
-@BINARY.op("FloorMod", REALS, grad=derivatives.OF["remainder"])
+@BINARY.op("FloorMod", REALS, grad=derivatives.OF["remainder"], function=_if_inexact("remainder"))
 def floor_mod(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
     """The remainder that has the sign of `y`, as Python's `%` does. An integer divisor must not be zero."""
     if T.kind in "iu":
@@ -131,7 +144,7 @@ def floor_mod(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
     return xp.remainder(x, y)
 
 
-@BINARY.op("Mod", FLOATS + INDICES, grad=derivatives.OF["fmod"])
+@BINARY.op("Mod", FLOATS + INDICES, grad=derivatives.OF["fmod"], function=_if_inexact("fmod"))
 def mod(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
     """The remainder that has the sign of `x`, as C's does. An integer divisor must not be zero."""
     if T.kind == "i":

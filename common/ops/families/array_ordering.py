@@ -3,10 +3,10 @@
 from teletensor.common.dtypes import HostArray
 from teletensor.common.ops import attrs, rules
 from teletensor.common.ops.gradients import ZERO
-from teletensor.common.ops.registry import Array, Family, Kernel, Namespace, Operand
+from teletensor.common.ops.registry import Array, Family, Kernel, Namespace, Operand, Origin
 from teletensor.common.specs import Shape
 
-FAMILY = Family("NumPy's semantics")
+FAMILY = Family("NumPy's semantics", origin=Origin.TELETENSOR)
 
 _SORT_ATTRS = {
     "axis": attrs.integer(-1),
@@ -33,7 +33,15 @@ def _sort_gradient(xp: Namespace, g: Array, x: Array, axis: int, descending: boo
     return xp.take_along_axis(g, ranks, axis=axis)
 
 
-@FAMILY.op("ArraySort", "x: T -> y: T", attrs=_SORT_ATTRS, shape=_sorted_shape, grad={"x": _sort_gradient}, widen=True)
+@FAMILY.op(
+    "ArraySort",
+    "x: T -> y: T",
+    attrs=_SORT_ATTRS,
+    shape=_sorted_shape,
+    grad={"x": _sort_gradient},
+    widen=True,
+    is_lean=True,
+)
 def array_sort(xp: Namespace, x: Array, *, axis: int, descending: bool, stable: bool) -> Array:
     """Sorts along an axis. NaN is larger than any number, and complex numbers go by their real parts first."""
     # A stable sort is many times slower, and among real numbers only the zeros are equal and yet can be told apart.
@@ -42,7 +50,15 @@ def array_sort(xp: Namespace, x: Array, *, axis: int, descending: bool, stable: 
     return in_order(xp, xp.sort, x, axis, descending, stable)
 
 
-@FAMILY.op("ArrayArgSort", "x: T -> indices: int64", attrs=_SORT_ATTRS, shape=_sorted_shape, grad=ZERO, widen=True)
+@FAMILY.op(
+    "ArrayArgSort",
+    "x: T -> indices: int64",
+    attrs=_SORT_ATTRS,
+    shape=_sorted_shape,
+    grad=ZERO,
+    widen=True,
+    is_lean=True,
+)
 def array_arg_sort(xp: Namespace, x: Array, *, axis: int, descending: bool, stable: bool) -> Array:
     """The indices that put an axis in ArraySort's order. If `stable`, equal elements keep theirs."""
     indices = in_order(xp, xp.argsort, x, axis, descending, stable)
@@ -61,6 +77,7 @@ def _search_shape(ordered: Operand, values: Operand) -> Shape:
     shape=_search_shape,
     grad=ZERO,
     widen=True,
+    is_lean=True,
 )
 def array_search_sorted(xp: Namespace, ordered: Array, values: Array, *, side: str) -> Array:
     """Where each value belongs in an ascending vector: before the elements that equal it, or after them."""

@@ -7,10 +7,10 @@ from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.ops import attrs, rules
 from teletensor.common.ops.families.reductions import extreme_gradient
 from teletensor.common.ops.gradients import ZERO
-from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand, Origin
 from teletensor.common.specs import Shape
 
-FAMILY = Family("NumPy's semantics")
+FAMILY = Family("NumPy's semantics", origin=Origin.TELETENSOR, is_lean=True)
 
 _SEARCHES = ("argmax", "argmin")
 _EXTREMES = ("max", "min")

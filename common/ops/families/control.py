@@ -12,14 +12,16 @@ from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.specs import PartialShape, Shape, fits
 
 FAMILY = Family("Values and control")
+PASSING = FAMILY.having(is_view=True, is_lean=True)
 
 
-@FAMILY.op(
+@PASSING.op(
     "Identity",
     "input: T -> output: T",
     attrs={"T": attrs.dtype((*dtypes.ALL, dtypes.RESOURCE))},
     shape=rules.unchanged,
     grad={"input": lambda xp, g: g},
+    is_explicit_copy=True,
 )
 def identity(xp: Namespace, x: Array) -> Array:
     """The input, on the op's device. This is the explicit copy, which no placement policy refuses."""
@@ -32,13 +34,15 @@ def identity(xp: Namespace, x: Array) -> Array:
     attrs={"T": attrs.dtype_list(minimum=1)},
     shape=lambda inputs: [x.shape for x in inputs],
     grad={"input": lambda xp, g: g},
+    is_view=True,
+    is_explicit_copy=True,
 )
 def identity_n(xp: Namespace, inputs: list[Array]) -> list[Array]:
     """`Identity` for a list of tensors of any dtypes."""
     return inputs
 
 
-FAMILY.add(
+PASSING.add(
     "StopGradient",
     "input: T -> output: T",
     "The input, as a constant for gradients.",
@@ -76,7 +80,7 @@ def _default_shape(default: Operand, *, shape: PartialShape) -> Shape:
     return default.shape
 
 
-FAMILY.add(
+PASSING.add(
     "PlaceholderWithDefault",
     "input: dtype -> output: dtype",
     "A graph's input that is `input` unless it is fed.",

@@ -5,7 +5,7 @@ from teletensor.common.ops import attrs, derivatives, rules
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.specs import Shape
 
-FAMILY = Family("Casts and complex numbers")
+FAMILY = Family("Casts and complex numbers", is_elementwise=True)
 
 _MANTISSA_BITS = {BFLOAT16: 7, FLOAT16: 10, FLOAT32: 23, COMPLEX64: 23, FLOAT64: 52, COMPLEX128: 52}
 _PART_DTYPE = attrs.dtype((FLOAT32, FLOAT64), FLOAT32)
@@ -52,14 +52,26 @@ def from_parts(xp: Namespace, real: Array, imag: Array, *, Tout: DType) -> Array
     return xp.astype(xp.complex_from_parts(real, imag), Tout, copy=False)
 
 
-@FAMILY.op("Real", "input: T -> output: Tout", attrs=_TO_PART, shape=rules.unchanged, grad={"input": lambda xp, g: g})
+@FAMILY.op(
+    "Real",
+    "input: T -> output: Tout",
+    attrs=_TO_PART,
+    shape=rules.unchanged,
+    grad={"input": lambda xp, g: g},
+    is_view=True,
+)
 def real_part(xp: Namespace, x: Array, *, Tout: DType) -> Array:
     """The real part. `Tout` is float32 unless set."""
     return xp.astype(xp.real(x), Tout, copy=False)
 
 
 @FAMILY.op(
-    "Imag", "input: T -> output: Tout", attrs=_TO_PART, shape=rules.unchanged, grad={"input": lambda xp, g: g * -1j}
+    "Imag",
+    "input: T -> output: Tout",
+    attrs=_TO_PART,
+    shape=rules.unchanged,
+    grad={"input": lambda xp, g: g * -1j},
+    is_view=True,
 )
 def imaginary_part(xp: Namespace, x: Array, *, Tout: DType) -> Array:
     """The imaginary part. `Tout` is float32 unless set."""
@@ -96,6 +108,8 @@ def _bitcast_shape(x: Operand, *, type: DType) -> Shape:
     "input: T -> output: type",
     attrs={"T": attrs.dtype(NUMBERS), "type": attrs.dtype(NUMBERS)},
     shape=_bitcast_shape,
+    is_elementwise=False,
+    is_view=True,
 )
 def bitcast(xp: Namespace, x: Array, *, type: DType) -> Array:
     """Reads the same bytes as another dtype. A narrower one adds a last axis, and a wider one uses it up."""

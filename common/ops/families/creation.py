@@ -18,7 +18,14 @@ for _name, _kernel, _summary in (
     ("OnesLike", "ones_like", "Gives ones of the input's shape and dtype."),
 ):
     FAMILY.add(
-        _name, "x: T -> y: T", _summary, attrs={"T": attrs.dtype()}, shape=rules.unchanged, kernel=_kernel, grad=ZERO
+        _name,
+        "x: T -> y: T",
+        _summary,
+        attrs={"T": attrs.dtype()},
+        shape=rules.unchanged,
+        kernel=_kernel,
+        grad=ZERO,
+        is_elementwise=True,
     )
 
 
@@ -38,6 +45,7 @@ def _fill_shape(dims: HostArray, value: Operand) -> Shape:
     attrs={"T": attrs.dtype(), "index_type": attrs.index_dtype()},
     shape=_fill_shape,
     grad={"value": lambda xp, g: g},
+    is_lean=True,
 )
 def _fill(xp: Namespace, dims: HostArray, value: Array) -> Array:
     """Gives a tensor of shape `dims` whose every element is the scalar `value`."""
@@ -73,6 +81,7 @@ _RANGE_DTYPES = tuple(dtype for dtype in dtypes.REALS if dtype != dtypes.UINT8)
     attrs={"Tidx": attrs.dtype(_RANGE_DTYPES, dtypes.INT32)},
     shape=_range_shape,
     grad={"start": lambda xp, g: g, "delta": lambda xp, g: g * xp.arange(g.size)},
+    is_lean=True,
 )
 def _range(xp: Namespace, start: HostArray, limit: HostArray, delta: HostArray) -> Array:
     """Counts from `start` in steps of `delta`, stopping short of `limit`. The steps must lead towards `limit`."""

@@ -9,10 +9,12 @@ from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import attrs, rules
-from teletensor.common.ops.families.random import FAMILY, generator_of, stateless_shape
+from teletensor.common.ops.families.random import generator_of, stateless_shape
 from teletensor.common.ops.gradients import ZERO
-from teletensor.common.ops.registry import Array, Namespace, Operand
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand, Origin
 from teletensor.common.specs import Shape
+
+FAMILY = Family("Random", origin=Origin.TELETENSOR, is_random=True)
 
 # How many parameters each takes. A location and a scale are not among them, since arithmetic can apply those.
 PARAMETER_COUNTS = {

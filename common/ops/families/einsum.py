@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError
-from teletensor.common.ops import attrs, rules
+from teletensor.common.ops import attrs, rules, scratch
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.specs import MAX_RANK, Shape
 
@@ -87,6 +87,7 @@ def _gradient_by(at: int, xp: Namespace, g: Array, inputs: list[Array], equation
     shape=_einsum_shape,
     widen=True,
     grad={"inputs": _gradients},
+    scratch=scratch.contraction,
 )
 def einsum(xp: Namespace, inputs: list[Array], *, equation: str) -> Array:
     """Contracts one or two tensors by an equation with an explicit output, such as `...ij,...jk->...ik`.

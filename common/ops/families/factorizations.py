@@ -6,11 +6,11 @@ from typing import Any
 
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
-from teletensor.common.ops import attrs, matrix_gradients, rules
-from teletensor.common.ops.registry import Array, Family, K, Namespace, Operand
+from teletensor.common.ops import attrs, matrix_gradients, rules, scratch
+from teletensor.common.ops.registry import Array, Family, K, Namespace, Operand, Origin
 from teletensor.common.specs import Shape
 
-FAMILY = Family("NumPy's linear algebra")
+FAMILY = Family("NumPy's linear algebra", origin=Origin.TELETENSOR, scratch=scratch.factorization(1))
 
 _T = {"T": attrs.dtype((dtypes.FLOAT32, dtypes.FLOAT64, *dtypes.COMPLEX))}
 _T_AND_OUT = {**_T, "Tout": attrs.dtype(dtypes.INEXACT)}
@@ -77,7 +77,13 @@ def _pinv_shape(x: Operand, rtol: Operand) -> Shape:
     return (*batch, columns, rows)
 
 
-@_factorization("ArrayPinv", "x: T, rtol: float64 -> output: T", shape=_pinv_shape, grad={"x": matrix_gradients.pinv})
+@_factorization(
+    "ArrayPinv",
+    "x: T, rtol: float64 -> output: T",
+    shape=_pinv_shape,
+    grad={"x": matrix_gradients.pinv},
+    scratch=scratch.factorization(4),
+)
 def pinv(xp: Namespace, x: Array, rtol: Array) -> Array:
     """The pseudo-inverse. Singular values of at most `rtol` times the largest count as zero."""
     return xp.factorize("pinv", x, rtol=rtol) if x.size else x.mT
@@ -115,6 +121,7 @@ Family("Linear algebra").add(
     kernel=qr,
     grad={"input": matrix_gradients.qr},
     widen=True,
+    scratch=scratch.factorization(1),
 )
 
 
@@ -132,6 +139,7 @@ def _svd_shapes(x: Operand, *, full_matrices: bool, Tout: DType) -> list[Shape]:
     attrs={**_T_AND_OUT, "full_matrices": attrs.flag(False)},
     shape=_svd_shapes,
     grad={"x": matrix_gradients.svd},
+    scratch=scratch.factorization(2),
 )
 def svd(xp: Namespace, x: Array, *, full_matrices: bool, Tout: DType) -> Any:
     """`x = u * s @ vh`, with the real `s` in descending order. `full_matrices` makes `u` and `vh` square."""
@@ -155,7 +163,13 @@ def _eigh_shapes(x: Operand, *, Tout: DType) -> list[Shape]:
     return [_square(x)[:-1], x.shape]
 
 
-@_factorization("ArrayEigh", "x: T -> values: Tout, vectors: T", shape=_eigh_shapes, grad={"x": matrix_gradients.eigh})
+@_factorization(
+    "ArrayEigh",
+    "x: T -> values: Tout, vectors: T",
+    shape=_eigh_shapes,
+    grad={"x": matrix_gradients.eigh},
+    scratch=scratch.factorization(2),
+)
 def eigh(xp: Namespace, x: Array, *, Tout: DType) -> Any:
     """A Hermitian matrix's real eigenvalues in ascending order, and its eigenvectors as columns. Only the lower
     triangle is read."""
@@ -167,7 +181,13 @@ def _eig_shapes(x: Operand, *, Tout: DType) -> list[Shape]:
     return [_square(x)[:-1], x.shape]
 
 
-@_factorization("ArrayEig", "x: T -> values: Tout, vectors: Tout", shape=_eig_shapes, grad={"x": matrix_gradients.eig})
+@_factorization(
+    "ArrayEig",
+    "x: T -> values: Tout, vectors: Tout",
+    shape=_eig_shapes,
+    grad={"x": matrix_gradients.eig},
+    scratch=scratch.factorization(2),
+)
 def eig(xp: Namespace, x: Array, *, Tout: DType) -> list[Array]:
     """A square matrix's eigenvalues, and its eigenvectors as columns. `Tout` is complex."""
     parts = xp.factorize("eig", x) if x.size else (xp.zeros(x.shape[:-1]), x)

@@ -9,11 +9,11 @@ from teletensor.common.dtypes import DType
 from teletensor.common.errors import InvalidTypeError
 from teletensor.common.ops import attrs, rules
 from teletensor.common.ops.attrs import Attr
-from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand, Origin
 from teletensor.common.ops.state import FileReader, FileWriter, KernelState
 from teletensor.common.specs import PartialShape, Shape, spec_of
 
-FAMILY = Family("Files")
+FAMILY = Family("Files", origin=Origin.TELETENSOR)
 
 SAVED_DTYPES = tuple(dtype for dtype in dtypes.ALL if dtype != dtypes.COMPLEX128)
 

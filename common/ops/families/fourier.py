@@ -2,11 +2,11 @@
 
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
-from teletensor.common.ops import attrs, rules
-from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.ops import attrs, rules, scratch
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand, Origin
 from teletensor.common.specs import Shape
 
-FAMILY = Family("Fourier transforms")
+FAMILY = Family("Fourier transforms", origin=Origin.TELETENSOR)
 
 # The spectrum of a real signal is symmetric, so these give, or take, only its first half.
 FROM_REAL = ("rfft", "ihfft")
@@ -57,6 +57,7 @@ def _gradient(xp: Namespace, g: Array, x_shape: Shape, function: str, n: int, ax
     },
     shape=_shape,
     grad={"x": _gradient},
+    scratch=scratch.transform,
 )
 def transform(xp: Namespace, x: Array, *, function: str, n: int, axis: int, norm: str, Tout: DType) -> Array:
     """NumPy's transform of that name over `n` points, to which `axis` is cut or padded. An `n` of 0 fits the input."""

@@ -86,6 +86,7 @@ FAMILY.add(
     shape=_composition_shape,
     kernel=composition,
     widen=True,
+    is_elementwise=True,
 )
 
 

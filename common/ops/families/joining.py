@@ -54,6 +54,7 @@ def _concat_gradient(xp: Namespace, g: Array, values_shape: list[Shape], axis: H
     attrs={"N": attrs.integer(minimum=2), "T": attrs.dtype(), "Tidx": attrs.index_dtype()},
     shape=_concat_shape,
     grad={"values": _concat_gradient},
+    is_lean=True,
 )
 def _concat(xp: Namespace, values: list[Array], axis: HostArray) -> Array:
     """Joins tensors along an axis that they have. Their other sizes must be equal."""
@@ -94,6 +95,7 @@ def _pack_shape(values: list[Operand], *, axis: int) -> Shape:
     attrs={"N": attrs.integer(minimum=1), "T": attrs.dtype(), "axis": attrs.integer(0)},
     shape=_pack_shape,
     grad={"values": lambda xp, g, axis: xp.unstack(g, axis=axis)},
+    is_lean=True,
 )
 def _pack(xp: Namespace, values: list[Array], *, axis: int) -> Array:
     """Stacks tensors of one shape along a new axis, which is axis `axis` of the output."""
@@ -112,6 +114,7 @@ def _unpack_shapes(x: Operand, *, num: int, axis: int) -> list[Shape]:
     attrs={"num": attrs.integer(minimum=0), "T": attrs.dtype(), "axis": attrs.integer(0)},
     shape=_unpack_shapes,
     grad={"value": lambda xp, g, axis: xp.stack(g, axis=axis)},
+    is_view=True,
 )
 def _unpack(xp: Namespace, x: Array, *, axis: int) -> Sequence[Array]:
     """Gives each of the `num` slices along `axis`, without that axis."""
@@ -135,6 +138,7 @@ def _split_shapes(split_dim: HostArray, x: Operand, *, num_split: int) -> list[S
     attrs={"num_split": attrs.integer(minimum=1), "T": attrs.dtype()},
     shape=_split_shapes,
     grad=_REJOINED,
+    is_view=True,
 )
 def _split(xp: Namespace, split_dim: HostArray, x: Array, *, num_split: int) -> list[Array]:
     """Cuts a tensor into `num_split` equal parts along axis `split_dim`."""
@@ -167,6 +171,7 @@ def _split_v_shapes(x: Operand, size_splits: HostArray, split_dim: HostArray, *,
     },
     shape=_split_v_shapes,
     grad=_REJOINED,
+    is_view=True,
 )
 def _split_v(xp: Namespace, x: Array, size_splits: HostArray, split_dim: HostArray) -> list[Array]:
     """Cuts a tensor into parts of the given sizes along axis `split_dim`. One size may be -1, for whatever is left."""
@@ -193,6 +198,7 @@ def _tile_gradient(xp: Namespace, g: Array, input_shape: Shape, multiples: HostA
     attrs={"T": attrs.dtype(), "Tmultiples": attrs.index_dtype()},
     shape=_tile_shape,
     grad={"input": _tile_gradient},
+    is_lean=True,
 )
 def _tile(xp: Namespace, x: Array, multiples: HostArray) -> Array:
     """Repeats the whole tensor `multiples[i]` times along each axis."""

@@ -4,12 +4,13 @@ import math
 
 from teletensor.common import dtypes
 from teletensor.common.dtypes import HostArray
-from teletensor.common.ops import attrs, matrix_gradients, rules
+from teletensor.common.ops import attrs, matrix_gradients, rules, scratch
 from teletensor.common.ops.derivatives import conj
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.specs import Shape
 
 FAMILY = Family("Linear algebra")
+SOLVERS = FAMILY.having(widen=True, scratch=scratch.factorization(1))
 
 _MIN_BLAS_SIZE = 32  # Smaller integer matrices do not repay the range check and the casts.
 _MULTIPLIABLE = dtypes.INEXACT + dtypes.UNSIGNED + dtypes.INDICES
@@ -76,6 +77,8 @@ def _matmul_by_b(xp: Namespace, g: Array, a: Array, transpose_a: bool, transpose
     shape=_matmul_shape,
     widen=True,
     grad={"a": _matmul_by_a, "b": _matmul_by_b},
+    scratch=scratch.product,
+    is_lean=True,
 )
 def matmul(xp: Namespace, a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
     """The product of two matrices, either of which may be transposed first. `grad_a` and `grad_b` have no effect."""
@@ -115,6 +118,8 @@ def _batch_matmul_by_y(xp: Namespace, g: Array, x: Array, y_shape: Shape, adj_x:
     shape=_batch_matmul_shape,
     widen=True,
     grad={"x": _batch_matmul_by_x, "y": _batch_matmul_by_y},
+    scratch=scratch.product,
+    is_lean=True,
 )
 def batch_matmul(xp: Namespace, x: Array, y: Array, *, adj_x: bool, adj_y: bool) -> Array:
     """Matrix products over batch axes that broadcast.
@@ -157,7 +162,7 @@ def _square_shape(x: Operand) -> Shape:
     return x.shape
 
 
-FAMILY.add(
+SOLVERS.add(
     "Cholesky",
     "input: T -> output: T",
     "The lower triangular `L` whose product with its adjoint is the input, of which only the lower triangle is read. "
@@ -166,17 +171,15 @@ FAMILY.add(
     shape=_square_shape,
     kernel="cholesky_or_nan",
     grad={"input": matrix_gradients.cholesky},
-    widen=True,
 )
 
 
-@FAMILY.op(
+@SOLVERS.op(
     "MatrixDeterminant",
     "input: T -> output: T",
     attrs={"T": _FACTORABLE},
     shape=lambda x: _square_shape(x)[:-2],
     grad={"input": matrix_gradients.determinant},
-    widen=True,
 )
 def determinant(xp: Namespace, x: Array) -> Array:
     """The determinant of each square matrix."""
@@ -186,13 +189,12 @@ def determinant(xp: Namespace, x: Array) -> Array:
 _INVERSION_ATTRS = {"adjoint": attrs.flag(False), "T": _FACTORABLE}
 
 
-@FAMILY.op(
+@SOLVERS.op(
     "MatrixInverse",
     "input: T -> output: T",
     attrs=_INVERSION_ATTRS,
     shape=_square_shape,
     grad={"input": matrix_gradients.inverse},
-    widen=True,
 )
 def inverse(xp: Namespace, x: Array, *, adjoint: bool) -> Array:
     """The inverse of each matrix, or of its conjugate transpose if `adjoint`. A singular matrix is an error."""
@@ -214,13 +216,12 @@ def _unbroadcast_solution_shape(matrix: Operand, rhs: Operand) -> Shape:
 _SYSTEM = "matrix: T, rhs: T -> output: T"
 
 
-@FAMILY.op(
+@SOLVERS.op(
     "MatrixSolve",
     _SYSTEM,
     attrs=_INVERSION_ATTRS,
     shape=_unbroadcast_solution_shape,
     grad={"matrix": matrix_gradients.solve_by_matrix, "rhs": matrix_gradients.solve_by_rhs},
-    widen=True,
 )
 def solve(xp: Namespace, matrix: Array, rhs: Array, *, adjoint: bool) -> Array:
     """Solves `matrix @ output = rhs`, with the conjugate transpose of `matrix` if `adjoint`.
@@ -232,13 +233,12 @@ def solve(xp: Namespace, matrix: Array, rhs: Array, *, adjoint: bool) -> Array:
     return xp.solve(_adjoint(xp, matrix) if adjoint else matrix, rhs)
 
 
-@FAMILY.op(
+@SOLVERS.op(
     "MatrixTriangularSolve",
     _SYSTEM,
     attrs={"lower": attrs.flag(True), "adjoint": attrs.flag(False), "T": attrs.dtype(dtypes.INEXACT)},
     shape=_solution_shape,
     grad={"matrix": matrix_gradients.triangular_solve_by_matrix, "rhs": matrix_gradients.triangular_solve_by_rhs},
-    widen=True,
 )
 def triangular_solve(xp: Namespace, matrix: Array, rhs: Array, *, lower: bool, adjoint: bool) -> Array:
     """MatrixSolve that reads only the `lower` (or else upper) triangle, and whose batch axes broadcast.

@@ -7,6 +7,7 @@ from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.specs import Shape
 
 FAMILY = Family("Comparisons and logic")
+ELEMENTWISE = FAMILY.having(is_elementwise=True)
 UNARY = elementwise.unary(FAMILY)
 BINARY = elementwise.binary(FAMILY)
 PREDICATE = elementwise.unary(FAMILY, "bool")
@@ -29,13 +30,25 @@ def _equality_shape(x: Operand, y: Operand, *, incompatible_shape_error: bool) -
 _EQUALITY_ATTRS = {"T": attrs.dtype(), "incompatible_shape_error": attrs.flag(True)}
 
 
-@FAMILY.op("Equal", "x: T, y: T -> z: bool", attrs=_EQUALITY_ATTRS, shape=_equality_shape)
+@ELEMENTWISE.op(
+    "Equal",
+    "x: T, y: T -> z: bool",
+    attrs=_EQUALITY_ATTRS,
+    shape=_equality_shape,
+    function=lambda bound: "equal" if bound["incompatible_shape_error"] else None,
+)
 def equal(xp: Namespace, x: Array, y: Array, *, incompatible_shape_error: bool) -> Array:
     """`x == y`. Without `incompatible_shape_error`, shapes that do not broadcast give a scalar False."""
     return xp.equal(x, y) if incompatible_shape_error or _broadcastable(x.shape, y.shape) else xp.asarray(False)
 
 
-@FAMILY.op("NotEqual", "x: T, y: T -> z: bool", attrs=_EQUALITY_ATTRS, shape=_equality_shape)
+@ELEMENTWISE.op(
+    "NotEqual",
+    "x: T, y: T -> z: bool",
+    attrs=_EQUALITY_ATTRS,
+    shape=_equality_shape,
+    function=lambda bound: "not_equal" if bound["incompatible_shape_error"] else None,
+)
 def not_equal(xp: Namespace, x: Array, y: Array, *, incompatible_shape_error: bool) -> Array:
     """`x != y`. Without `incompatible_shape_error`, shapes that do not broadcast give a scalar True."""
     return xp.not_equal(x, y) if incompatible_shape_error or _broadcastable(x.shape, y.shape) else xp.asarray(True)
@@ -53,6 +66,7 @@ PREDICATE.add("IsNan", FLOATS, "isnan", "Whether `x` is NaN.")
     shape=rules.unchanged,
     stateful=True,
     grad={"tensor": lambda xp, g: g},
+    is_view=True,
 )
 def check_numerics(xp: Namespace, tensor: Array, *, message: str) -> Array:
     """Passes a tensor through, or fails with `message` if it holds an infinity or NaN."""
@@ -62,10 +76,10 @@ def check_numerics(xp: Namespace, tensor: Array, *, message: str) -> Array:
     return tensor
 
 
-FAMILY.add("LogicalNot", "x: bool -> y: bool", "`not x`.", attrs={}, shape=rules.unchanged, kernel="logical_not")
+ELEMENTWISE.add("LogicalNot", "x: bool -> y: bool", "`not x`.", attrs={}, shape=rules.unchanged, kernel="logical_not")
 _CONNECTIVE = "x: bool, y: bool -> z: bool"
-FAMILY.add("LogicalAnd", _CONNECTIVE, "`x and y`.", attrs={}, shape=rules.broadcast, kernel="logical_and")
-FAMILY.add("LogicalOr", _CONNECTIVE, "`x or y`.", attrs={}, shape=rules.broadcast, kernel="logical_or")
+ELEMENTWISE.add("LogicalAnd", _CONNECTIVE, "`x and y`.", attrs={}, shape=rules.broadcast, kernel="logical_and")
+ELEMENTWISE.add("LogicalOr", _CONNECTIVE, "`x or y`.", attrs={}, shape=rules.broadcast, kernel="logical_or")
 
 UNARY.add("Invert", INTEGERS, "bitwise_invert", "Flips every bit.")
 BINARY.add("BitwiseAnd", INTEGERS, "bitwise_and", "The bits that are set in both `x` and `y`.")
@@ -110,13 +124,14 @@ _SELECTION = "condition: bool, t: T, e: T -> output: T"
         "t": lambda xp, g, condition: xp.op("Select", condition, g, xp.zeros_like(g)),
         "e": lambda xp, g, condition: xp.op("Select", condition, xp.zeros_like(g), g),
     },
+    is_lean=True,
 )
 def select(xp: Namespace, condition: Array, t: Array, e: Array) -> Array:
     """`t` where the condition holds and `e` elsewhere. Nothing broadcasts, but a vector condition picks whole rows."""
     return xp.where(condition[(..., *[None] * (t.ndim - condition.ndim))], t, e)
 
 
-FAMILY.add(
+ELEMENTWISE.add(
     "SelectV2",
     _SELECTION,
     "`t` where the condition holds and `e` elsewhere. All three broadcast.",

@@ -40,6 +40,7 @@ def _softmax_gradient(xp: Namespace, g: Array, softmax: Array) -> Array:
     shape=_softmax_shape,
     widen=True,
     grad={"logits": _softmax_gradient},
+    is_lean=True,
 )
 def softmax(xp: Namespace, logits: Array) -> Array:
     """`exp(logits) / sum(exp(logits))` along the last axis, without overflow."""
@@ -62,6 +63,7 @@ def _log_softmax_gradient(xp: Namespace, g: Array, logsoftmax: Array) -> Array:
     shape=_softmax_shape,
     widen=True,
     grad={"logits": _log_softmax_gradient},
+    is_lean=True,
 )
 def log_softmax(xp: Namespace, logits: Array) -> Array:
     """`logits - log(sum(exp(logits)))` along the last axis, without overflow."""
@@ -151,7 +153,13 @@ def sparse_cross_entropy(xp: Namespace, features: Array, labels: Array) -> tuple
 
 
 @FAMILY.op(
-    "L2Loss", "t: T -> output: T", attrs=_FLOAT, shape=rules.scalar, widen=True, grad={"t": lambda xp, g, t: g * t}
+    "L2Loss",
+    "t: T -> output: T",
+    attrs=_FLOAT,
+    shape=rules.scalar,
+    widen=True,
+    grad={"t": lambda xp, g, t: g * t},
+    is_lean=True,
 )
 def l2_loss(xp: Namespace, t: Array) -> Array:
     """`sum(t ** 2) / 2`."""

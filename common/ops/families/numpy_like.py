@@ -3,16 +3,18 @@
 For example, TensorFlow cannot add booleans or negate unsigned integers, and it rejects an integer zero divisor.
 """
 
+import numpy as np
+
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.ops import attrs, derivatives, rules
 from teletensor.common.ops.attrs import Attrs
 from teletensor.common.ops.gradients import Partials
-from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand, Origin
 from teletensor.common.specs import Shape
 
-FAMILY = Family("NumPy's semantics")
+FAMILY = Family("NumPy's semantics", origin=Origin.TELETENSOR, is_lean=True)
 
 # Names in the array API standard, and on the last line NumPy's names for what it lacks.
 UNARY_FUNCTIONS = tuple(
@@ -34,12 +36,25 @@ def _gradient_of(given: Attrs) -> Partials | None:
     return derivatives.sign(given["T"]) if given["function"] == "sign" else derivatives.OF.get(given["function"])
 
 
+def _exact_function(bound: Attrs) -> str | None:
+    """The attr `function`, if it gives `Tout` without a cast. An integer power fails on a negative exponent."""
+    function: str = bound["function"]
+    inputs = (bound["T"],) if "T" in bound else (bound["Tx"], bound["Ty"])
+    try:
+        result = getattr(np, function).resolve_dtypes((*inputs, None))[-1]
+    except TypeError:
+        return None
+    return function if result == bound["Tout"] and not (function == "pow" and result.kind == "i") else None
+
+
 @FAMILY.op(
     "ArrayUnary",
     "x: T -> y: Tout",
     attrs={"function": attrs.string(allowed=UNARY_FUNCTIONS), "T": attrs.dtype(), "Tout": attrs.dtype()},
     shape=rules.unchanged,
     grad=_gradient_of,
+    function=_exact_function,
+    is_elementwise=True,
 )
 def array_unary(xp: Namespace, x: Array, *, function: str, Tout: DType) -> Array:
     """The array API standard's elementwise `function` of one argument, with NumPy's result, as `Tout`."""
@@ -57,6 +72,8 @@ def array_unary(xp: Namespace, x: Array, *, function: str, Tout: DType) -> Array
     },
     shape=rules.broadcast,
     grad=_gradient_of,
+    function=_exact_function,
+    is_elementwise=True,
 )
 def array_binary(xp: Namespace, x: Array, y: Array, *, function: str, Tout: DType) -> Array:
     """The array API standard's elementwise `function` of two arguments, with NumPy's result, as `Tout`."""
@@ -107,6 +124,7 @@ def _non_empty_shape(x: Operand, axes: HostArray) -> Shape:
     attrs={"T": attrs.dtype(), "Tidx": attrs.index_dtype()},
     shape=_non_empty_shape,
     grad={"x": lambda xp, g: g},
+    is_view=True,
 )
 def require_non_empty(xp: Namespace, x: Array, axes: HostArray) -> Array:
     """The input, unless one of `axes` is empty. NumPy refuses such a maximum, where `Max` gives the lowest value."""

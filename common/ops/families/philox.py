@@ -17,7 +17,7 @@ from teletensor.common.ops.attrs import Attr
 from teletensor.common.ops.registry import Array, Family, Kernel, Namespace, Operand
 from teletensor.common.specs import Shape
 
-FAMILY = Family("Random")
+FAMILY = Family("Random", is_random=True)
 
 _MULTIPLIERS = np.array([[0xD2511F53], [0xCD9E8D57]], np.uint64)
 _KEY_STEPS = np.array([[0x9E3779B9], [0xBB67AE85]], np.uint64)

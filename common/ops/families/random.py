@@ -16,7 +16,7 @@ from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.ops.state import KernelState
 from teletensor.common.specs import Shape
 
-FAMILY = Family("Random")
+FAMILY = Family("Random", is_random=True)
 
 Distribution: TypeAlias = Callable[[Generator, int, DType], HostArray]
 

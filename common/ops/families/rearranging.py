@@ -161,6 +161,7 @@ def _spread(xp: Namespace, g: Array, k: HostArray, input_shape: Shape) -> Array:
     attrs=_DIAGONAL,
     shape=_diagonal_shape,
     grad={"input": _spread},
+    is_view=True,
 )
 def diagonal_of(xp: Namespace, x: Array, k: HostArray, padding: Array) -> Array:
     """Each matrix's diagonal `k`, which counts up from the main one. A band of several is refused."""

@@ -12,7 +12,7 @@ from teletensor.common.ops.gradients import Partials
 from teletensor.common.ops.registry import Array, Family, K, Kernel, Namespace, Operand
 from teletensor.common.specs import Shape
 
-FAMILY = Family("Reductions and scans")
+FAMILY = Family("Reductions and scans", is_lean=True)
 
 
 def _axes(indices: HostArray) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.specs import MAX_RANK, PartialShape, Shape, fits
 
 FAMILY = Family("Shapes")
+VIEWS = FAMILY.having(is_view=True, is_lean=True)
 
 _MEASURE_ATTRS = {"T": attrs.dtype(), "out_type": attrs.index_dtype()}
 _RESHAPED = {"input": lambda xp, g, input_shape: g.reshape(input_shape)}
@@ -78,7 +79,7 @@ def _with_inferred_size(old: Shape, new: Sequence[int]) -> Shape:
     return tuple(missing if size == -1 else size for size in new)
 
 
-@FAMILY.op(
+@VIEWS.op(
     "Reshape",
     "tensor: T, const shape: Tshape -> output: T",
     attrs={"T": attrs.dtype(), "Tshape": attrs.index_dtype()},
@@ -97,7 +98,7 @@ def _expand_dims_shape(x: Operand, dim: HostArray) -> Shape:
     return (*x.shape[:axis], 1, *x.shape[axis:])
 
 
-@FAMILY.op(
+@VIEWS.op(
     "ExpandDims",
     "input: T, const dim: Tdim -> output: T",
     attrs={"T": attrs.dtype(), "Tdim": attrs.index_dtype()},
@@ -121,7 +122,7 @@ def _squeeze_shape(x: Operand, *, squeeze_dims: tuple[int, ...]) -> Shape:
     return _squeezed(x.shape, squeeze_dims)
 
 
-@FAMILY.op(
+@VIEWS.op(
     "Squeeze",
     "input: T -> output: T",
     attrs={"T": attrs.dtype(), "squeeze_dims": attrs.integers((), minimum=0)},
@@ -140,7 +141,7 @@ def _transpose_shape(x: Operand, perm: HostArray) -> Shape:
     return tuple(x.shape[axis] for axis in axes)
 
 
-@FAMILY.op(
+@VIEWS.op(
     "Transpose",
     "x: T, const perm: Tperm -> y: T",
     attrs={"T": attrs.dtype(), "Tperm": attrs.index_dtype()},
@@ -158,7 +159,7 @@ def _broadcast_to_shape(x: Operand, shape: HostArray) -> Shape:
     return target
 
 
-@FAMILY.op(
+@VIEWS.op(
     "BroadcastTo",
     "input: T, const shape: Tidx -> output: T",
     attrs={"T": attrs.dtype(), "Tidx": attrs.index_dtype()},
@@ -211,7 +212,7 @@ def _ensured_shape(x: Operand, *, shape: PartialShape) -> Shape:
     return x.shape
 
 
-@FAMILY.op(
+@VIEWS.op(
     "EnsureShape",
     "input: T -> output: T",
     attrs={"shape": attrs.Attr("shape"), "T": attrs.dtype()},

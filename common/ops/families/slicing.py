@@ -49,6 +49,7 @@ def _adding_at(subscript: _Subscript, g: Array) -> AddInto:
     attrs={"T": attrs.dtype(), "Index": attrs.dtype(dtypes.INDICES)},
     shape=_slice_shape,
     grad={"input": lambda xp, g, begin, size: _adding_at(_spans(begin, size), g)},
+    is_view=True,
 )
 def _slice(xp: Namespace, x: Array, begin: HostArray, size: HostArray) -> Array:
     """Takes `size[i]` elements from `begin[i]` on along each axis. A size of -1 takes all that are left."""
@@ -132,6 +133,7 @@ def _through_subscript(use: Callable[[_Subscript, Array], Any]) -> Callable[...,
     attrs={"T": attrs.dtype(), "Index": attrs.dtype((dtypes.INT16, *dtypes.INDICES)), **_MASK_ATTRS},
     shape=_strided_slice_shape,
     grad={"input": _through_subscript(_adding_at)},
+    is_view=True,
 )
 @_with_masks
 def _strided_slice(
@@ -183,6 +185,7 @@ def _reverse_shape(x: Operand, axis: HostArray) -> Shape:
     attrs={"Tidx": attrs.index_dtype(), "T": attrs.dtype()},
     shape=_reverse_shape,
     grad={"tensor": lambda xp, g, axis: xp.op("ReverseV2", g, axis)},
+    is_view=True,
 )
 def _reverse(xp: Namespace, x: Array, axis: HostArray) -> Array:
     """Reverses the order of the elements along each axis in `axis`."""

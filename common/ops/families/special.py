@@ -8,10 +8,10 @@ from teletensor.common.errors import UnimplementedError
 from teletensor.common.ops import attrs, rules
 from teletensor.common.ops.attrs import Attrs
 from teletensor.common.ops.gradients import Partials, Unknown
-from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand, Origin
 from teletensor.common.specs import Shape
 
-FAMILY = Family("Special functions")
+FAMILY = Family("Special functions", origin=Origin.TELETENSOR, is_elementwise=True)
 
 # By the number of arguments.
 OP_TYPES = {1: "ArraySpecialUnary", 2: "ArraySpecialBinary", 3: "ArraySpecialTernary"}

@@ -10,11 +10,11 @@ from teletensor.common.dtypes import DType
 from teletensor.common.errors import InvalidTypeError
 from teletensor.common.ops import attrs, rules
 from teletensor.common.ops.attrs import Attrs
-from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand, Origin
 from teletensor.common.ops.state import Area, KernelState, Outcome
 from teletensor.common.specs import Shape
 
-FAMILY = Family("Staging areas")
+FAMILY = Family("Staging areas", stateful=True)
 
 _CONTAINER = re.compile(r"([A-Za-z0-9.][A-Za-z0-9./-]*)?")
 _NAMES = {"container": attrs.string(""), "shared_name": attrs.string("")}
@@ -25,7 +25,7 @@ def _lane(end: str) -> Callable[[Attrs], Hashable]:
 
 
 def _area_op(
-    name: str, signature: str, *, shape: Callable[..., Any], end: str, min_dtypes: int | None = 1
+    name: str, signature: str, *, shape: Callable[..., Any], end: str, min_dtypes: int | None = 1, **fields: Any
 ) -> Callable[[Callable[..., Any]], None]:
     """Declares an op by a function of state, area, dtypes and inputs. Ops at one `end` keep their order."""
 
@@ -53,7 +53,7 @@ def _area_op(
         limits = {"capacity": attrs.integer(0, minimum=0), "memory_limit": attrs.integer(0, minimum=0)}
         described = {**limits, "dtypes": attrs.dtype_list(min_dtypes), **_NAMES}
         summary = " ".join((use.__doc__ or "").split())
-        FAMILY.add(name, signature, summary, attrs=described, shape=rule, kernel=kernel, stateful=True, lane=_lane(end))
+        FAMILY.add(name, signature, summary, attrs=described, shape=rule, kernel=kernel, lane=_lane(end), **fields)
 
     return declare
 
@@ -96,26 +96,45 @@ def clear(state: KernelState, area: Area, types: tuple[DType, ...]) -> None:
     area.clear()
 
 
-@_area_op("StageClose", "->", shape=rules.no_outputs, end="back", min_dtypes=None)
+@_area_op("StageClose", "->", shape=rules.no_outputs, end="back", min_dtypes=None, origin=Origin.TELETENSOR)
 def close(state: KernelState, area: Area, types: tuple[DType, ...]) -> None:
     """Fails waiting and later puts. Gets drain the area, and then fail with `OutOfRangeError`."""
     area.close()
 
 
-@_area_op("StagingAreaHandle", "-> resource: resource", shape=rules.scalar, end="back", min_dtypes=None)
+@_area_op(
+    "StagingAreaHandle",
+    "-> resource: resource",
+    shape=rules.scalar,
+    end="back",
+    min_dtypes=None,
+    origin=Origin.TELETENSOR,
+)
 def area_handle(state: KernelState, area: Area, types: tuple[DType, ...]) -> Area:
     """Opens the area and checks its limits. The handle keeps an anonymous area alive."""
     return area
 
 
-@_area_op("StageTake", "-> receipt: resource, values: dtypes", shape=lambda count: [(), *[None] * count], end="front")
+@_area_op(
+    "StageTake",
+    "-> receipt: resource, values: dtypes",
+    shape=lambda count: [(), *[None] * count],
+    end="front",
+    origin=Origin.TELETENSOR,
+)
 def take(state: KernelState, area: Area, types: tuple[DType, ...]) -> Outcome:
     """`Unstage` on approval. When `receipt` is released, or its session ends, the element goes back to the front unless
     `StageKeep` has said otherwise."""
     return area.take(types, on_approval=True, taker=state.client)
 
 
-@FAMILY.op("StageKeep", "receipt: resource ->", attrs={"keep": attrs.flag(True)}, shape=rules.no_outputs, stateful=True)
+@FAMILY.op(
+    "StageKeep",
+    "receipt: resource ->",
+    attrs={"keep": attrs.flag(True)},
+    shape=rules.no_outputs,
+    origin=Origin.TELETENSOR,
+)
 def mark_kept(xp: Namespace, receipt: Any, *, keep: bool) -> None:
     """Says whether the element of a `StageTake` is gone for good once `receipt` is released."""
     if not hasattr(receipt, "is_kept"):
@@ -123,7 +142,7 @@ def mark_kept(xp: Namespace, receipt: Any, *, keep: bool) -> None:
     receipt.is_kept = keep
 
 
-@FAMILY.op("StageDelete", "->", attrs=_NAMES, shape=rules.no_outputs, stateful=True, lane=_lane("back"))
+@FAMILY.op("StageDelete", "->", attrs=_NAMES, shape=rules.no_outputs, lane=_lane("back"), origin=Origin.TELETENSOR)
 def delete(xp: Namespace, *, state: KernelState, container: str, shared_name: str) -> None:
     """Closes the area, drops its elements, and frees its name for a new one."""
     state.delete_staging_area(container, shared_name)

@@ -6,10 +6,10 @@ from teletensor.common import dtypes
 from teletensor.common.dtypes import HostArray
 from teletensor.common.ops import attrs, rules
 from teletensor.common.ops.gradients import Unknown
-from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand, Origin
 from teletensor.common.specs import Shape
 
-FAMILY = Family("NumPy's statistics")
+FAMILY = Family("NumPy's statistics", origin=Origin.TELETENSOR)
 
 # These pick an element, so they keep an integer dtype. The others interpolate.
 PICKING_METHODS = ("inverted_cdf", "closest_observation", "lower", "higher", "nearest")
@@ -138,6 +138,7 @@ def _convolve_gradient(xp: Namespace, g: Array, size: int, other: Array, mode: s
         "y": lambda xp, g, x, y_shape, mode: _convolve_gradient(xp, g, y_shape[0], x, mode),
     },
     widen=True,
+    is_lean=True,
 )
 def convolve(xp: Namespace, x: Array, y: Array, *, mode: str) -> Array:
     """NumPy's convolution of two vectors."""

@@ -22,7 +22,7 @@ from teletensor.common.errors import (
 from teletensor.common.ops import attrs, index_gradients, indexing, rules
 from teletensor.common.ops.attrs import Attr
 from teletensor.common.ops.gradients import ZERO, AddInto, Partials
-from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand, Origin
 from teletensor.common.ops.state import KernelState, VariableCell
 from teletensor.common.specs import PartialShape, Shape, fits
 
@@ -111,6 +111,8 @@ def destroy(xp: Namespace, resource: object, *, ignore_lookup_error: bool) -> No
     attrs={**_DTYPE, "shape": Attr("shape")},
     shape=lambda _, *, shape: None if shape is None or None in shape else shape,
     grad={"resource": lambda xp, g: g},
+    origin=Origin.TELETENSOR,
+    is_view=True,
 )
 def read_as(xp: Namespace, resource: object, *, dtype: DType, shape: PartialShape) -> Array:
     """`ReadVariableOp` that insists on `shape`, so that the result's shape is known at once."""
@@ -125,6 +127,7 @@ def read_as(xp: Namespace, resource: object, *, dtype: DType, shape: PartialShap
     attrs=_DTYPE,
     shape=rules.data_dependent,
     grad={"resource": lambda xp, g: g},
+    is_view=True,
 )
 def read(xp: Namespace, resource: object, *, dtype: DType) -> Array:
     """The variable's value now. Later updates do not change it, and reading copies nothing."""
@@ -160,7 +163,13 @@ def assign(xp: Namespace, resource: object, value: Array, *, validate_shape: boo
         cell.assign(value)
 
 
-@_op("InitializeVariable", "resource: resource, value: dtype ->", attrs=_DTYPE, shape=rules.no_outputs)
+@_op(
+    "InitializeVariable",
+    "resource: resource, value: dtype ->",
+    attrs=_DTYPE,
+    shape=rules.no_outputs,
+    origin=Origin.TELETENSOR,
+)
 def initialize(xp: Namespace, resource: object, value: Array) -> None:
     """Sets the variable if it has no value, and otherwise checks that it has this dtype and shape."""
     with (cell := _cell(resource)).lock:

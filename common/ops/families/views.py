@@ -17,10 +17,10 @@ from teletensor.common.layout import Layout, row_major
 from teletensor.common.ops import attrs, rules
 from teletensor.common.ops.attrs import Attr
 from teletensor.common.ops.gradients import ZERO, AddInto
-from teletensor.common.ops.registry import Array, Family, Namespace, Operand
+from teletensor.common.ops.registry import Array, Family, Namespace, Operand, Origin
 from teletensor.common.specs import Shape, check_shape
 
-FAMILY = Family("NumPy's indexing")
+FAMILY = Family("NumPy's indexing", origin=Origin.TELETENSOR)
 
 _LAYOUT = {"shape": attrs.integers(), "strides": attrs.integers()}
 _INDICES = {
@@ -76,6 +76,7 @@ def _adding(xp: Namespace, g: Array, offset: Array, indices: list[Array], **wher
     attrs={"T": attrs.dtype(), **_LAYOUT, "copy": attrs.flag(False)},
     shape=_view_shape,
     grad={"x": _view_gradient},
+    is_view=True,
 )
 def array_view(xp: Namespace, x: Array, offset: Array, *, shape: Shape, strides: Shape, copy: bool) -> Array:
     """Element `i` of the result is element `offset + dot(i, strides)` of `x` in row-major order. With `copy`, the

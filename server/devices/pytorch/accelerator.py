@@ -9,16 +9,11 @@ import torch
 from teletensor.common import dtypes
 from teletensor.common.errors import FailedPreconditionError
 from teletensor.common.ops.binding import BoundOp
-from teletensor.common.ops.families import control, random, shapes, slicing
 from teletensor.common.ops.registry import Kernel, Op
 from teletensor.common.specs import TensorSpec
 from teletensor.server.devices.pytorch.arrays import TorchArray
 from teletensor.server.devices.pytorch.faults import typed
 from teletensor.server.devices.pytorch.namespace import TorchNamespace
-
-# As a rule these copy nothing, so they run however full the worker is. A copy is counted once it is made.
-_VIEWING_FAMILIES = {family.FAMILY.title for family in (control, shapes, slicing)}
-_VIEWING_OPS = {"ArrayView", "ReadVariable", "Split", "SplitV", "Unpack"}
 
 
 class TorchAccelerator:
@@ -29,7 +24,7 @@ class TorchAccelerator:
 
     def adapt(self, kernel: Kernel, bound: BoundOp, count_host_op: Callable[[], None]) -> Kernel:
         xp, tally, overwrites = self.xp, self.xp.tally, bound.op.overwrites
-        draws_on_host = bound.op.family == random.FAMILY.title
+        draws_on_host = bound.op.is_random
         data_positions = [
             position
             for position, dtype in enumerate(bound.input_dtypes)
@@ -55,8 +50,8 @@ class TorchAccelerator:
         return adapted
 
     def host_bytes(self, op: Op, outputs: Sequence[TensorSpec]) -> int:
-        takes_none = self._device.type == "cuda" or op.family in _VIEWING_FAMILIES or op.name in _VIEWING_OPS
-        return 0 if takes_none else sum(spec.nbytes for spec in outputs)
+        """A view asks for nothing, so it runs however full the worker is. If it copies, that is counted later."""
+        return 0 if self._device.type == "cuda" or op.is_view else sum(spec.nbytes for spec in outputs)
 
     def memory(self) -> tuple[int, int] | None:
         """Other processes count. What torch only keeps for reuse does not."""

@@ -4,14 +4,6 @@ import numpy as np
 
 from teletensor.common import dtypes
 
-# Besides those whose names begin with "Array".
-OUR_OWN = {"RequireNonEmpty", "ReadVariable", "InitializeVariable"} | {
-    "StagingAreaHandle",
-    "StageTake",
-    "StageKeep",
-    "StageClose",
-    "StageDelete",
-}
 OTHER_SIGNATURES = {"_FusedConv2D"}
 # Only their dtypes and shapes are compared.
 OTHER_RANDOM_VALUES = {

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TypeAlias
 
 from teletensor.common.dtypes import HostArray
@@ -12,12 +11,12 @@ from teletensor.common.specs import TensorSpec
 Scratch: TypeAlias = Callable[[Sequence[HostArray], Sequence[TensorSpec], Attrs], int]
 
 
-def _product(inputs: Sequence[HostArray], outputs: Sequence[TensorSpec], attrs: Attrs) -> int:
+def product(inputs: Sequence[HostArray], outputs: Sequence[TensorSpec], attrs: Attrs) -> int:
     """A matrix that BLAS cannot read as it lies, such as a broadcast one, is copied first."""
     return sum(math.prod(x.shape[-2:]) * x.itemsize for x in inputs if not (x.flags.forc or _suits_blas(x)))
 
 
-def _contraction(inputs: Sequence[HostArray], outputs: Sequence[TensorSpec], attrs: Attrs) -> int:
+def contraction(inputs: Sequence[HostArray], outputs: Sequence[TensorSpec], attrs: Attrs) -> int:
     """Any axes may end up in the matrices."""
     return sum(x.nbytes for x in inputs if len(inputs) > 1 and not (x.flags.forc or (x.ndim == 2 and _suits_blas(x))))
 
@@ -27,14 +26,18 @@ def _suits_blas(x: HostArray) -> bool:
     return 1 in x.shape[-2:] or (short == x.itemsize and long >= short * count)
 
 
-def _factorization(copies: int, inputs: Sequence[HostArray], outputs: Sequence[TensorSpec], attrs: Attrs) -> int:
-    """LAPACK works on one matrix of a batch at a time, in double precision."""
-    shapes = [x.shape for x in inputs] + [spec.shape or () for spec in outputs]
-    matrices = sum(math.prod(shape[-2:]) for shape in shapes if len(shape) >= inputs[0].ndim)
-    return copies * matrices * (16 if inputs[0].dtype.kind == "c" else 8) if inputs[0].size else 0
+def factorization(copies: int) -> Scratch:
+    """LAPACK works on one matrix of a batch at a time, in double precision, and keeps `copies` of it."""
+
+    def estimate(inputs: Sequence[HostArray], outputs: Sequence[TensorSpec], attrs: Attrs) -> int:
+        shapes = [x.shape for x in inputs] + [spec.shape or () for spec in outputs]
+        elements = sum(math.prod(shape[-2:]) for shape in shapes if len(shape) >= inputs[0].ndim)
+        return copies * elements * (16 if inputs[0].dtype.kind == "c" else 8) if inputs[0].size else 0
+
+    return estimate
 
 
-def _transform(inputs: Sequence[HostArray], outputs: Sequence[TensorSpec], attrs: Attrs) -> int:
+def transform(inputs: Sequence[HostArray], outputs: Sequence[TensorSpec], attrs: Attrs) -> int:
     """A length with a large prime factor is padded to more than twice itself, in several buffers."""
     (x,), (y,) = inputs, outputs
     assert y.shape is not None
@@ -43,17 +46,3 @@ def _transform(inputs: Sequence[HostArray], outputs: Sequence[TensorSpec], attrs
     is_smooth = pow(2 * 3 * 5 * 7 * 11, 64, points) == 0
     lines = min(x.size // x.shape[attrs["axis"]], 4) if x.size else 0  # As many as a vector register holds.
     return points * 16 * (1 + lines) * (1 if is_smooth else 5) if lines else 0
-
-
-_SOLVERS = "Cholesky MatrixDeterminant MatrixInverse MatrixSolve MatrixTriangularSolve"
-_ARRAY_SOLVERS = "ArrayCholesky ArraySolve ArraySlogdet ArrayQr ArraySpectrum"
-
-SCRATCH: dict[str, Scratch] = {
-    "MatMul": _product,
-    "BatchMatMulV2": _product,
-    "Einsum": _contraction,
-    "ArrayFft": _transform,
-    **dict.fromkeys([*_SOLVERS.split(), *_ARRAY_SOLVERS.split()], partial(_factorization, 1)),
-    **dict.fromkeys(["ArrayEig", "ArrayEigh", "ArraySvd"], partial(_factorization, 2)),
-    "ArrayPinv": partial(_factorization, 4),
-}
