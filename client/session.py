@@ -13,7 +13,7 @@ from teletensor.client.clusters.cluster_spec import are_tensorflow, cluster_from
 from teletensor.client.clusters.local_cluster import LocalCluster
 from teletensor.client.dispatch.dispatcher import Dispatcher, naming
 from teletensor.client.dispatch.handles import Device
-from teletensor.client.dispatch.open_sessions import OPEN_SESSIONS, claim_grpc
+from teletensor.client.dispatch.notebooks import session_html
 from teletensor.client.dispatch.placer import DeviceLike, Placer, Scope
 from teletensor.client.graphs.graph import Graph
 from teletensor.client.graphs.graph_runner import GraphRunner
@@ -21,10 +21,10 @@ from teletensor.client.monitoring.profile import Profile
 from teletensor.client.monitoring.resources import NamedResource, deletion_of, named_resources
 from teletensor.client.monitoring.stats import SessionStats, worker_stats
 from teletensor.client.support.deadline import Deadline
-from teletensor.client.support.modes import TRACE, refuse_in_trace
 from teletensor.client.support.waits import waiting
 from teletensor.client.tensor.eager import EagerEnvironment
-from teletensor.client.tensor.notebooks import session_html
+from teletensor.client.tensor.interpreter import TRACE, refuse_in_trace
+from teletensor.client.tensor.open_sessions import OPEN_SESSIONS, claim_grpc
 from teletensor.client.tensor.operand import Operand
 from teletensor.client.tensor.tensor import Tensor
 from teletensor.client.tensor.values import host_array

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from teletensor.client.arrays.calls import call
-from teletensor.client.dispatch.open_sessions import session_for
 from teletensor.client.dispatch.placer import DeviceLike
+from teletensor.client.tensor.open_sessions import session_for
 from teletensor.client.tensor.operand import Operand
 from teletensor.client.tensor.values import host_array
 from teletensor.common import dtypes

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from teletensor.client.dispatch.open_sessions import session_for
 from teletensor.client.dispatch.placer import DeviceLike
+from teletensor.client.tensor.open_sessions import session_for
 from teletensor.client.tensor.operand import Operand, apply_ufunc, cast_all, evaluator_of
 from teletensor.common.dtypes import DType, HostArray
 

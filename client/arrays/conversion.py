@@ -7,9 +7,9 @@ import numpy as np
 from teletensor.client.arrays.arguments import Array, placed
 from teletensor.client.arrays.calls import call, cast_together, operand
 from teletensor.client.arrays.data_types import result_type
-from teletensor.client.dispatch.open_sessions import session_for
 from teletensor.client.dispatch.placer import DeviceLike
-from teletensor.client.tensor.methods import DLPACK_CPU
+from teletensor.client.ndarray.methods import DLPACK_CPU
+from teletensor.client.tensor.open_sessions import session_for
 from teletensor.client.tensor.operand import Operand
 from teletensor.client.tensor.values import host_array, noted
 from teletensor.common.dtypes import DType, HostArray, as_dtype

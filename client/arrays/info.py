@@ -4,8 +4,8 @@ from typing import Any
 
 from teletensor.client.arrays.data_types import isdtype
 from teletensor.client.dispatch.handles import Device
-from teletensor.client.dispatch.open_sessions import session_for
 from teletensor.client.dispatch.placer import DeviceLike
+from teletensor.client.tensor.open_sessions import session_for
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
 from teletensor.common.specs import MAX_RANK

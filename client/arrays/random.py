@@ -12,7 +12,7 @@ from teletensor.client.arrays.manipulation import broadcast_shapes
 from teletensor.client.arrays.searching import take
 from teletensor.client.arrays.seeds import Seed, SeedStream
 from teletensor.client.dispatch.placer import DeviceLike
-from teletensor.client.support.modes import tracing
+from teletensor.client.tensor.interpreter import tracing
 from teletensor.client.tensor.operand import WEAK_TYPES, Operand
 from teletensor.client.tensor.tensor import Tensor
 from teletensor.common import dtypes

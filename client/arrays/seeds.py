@@ -12,9 +12,9 @@ import numpy as np
 
 from teletensor.client.arrays.arguments import Array
 from teletensor.client.arrays.calls import call, operand
-from teletensor.client.dispatch.open_sessions import OPEN_SESSIONS, session_for
 from teletensor.client.dispatch.placer import DeviceLike
-from teletensor.client.support.modes import TRACE, tracing
+from teletensor.client.tensor.interpreter import TRACE, tracing
+from teletensor.client.tensor.open_sessions import OPEN_SESSIONS, session_for
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from teletensor.client.dispatch.dispatcher import Dispatcher, Input, naming
 from teletensor.client.dispatch.handles import Device, Handle
-from teletensor.client.dispatch.tape import OPEN_TAPES, is_tracked
 from teletensor.client.graphs.graph import Graph, Output, Ref
 from teletensor.client.graphs.partition import Fed, Part, Partition, Value
 from teletensor.client.support.interrupts import uninterrupted
 from teletensor.client.tensor.operand import Evaluator, Operand
+from teletensor.client.tensor.tape import OPEN_TAPES, is_tracked
 from teletensor.client.tensor.tensor import Tensor
 from teletensor.client.tensor.values import fitted, host_array, is_python_value
 from teletensor.client.transport.bulk import MAX_VALUE_WEIGHT

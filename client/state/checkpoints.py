@@ -15,11 +15,11 @@ from pathlib import PurePath
 from typing import Any, NamedTuple, TypeAlias
 
 from teletensor.client.dispatch.handles import Device
-from teletensor.client.dispatch.open_sessions import session_for
 from teletensor.client.dispatch.placer import DeviceLike
 from teletensor.client.state.variable import Variable
 from teletensor.client.support import progress
-from teletensor.client.support.modes import refuse_in_trace
+from teletensor.client.tensor.interpreter import refuse_in_trace
+from teletensor.client.tensor.open_sessions import session_for
 from teletensor.client.tensor.tensor import Tensor
 from teletensor.common import dtypes, errors
 from teletensor.common.ops.families.files import SAVED_DTYPES

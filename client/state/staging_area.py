@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from teletensor.client.dispatch.handles import Device, Handle
-from teletensor.client.dispatch.open_sessions import session_for
 from teletensor.client.dispatch.placer import DeviceLike
 from teletensor.client.session import EagerSession
 from teletensor.client.support.deadline import NEVER, Deadline
 from teletensor.client.support.interrupts import uninterrupted
-from teletensor.client.support.modes import refuse_in_trace
+from teletensor.client.tensor.interpreter import refuse_in_trace
+from teletensor.client.tensor.open_sessions import session_for
 from teletensor.client.tensor.tensor import Tensor
 from teletensor.common.dtypes import DType, as_dtype
 from teletensor.common.errors import (

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any, NoReturn, Self
 
 from teletensor.client.dispatch.handles import Device
-from teletensor.client.dispatch.open_sessions import session_for
+from teletensor.client.dispatch.notebooks import tensor_html
 from teletensor.client.dispatch.placer import DeviceLike
 from teletensor.client.session import EagerSession
-from teletensor.client.support.modes import STAND_INS, refuse_in_trace
-from teletensor.client.tensor.notebooks import tensor_html
+from teletensor.client.tensor.interpreter import STAND_INS, refuse_in_trace
+from teletensor.client.tensor.open_sessions import session_for
 from teletensor.client.tensor.operand import Evaluator, Operand
 from teletensor.client.tensor.tensor import Tensor
 from teletensor.client.tensor.values import fitted, host_array, is_python_value

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from teletensor.client.support.modes import TRACE
 from teletensor.client.tensor.indexing import items_of, select
+from teletensor.client.tensor.interpreter import TRACE
 from teletensor.client.tensor.operand import WEAK_TYPES, Operand
 from teletensor.client.tensor.values import host_array
 from teletensor.client.tensor.views import Viewable

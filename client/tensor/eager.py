@@ -3,17 +3,17 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from teletensor.client.dispatch import tape
 from teletensor.client.dispatch.dispatcher import Dispatcher, Input, Plan, named
 from teletensor.client.dispatch.handles import Device, Handle, resource_made_by
 from teletensor.client.dispatch.op_builder import ExecutionEnvironment, Operation, OpRequest
 from teletensor.client.dispatch.placer import DeviceLike
-from teletensor.client.dispatch.tape import OPEN_TAPES
 from teletensor.client.support import callsite
-from teletensor.client.support.modes import TRACE
+from teletensor.client.tensor import tape
 from teletensor.client.tensor.inputs import constant_value, flatten_inputs
+from teletensor.client.tensor.interpreter import TRACE
 from teletensor.client.tensor.operand import Operand
 from teletensor.client.tensor.repeats import describe_attrs, describe_inputs
+from teletensor.client.tensor.tape import OPEN_TAPES
 from teletensor.client.tensor.tensor import Tensor
 from teletensor.common import dtypes
 from teletensor.common.errors import Error, InvalidArgumentError

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from teletensor.client.dispatch.handles import Handle
-from teletensor.client.dispatch.tape import OPEN_TAPES
 from teletensor.client.support import callsite
-from teletensor.client.support.modes import TRACE
+from teletensor.client.tensor.interpreter import TRACE
+from teletensor.client.tensor.tape import OPEN_TAPES
 from teletensor.client.tensor.views import View, Viewable
 from teletensor.common.layout import row_major
 from teletensor.common.ops import OPS

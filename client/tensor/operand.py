@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from teletensor.client.ndarray.methods import NumpyMethods
 from teletensor.client.tensor import shapes
 from teletensor.client.tensor.indexing import items_of, select
-from teletensor.client.tensor.methods import NumpyMethods
 from teletensor.client.tensor.slicing import strided_slice
 from teletensor.client.tensor.ufuncs import COMPARISONS, lower
 from teletensor.client.tensor.values import host_array

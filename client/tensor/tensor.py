@@ -7,19 +7,19 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from teletensor.client.dispatch import tape
 from teletensor.client.dispatch.dispatcher import Dispatcher, Input
 from teletensor.client.dispatch.handles import Device, Handle, ResourceSpec
+from teletensor.client.dispatch.notebooks import tensor_html
 from teletensor.client.dispatch.placer import DeviceLike
-from teletensor.client.dispatch.tape import OPEN_TAPES
 from teletensor.client.support import callsite
 from teletensor.client.support.deadline import NEVER, Deadline
-from teletensor.client.support.modes import TRACE, refuse_in_trace
+from teletensor.client.tensor import tape
 from teletensor.client.tensor.assignment import assign, update
 from teletensor.client.tensor.elements import read_element, write_element
 from teletensor.client.tensor.implicit import noting_download
-from teletensor.client.tensor.notebooks import tensor_html
+from teletensor.client.tensor.interpreter import TRACE, refuse_in_trace
 from teletensor.client.tensor.operand import WEAK_TYPES, kind_of, rank_of
+from teletensor.client.tensor.tape import OPEN_TAPES
 from teletensor.client.tensor.ufuncs import lower
 from teletensor.client.tensor.views import Viewable
 from teletensor.common import dtypes

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from teletensor.client.support.modes import TRACE
+from teletensor.client.tensor.interpreter import TRACE
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.errors import Error, InvalidArgumentError, InvalidTypeError

@@ -19,10 +19,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from teletensor.client.dispatch.handles import Device, Handle
-from teletensor.client.dispatch.tape import Tracked
-from teletensor.client.support.modes import TRACE
 from teletensor.client.tensor import shapes
+from teletensor.client.tensor.interpreter import TRACE
 from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.tape import Tracked
 from teletensor.common.dtypes import DType
 from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.layout import BasicIndex, Layout, joins_axes, row_major

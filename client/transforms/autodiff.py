@@ -14,7 +14,10 @@ import numpy as np
 
 from teletensor.client.arrays.calls import call, call_all, operand
 from teletensor.client.dispatch.handles import Device
-from teletensor.client.dispatch.tape import (
+from teletensor.client.state.variable import Variable
+from teletensor.client.support import callsite, trees
+from teletensor.client.tensor.interpreter import STAND_INS, TRACE, Untraceable
+from teletensor.client.tensor.tape import (
     OPEN_TAPES,
     LateShape,
     Step,
@@ -25,9 +28,6 @@ from teletensor.client.dispatch.tape import (
     record_copy,
     tracked,
 )
-from teletensor.client.state.variable import Variable
-from teletensor.client.support import callsite, trees
-from teletensor.client.support.modes import STAND_INS, TRACE, Untraceable
 from teletensor.client.tensor.tensor import Tensor
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError, UnimplementedError

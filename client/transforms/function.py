@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from teletensor.client.dispatch.open_sessions import session_for
 from teletensor.client.dispatch.placer import GRAPH_SCOPE
 from teletensor.client.support import trees
-from teletensor.client.support.modes import STAND_INS, TRACE, Untraceable
+from teletensor.client.tensor.interpreter import STAND_INS, TRACE, Untraceable
+from teletensor.client.tensor.open_sessions import session_for
 from teletensor.client.tensor.tensor import Tensor
 from teletensor.client.transforms.guards import Guard, Surroundings
 from teletensor.client.transforms.traced_call import Replay, is_fed

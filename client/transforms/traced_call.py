@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from teletensor.client.dispatch.handles import Device, Handle
-from teletensor.client.dispatch.open_sessions import session_for
 from teletensor.client.graphs.graph import Graph, Output, Ref
 from teletensor.client.graphs.graph_runner import Run
 from teletensor.client.support import trees
 from teletensor.client.support.interrupts import uninterrupted
-from teletensor.client.support.modes import tracing
 from teletensor.client.tensor.assignment import replace
+from teletensor.client.tensor.interpreter import tracing
+from teletensor.client.tensor.open_sessions import session_for
 from teletensor.client.tensor.tensor import Tensor
 from teletensor.client.tensor.values import host_array
 from teletensor.client.tensor.views import View

@@ -8,13 +8,13 @@ stands for it, and the proxy's first value is a placeholder that each run feeds 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from teletensor.client.dispatch import tape
 from teletensor.client.dispatch.dispatcher import naming
 from teletensor.client.dispatch.handles import Device, Handle
 from teletensor.client.dispatch.op_builder import Operation
 from teletensor.client.dispatch.placer import DeviceLike
 from teletensor.client.graphs.graph import Graph, Output
-from teletensor.client.support.modes import tracing
+from teletensor.client.tensor import tape
+from teletensor.client.tensor.interpreter import tracing
 from teletensor.client.tensor.tensor import Tensor
 from teletensor.client.tensor.views import View
 from teletensor.common import dtypes

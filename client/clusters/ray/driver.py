@@ -9,8 +9,8 @@ from typing import Protocol
 
 import ray
 
-from teletensor.client.dispatch.open_sessions import close_all_sessions
 from teletensor.client.support.deadline import Deadline
+from teletensor.client.tensor.open_sessions import close_all_sessions
 from teletensor.common.errors import UnavailableError
 
 _LOCAL_START_SECONDS = 10

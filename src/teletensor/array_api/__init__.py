@@ -160,7 +160,7 @@ from teletensor.client.arrays.statistics import (
     percentile,
     quantile,
 )
-from teletensor.client.tensor.methods import API_VERSIONS as _API_VERSIONS
+from teletensor.client.ndarray.methods import API_VERSIONS as _API_VERSIONS
 from teletensor.common import dtypes as _dtypes
 
 __array_api_version__ = _API_VERSIONS[-1]

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from teletensor import array_api as xp
-from teletensor.client.arrays import recipes
 from teletensor.client.arrays.arguments import array_like
 from teletensor.client.arrays.calls import call, operand
 from teletensor.client.arrays.einsum import einsum
-from teletensor.client.tensor.methods import NumpyMethods, dot
+from teletensor.client.ndarray import recipes
+from teletensor.client.ndarray.methods import NumpyMethods, dot
 from teletensor.client.tensor.operand import Operand
 
 Table = dict[Any, Callable[..., Any]]

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from teletensor.client.arrays.numpy_functions import counterpart
-from teletensor.client.tensor.methods import written
+from teletensor.client.ndarray.methods import written
+from teletensor.client.ndarray.numpy_functions import counterpart
 from teletensor.client.tensor.operand import Operand, apply_ufunc, evaluator_of
 from teletensor.client.tensor.ufuncs import FUNCTIONS as UFUNCS
 from teletensor.common.dtypes import HostArray

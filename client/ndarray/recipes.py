@@ -16,7 +16,7 @@ from teletensor.client.arrays import searching
 from teletensor.client.arrays.arguments import Array, along, array_like, home_of, integer, integers, one_axis, placed
 from teletensor.client.arrays.calls import call, operand
 from teletensor.client.arrays.elementwise import weak_or_array
-from teletensor.client.tensor.methods import is_stable
+from teletensor.client.ndarray.methods import is_stable
 from teletensor.client.tensor.operand import WEAK_TYPES, Operand
 from teletensor.client.tensor.views import Viewable
 from teletensor.common.errors import InvalidArgumentError, UnimplementedError

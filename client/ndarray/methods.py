@@ -27,7 +27,7 @@ def _xp() -> ModuleType:
 
 @functools.cache
 def _dispatch() -> ModuleType:
-    return importlib.import_module("teletensor.client.arrays.numpy_dispatch")
+    return importlib.import_module("teletensor.client.ndarray.numpy_dispatch")
 
 
 class NumpyMethods:

@@ -1,0 +1,1 @@
+"""What makes tensors behave as NumPy arrays: their methods, and their answers to NumPy's own functions."""
