@@ -1,5 +1,6 @@
 """Evaluates one expression twice, on NumPy's arrays and on tensors, and compares everything that it gives."""
 
+import contextlib
 import warnings
 
 import numpy as np
@@ -14,8 +15,10 @@ SHAPES = {"s": (), "v": (4,), "w": (4,), "m": (3, 4), "n": (4, 4), "t": (2, 3, 4
 TOLERANCES = {"bfloat16": 0.1, "float16": 0.02, "float32": 1e-5, "complex64": 1e-5}
 # NumPy has no loops of these for bfloat16, and so gives a wider dtype.
 WIDEN_BFLOAT16 = ("clip", "vecdot", "degrees", "radians")
-# Each library chooses the signs of their vectors.
+# Libraries differ in the signs of the vectors that these return.
 FACTORIZATIONS = ("eigh(", "qr(", "svd(")
+# How NumPy refuses a call. InvalidArgumentError and OutOfRangeError derive from these; InternalError does not.
+REFUSALS = (TypeError, ValueError, IndexError, OverflowError)
 
 
 def lines(text):
@@ -34,19 +37,25 @@ def samples(dtype):
 
 
 def compare(session, expression, dtype, stays_remote=True):
-    """Where NumPy refuses, tensors may do anything but crash. Gives whether there was a result to compare."""
+    """Returns whether NumPy had a result. Where NumPy refuses, tensors may give a result or refuse, but not crash."""
     arrays = samples(dtype)
     code = compile(expression, expression, "eval")
     tensors = {name: session.put(array) for name, array in arrays.items() if name in code.co_names}
     shared = {"np": np, "h": arrays["w"].copy(), "dtype": np.dtype(dtype)}
+
+    def on_tensors():
+        return eval(code, {"xp": tt.array_api, **shared, **tensors})
+
     with warnings.catch_warnings(action="ignore"):
         try:
             expected = eval(code, {"xp": np, **shared, **arrays})
-        except (TypeError, ValueError, IndexError, OverflowError):
+        except REFUSALS:
+            assert_no_crash(session, on_tensors, list(tensors.values()))
             return False
-        actual = eval(code, {"xp": tt.array_api, **shared, **tensors})
+        actual = on_tensors()
     if getattr(expected, "dtype", None) == np.dtype(object) and stays_remote:
-        return False  # NumPy's last resort for bfloat16 with a wide integer.
+        assert_no_crash(session, lambda: actual, [])
+        return False  # NumPy falls back to Python objects for bfloat16 with a wide integer.
     if dtype == "bfloat16" and any(name in expression for name in WIDEN_BFLOAT16):
         actual = actual.astype(expected.dtype)
     tolerance = TOLERANCES.get(np.dtype(dtype).name, 1e-12)
@@ -56,6 +65,27 @@ def compare(session, expression, dtype, stays_remote=True):
     for name, tensor in tensors.items():  # Writes must agree too, and so must their absence.
         assert_alike(tensor, arrays[name], True, tolerance)
     return True
+
+
+def assert_no_crash(session, call, operands):
+    """Each failure, at the call or on the worker, is a refusal, and the session still works afterwards."""
+    refusing = contextlib.suppress(*REFUSALS, tt.errors.UnimplementedError)
+    result = None
+    with refusing:
+        result = call()
+    for tensor in tensors_in([result, operands]):
+        with refusing:
+            read = tensor.numpy()
+            assert (read.dtype, read.shape) == (tensor.dtype, tensor.shape)
+    with refusing:
+        session.sync()  # Raises the failures of ops whose results were dropped.
+    assert_same(session.put(1) + 1, 2)
+
+
+def tensors_in(value):
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, tt.Tensor) else []
 
 
 def assert_alike(actual, expected, stays_remote, tolerance):
@@ -76,7 +106,7 @@ def assert_alike(actual, expected, stays_remote, tolerance):
 
 
 def compare_all(session, expressions, dtype, stays_remote=True):
-    """Gives the expressions that NumPy refuses."""
+    """Compares each expression, and returns those that NumPy refuses."""
     refused, failures = [], []
     for expression in expressions:
         try:
