@@ -40,6 +40,8 @@ REALS = INTEGERS + FLOATS
 NUMBERS = REALS + COMPLEX
 ALL = (BOOL, *NUMBERS)
 
+HIGHEST = {dtype: np.iinfo(dtype).max for dtype in INTEGERS}
+
 _CANONICAL = {dtype: dtype for dtype in (*ALL, RESOURCE)}
 
 

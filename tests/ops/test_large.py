@@ -167,6 +167,20 @@ def test_powers_of_negative_numbers(exponent, dtype):
     assert_within(1, evaluate("Pow", x, np.array(exponent, dtype))[0], expected)
 
 
+@pytest.mark.parametrize("exponent", [2, 0.5, -1])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.usefixtures("numpy_only")
+def test_common_exponents_give_the_results_of_numpys_operator(exponent, dtype):
+    x = floats_of_every_size(dtype)[::7]
+    with np.errstate(all="ignore"):
+        assert_within(0, evaluate("Pow", x, np.array(exponent, dtype))[0], x**exponent)
+
+
+def test_the_squares_of_many_integers_wrap():
+    x = np.arange(-5000, 5000, dtype=np.int16)
+    np.testing.assert_array_equal(evaluate("Pow", x, np.int16(2))[0], x * x, strict=True)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.usefixtures("numpy_only")
 def test_reciprocals_of_roots_and_exponentials(dtype):

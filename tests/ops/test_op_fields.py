@@ -80,6 +80,7 @@ def test_only_a_function_that_cannot_fail_or_differ_is_named(name, dtype, attrs,
     assert op.function_name(bind(op, [[dtype]] * 2, convert_attrs(op, attrs)).attrs) == function
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", names(lambda op: op.is_lean))
 @given(data=st.data())
 def test_a_lean_op_has_one_output_of_known_shape_and_few_temporaries(name, data):

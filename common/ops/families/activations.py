@@ -6,6 +6,7 @@ Kernels avoid `where` when they can: signs are irregular, and on such a mask it 
 from collections.abc import Callable
 
 from teletensor.common import dtypes
+from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import attrs, rules
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.specs import Shape
@@ -33,7 +34,8 @@ def _bias_shape(value: Operand, *, data_format: str) -> Shape:
 
 def _bias_add_shape(value: Operand, bias: Operand, *, data_format: str) -> Shape:
     wanted = _bias_shape(value, data_format=data_format)
-    rules.require(bias.shape == wanted, f"bias must have shape {wanted}, a value per channel, but has {bias.shape}")
+    if bias.shape != wanted:
+        raise InvalidArgumentError(f"bias must have shape {wanted}, a value per channel, but has {bias.shape}")
     return value.shape
 
 

@@ -204,9 +204,8 @@ def xlog1py(xp: Namespace, x: Array, y: Array) -> Array:
 
 def _clip_shape(t: Operand, low: Operand, high: Operand) -> Shape:
     for name, bound in ("clip_value_min", low), ("clip_value_max", high):
-        rules.require(
-            bound.shape in ((), t.shape), f"{name} must be a scalar or have shape {t.shape}, not {bound.shape}"
-        )
+        if bound.shape not in ((), t.shape):
+            raise InvalidArgumentError(f"{name} must be a scalar or have shape {t.shape}, not {bound.shape}")
     return t.shape
 
 

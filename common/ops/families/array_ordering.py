@@ -8,6 +8,7 @@ from teletensor.common.specs import Shape
 
 FAMILY = Family("NumPy's semantics", origin=Origin.TELETENSOR)
 
+_SHORT_SORT = 128  # Up to here, a stable sort is faster than finding out whether it is needed.
 _SORT_ATTRS = {
     "axis": attrs.integer(-1),
     "descending": attrs.flag(False),
@@ -44,8 +45,8 @@ def _sort_gradient(xp: Namespace, g: Array, x: Array, axis: int, descending: boo
 )
 def array_sort(xp: Namespace, x: Array, *, axis: int, descending: bool, stable: bool) -> Array:
     """Sorts along an axis. NaN is larger than any number, and complex numbers go by their real parts first."""
-    # A stable sort is many times slower, and among real numbers only the zeros are equal and yet can be told apart.
-    if stable and x.dtype.kind != "c":
+    # A long stable sort is many times slower. Among real numbers, only 0.0 and -0.0 are equal and yet distinguishable.
+    if stable and x.size > _SHORT_SORT and x.dtype.kind != "c":
         stable = x.dtype.kind == "f" and bool(xp.any(xp.signbit(x[x == 0])))
     return in_order(xp, xp.sort, x, axis, descending, stable)
 

@@ -4,6 +4,7 @@ import math
 
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import attrs, rules
 from teletensor.common.ops.families.reductions import extreme_gradient
 from teletensor.common.ops.gradients import ZERO
@@ -17,24 +18,17 @@ _EXTREMES = ("max", "min")
 _OF_EXTREME = {"x": lambda xp, g, x, axes, y: extreme_gradient(xp, g, x, axes, y)}
 
 
-def _reduced_shape(x: Operand, axes: HostArray, keep_dims: bool) -> Shape:
-    given = rules.int_vector("axes", axes)
-    reduced = {rules.axis_index(axis, x.ndim) for axis in given}
-    rules.require(len(reduced) == len(given), f"axes {given} name an axis twice")
-    return tuple(
-        1 if axis in reduced else size for axis, size in enumerate(x.shape) if keep_dims or axis not in reduced
-    )
-
-
 def _reduce_shape(x: Operand, axes: HostArray, *, function: str, keep_dims: bool, Tout: DType) -> Shape:
-    shape = _reduced_shape(x, axes, keep_dims)
+    shape, given = x.shape, rules.int_vector("axes", axes)
+    result = rules.reduced("axes", shape, given, keep_dims)
     dtype = x.dtype if function in _EXTREMES else dtypes.INT64
-    rules.require(Tout == dtype, f"{function} gives {dtype}, not {Tout}")
-    if function in _SEARCHES:
-        rules.require(axes.size in (1, x.ndim), f"{function} takes one axis or all, not {axes.size} of {x.ndim}")
-    if function != "count_nonzero":
-        rules.require(all(x.shape[axis] for axis in axes.tolist()), f"an empty axis has no {function}: {x.shape}")
-    return shape
+    if Tout != dtype:
+        raise InvalidArgumentError(f"{function} gives {dtype}, not {Tout}")
+    if function in _SEARCHES and len(given) not in (1, len(shape)):
+        raise InvalidArgumentError(f"{function} takes one axis or all, not {len(given)} of {len(shape)}")
+    if 0 in shape and function != "count_nonzero":
+        rules.require(all(shape[axis] for axis in given), f"an empty axis has no {function}: {shape}")
+    return result
 
 
 @FAMILY.op(
@@ -61,7 +55,7 @@ def array_reduce(xp: Namespace, x: Array, axes: HostArray, *, function: str, kee
 
 def _variance_shape(x: Operand, axes: HostArray, correction: Operand, *, keep_dims: bool, Tout: DType) -> Shape:
     rules.require_rank("correction", correction, 0)
-    return _reduced_shape(x, axes, keep_dims)
+    return rules.reduced("axes", x.shape, rules.int_vector("axes", axes), keep_dims)
 
 
 def _variance_gradient(xp: Namespace, g: Array, x: Array, axes: HostArray, correction: Array, keep_dims: bool) -> Array:
@@ -97,7 +91,7 @@ def array_variance(
     axis = tuple(axes.tolist())
     count = math.prod([x.shape[item] for item in axis])
     deviations = x - xp.sum(x, axis=axis, keepdims=True) / count
-    if x.dtype in dtypes.COMPLEX:
+    if x.dtype.kind == "c":
         deviations = xp.square(xp.real(deviations)) + xp.square(xp.imag(deviations))
     else:
         deviations *= deviations

@@ -6,6 +6,7 @@ import numpy as np
 
 from teletensor.common import dtypes
 from teletensor.common.dtypes import HostArray
+from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import attrs, rules
 from teletensor.common.ops.gradients import ZERO
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
@@ -31,12 +32,13 @@ for _name, _kernel, _summary in (
 
 def _require_single(name: str, operand: Operand | HostArray) -> None:
     """TensorFlow lets a vector of one element pass for a scalar in these ops, and old graphs rely on it."""
-    rules.require(operand.shape in ((), (1,)), f"{name} must be a scalar, but has shape {operand.shape}")
+    if operand.shape not in ((), (1,)):
+        raise InvalidArgumentError(f"{name} must be a scalar, but has shape {operand.shape}")
 
 
 def _fill_shape(dims: HostArray, value: Operand) -> Shape:
     _require_single("value", value)
-    return rules.shape_vector("dims", np.atleast_1d(dims))
+    return rules.shape_vector("dims", dims if dims.ndim else dims[None])
 
 
 @FAMILY.op(
@@ -49,12 +51,12 @@ def _fill_shape(dims: HostArray, value: Operand) -> Shape:
 )
 def _fill(xp: Namespace, dims: HostArray, value: Array) -> Array:
     """Gives a tensor of shape `dims` whose every element is the scalar `value`."""
-    return xp.full(tuple(dims.ravel().tolist()), xp.reshape(value, ()), dtype=value.dtype)
+    return xp.full(tuple(dims.ravel().tolist()), xp.reshape(value, ()) if value.ndim else value, dtype=value.dtype)
 
 
 def _range_length(start: HostArray, limit: HostArray, delta: HostArray) -> float:
     """The number of steps, which is not finite if a float range has no end."""
-    if start.dtype in dtypes.INTEGERS:
+    if start.dtype.kind in "iu":
         return -((int(start.item()) - int(limit.item())) // int(delta.item()))
     # The quotient is rounded in the range's own dtype: in a wider one, float32's 0.3 / 0.1 would be more than 3.
     with np.errstate(all="ignore"):
@@ -66,9 +68,11 @@ def _range_shape(start: HostArray, limit: HostArray, delta: HostArray) -> Shape:
         _require_single(name, value)
     first, last, step = start.item(), limit.item(), delta.item()
     rules.require(step != 0, "delta must not be zero")
-    rules.require(first <= last if step > 0 else first >= last, f"steps of {step} do not lead from {first} to {last}")
+    if not (first <= last if step > 0 else first >= last):
+        raise InvalidArgumentError(f"steps of {step} do not lead from {first} to {last}")
     length = _range_length(start, limit, delta)
-    rules.require(math.isfinite(length), f"the steps of {step} from {first} to {last} are too many to count")
+    if not math.isfinite(length):
+        raise InvalidArgumentError(f"the steps of {step} from {first} to {last} are too many to count")
     return (int(length),)
 
 

@@ -1,12 +1,12 @@
 """Ops that build a tensor from pieces, or cut one into pieces. The pieces that are cut are views."""
 
 import itertools
+import operator
 from collections.abc import Sequence
-
-import numpy as np
 
 from teletensor.common import dtypes
 from teletensor.common.dtypes import HostArray
+from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import attrs, rules
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.specs import Shape
@@ -19,7 +19,8 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
 
 
 def _single_axis(name: str, value: HostArray, rank: int) -> int:
-    rules.require(value.shape in ((), (1,)), f"{name} must hold one value, but has shape {value.shape}")
+    if value.shape not in ((), (1,)):
+        raise InvalidArgumentError(f"{name} must hold one value, but has shape {value.shape}")
     return rules.axis_index(value.item(), rank)
 
 
@@ -30,18 +31,19 @@ def _cut(x: Array, axis: int, sizes: Sequence[int]) -> list[Array]:
 
 
 def _concatenated(shapes: Sequence[Shape], axis: int) -> Shape:
-    first = shapes[0]
+    first, total = shapes[0], 0
+    before, after = first[:axis], first[axis + 1 :]
     for shape in shapes:
-        rules.require(
-            len(shape) == len(first) and _resized(shape, axis, first[axis]) == first,
-            f"shapes {first} and {shape} may differ only along axis {axis}",
-        )
-    return _resized(first, axis, sum(shape[axis] for shape in shapes))
+        if len(shape) != len(first) or shape[:axis] != before or shape[axis + 1 :] != after:
+            raise InvalidArgumentError(f"shapes {first} and {shape} may differ only along axis {axis}")
+        total += shape[axis]
+    return (*before, total, *after)
 
 
 def _concat_shape(values: list[Operand], axis: HostArray) -> Shape:
-    rules.require(values[0].ndim, "scalars have no axis to be joined along: use Pack")
-    return _concatenated([value.shape for value in values], _single_axis("axis", axis, values[0].ndim))
+    shapes = [value.shape for value in values]
+    rules.require(shapes[0], "scalars have no axis to be joined along: use Pack")
+    return _concatenated(shapes, _single_axis("axis", axis, len(shapes[0])))
 
 
 def _concat_gradient(xp: Namespace, g: Array, values_shape: list[Shape], axis: HostArray) -> list[Array]:
@@ -65,7 +67,7 @@ def _concat_offset_shapes(concat_dim: HostArray, vectors: list[HostArray]) -> li
     shapes = [rules.shape_vector("shape", vector) for vector in vectors]
     axis = rules.axis_index(rules.int_scalar("concat_dim", concat_dim), len(shapes[0]))
     last, dtype = _concatenated(shapes, axis)[axis] - shapes[-1][axis], vectors[0].dtype
-    rules.require(last <= np.iinfo(dtype).max, f"offset {last} does not fit in {dtype}")
+    rules.require(last <= dtypes.HIGHEST[dtype], f"offset {last} does not fit in {dtype}")
     return [vector.shape for vector in vectors]
 
 
@@ -181,8 +183,9 @@ def _split_v(xp: Namespace, x: Array, size_splits: HostArray, split_dim: HostArr
 
 def _tile_shape(x: Operand, multiples: HostArray) -> Shape:
     counts = rules.shape_vector("multiples", multiples)
-    rules.require(len(counts) == x.ndim, f"multiples {counts} must have a value per axis of shape {x.shape}")
-    return tuple(size * count for size, count in zip(x.shape, counts, strict=True))
+    if len(counts) != x.ndim:
+        raise InvalidArgumentError(f"multiples {counts} must have a value per axis of shape {x.shape}")
+    return tuple(map(operator.mul, x.shape, counts))
 
 
 def _tile_gradient(xp: Namespace, g: Array, input_shape: Shape, multiples: HostArray) -> Array:

@@ -4,6 +4,7 @@ import math
 
 from teletensor.common import dtypes
 from teletensor.common.dtypes import HostArray
+from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import attrs, matrix_gradients, rules, scratch
 from teletensor.common.ops.derivatives import conj
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
@@ -38,15 +39,20 @@ def _pays_in_float64(xp: Namespace, x: Array, y: Array) -> bool:
 
 
 def _product_shape(x: Operand, y: Operand, transpose_x: bool, transpose_y: bool) -> Shape:
-    rows, x_inner = reversed(x.shape[-2:]) if transpose_x else x.shape[-2:]
-    y_inner, columns = reversed(y.shape[-2:]) if transpose_y else y.shape[-2:]
-    rules.require(
-        x_inner == y_inner, f"shapes {x.shape} and {y.shape} do not multiply: inner sizes are {x_inner} and {y_inner}"
-    )
-    return (*rules.broadcast_shapes(x.shape[:-2], y.shape[:-2]), rows, columns)
+    left, right = x.shape, y.shape
+    rows, x_inner = (left[-1], left[-2]) if transpose_x else left[-2:]
+    y_inner, columns = (right[-1], right[-2]) if transpose_y else right[-2:]
+    if x_inner != y_inner:
+        raise InvalidArgumentError(
+            f"shapes {left} and {right} do not multiply: inner sizes are {x_inner} and {y_inner}"
+        )
+    return (*rules.broadcast_shapes(left[:-2], right[:-2]), rows, columns)
 
 
 def _matmul_shape(a: Operand, b: Operand, *, transpose_a: bool, transpose_b: bool) -> Shape:
+    left, right = a.shape, b.shape
+    if len(left) == 2 == len(right) and left[not transpose_a] == right[transpose_b]:
+        return left[transpose_a], right[not transpose_b]
     rules.require_rank("a", a, 2)
     rules.require_rank("b", b, 2)
     return _product_shape(a, b, transpose_a, transpose_b)

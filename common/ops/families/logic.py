@@ -105,10 +105,10 @@ def right_shift(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
 
 def _select_shape(condition: Operand, t: Operand, e: Operand) -> Shape:
     shape = rules.same(t, e)
-    rules.require(
-        condition.shape in ((), shape[:1], shape),
-        f"condition must be a scalar, have one element per row, or have shape {shape}, not {condition.shape}",
-    )
+    if condition.shape not in ((), shape[:1], shape):
+        raise InvalidArgumentError(
+            f"condition must be a scalar, have one element per row, or have shape {shape}, not {condition.shape}"
+        )
     return shape
 
 

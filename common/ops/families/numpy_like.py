@@ -5,7 +5,6 @@ For example, TensorFlow cannot add booleans or negate unsigned integers, and it 
 
 import numpy as np
 
-from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.ops import attrs, derivatives, rules
@@ -81,11 +80,18 @@ def array_binary(xp: Namespace, x: Array, y: Array, *, function: str, Tout: DTyp
 
 
 def _matmul_shape(x: Operand, y: Operand) -> Shape:
-    rules.require_min_rank("x", x, 1)
-    rules.require_min_rank("y", y, 1)
-    inner, columns = (y.shape[0], ()) if y.ndim == 1 else (y.shape[-2], y.shape[-1:])
-    rules.require(x.shape[-1] == inner, f"shapes {x.shape} and {y.shape} do not align: {x.shape[-1]} is not {inner}")
-    return rules.broadcast_shapes(x.shape[:-2], y.shape[:-2]) + x.shape[-2:-1] + columns
+    left, right = x.shape, y.shape
+    if not (left and right):
+        rules.require_min_rank("x", x, 1)
+        rules.require_min_rank("y", y, 1)
+    inner = right[0] if len(right) == 1 else right[-2]
+    if left[-1] != inner:
+        raise InvalidArgumentError(f"shapes {left} and {right} do not align: {left[-1]} is not {inner}")
+    if len(right) == 1:
+        return left[:-1]
+    if len(right) == 2:
+        return left[:-1] + right[1:]
+    return rules.broadcast_shapes(left[:-2], right[:-2]) + left[-2:-1] + right[-1:]
 
 
 def _matmul_by_x(xp: Namespace, g: Array, x_shape: Shape, y: Array) -> Array:
@@ -113,9 +119,11 @@ FAMILY.add(
 
 
 def _non_empty_shape(x: Operand, axes: HostArray) -> Shape:
+    shape = x.shape
     for axis in rules.int_vector("axes", axes):
-        rules.require(x.shape[rules.axis_index(axis, x.ndim)], f"an empty axis has no maximum or minimum: {x.shape}")
-    return x.shape
+        if not shape[rules.axis_index(axis, len(shape))]:
+            raise InvalidArgumentError(f"an empty axis has no maximum or minimum: {shape}")
+    return shape
 
 
 @FAMILY.op(
@@ -138,6 +146,8 @@ def _call(xp: Namespace, function: str, dtype: DType, *inputs: Array) -> Array:
         raise InvalidTypeError(f"{function} does not take {' and '.join(str(x.dtype) for x in inputs)}") from None
     except ValueError as error:
         raise InvalidArgumentError(f"{function}: {error}") from None
-    if result.dtype in dtypes.COMPLEX and dtype not in dtypes.COMPLEX:
+    if result.dtype == dtype:
+        return result
+    if result.dtype.kind == "c" and dtype.kind != "c":
         raise InvalidTypeError(f"the result of {function} is {result.dtype}, which {dtype} cannot hold")
-    return xp.astype(xp.asarray(result), dtype, copy=False)
+    return xp.astype(xp.asarray(result), dtype)

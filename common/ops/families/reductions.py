@@ -7,6 +7,7 @@ import numpy as np
 
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import attrs, rules
 from teletensor.common.ops.gradients import Partials
 from teletensor.common.ops.registry import Array, Family, K, Kernel, Namespace, Operand
@@ -16,14 +17,14 @@ FAMILY = Family("Reductions and scans", is_lean=True)
 
 
 def _axes(indices: HostArray) -> tuple[int, ...]:
-    return tuple(indices.ravel().tolist())
+    return tuple((indices if indices.ndim == 1 else indices.ravel()).tolist())
 
 
 def _reduced_shape(x: Operand, indices: HostArray, *, keep_dims: bool) -> Shape:
-    rules.require(indices.size <= x.ndim, f"a tensor of rank {x.ndim} cannot be reduced over {indices.size} axes")
-    axes = {rules.axis_index(axis, x.ndim) for axis in _axes(indices)}
-    rules.require(len(axes) == indices.size, f"reduction_indices {_axes(indices)} name an axis twice")
-    return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape) if keep_dims or axis not in axes)
+    shape = x.shape
+    if indices.size > len(shape):
+        raise InvalidArgumentError(f"a tensor of rank {x.ndim} cannot be reduced over {indices.size} axes")
+    return rules.reduced("reduction_indices", shape, _axes(indices), keep_dims)
 
 
 def _reduction(name: str, allowed: tuple[DType, ...] | None = None, grad: Partials | None = None) -> Callable[[K], K]:
@@ -82,7 +83,7 @@ def reduce_mean(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool,
     Integers are summed in 64 bits, and their mean rounds toward zero.
     """
     axes = _axes(indices)
-    count = math.prod([x.shape[axis] for axis in axes])
+    count = x.shape[axes[0]] if len(axes) == 1 else math.prod([x.shape[axis] for axis in axes])
     if T.kind not in "iu":
         return xp.sum(x, axis=axes, keepdims=keep_dims) / count
     total = xp.sum(x, axis=axes, dtype=dtypes.INT64 if T.kind == "i" else dtypes.UINT64, keepdims=keep_dims)
@@ -128,11 +129,13 @@ def reduce_any(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool) 
 
 
 def _search_shape(x: Operand, dimension: HostArray, *, output_type: DType) -> Shape:
-    axis = rules.axis_index(rules.int_scalar("dimension", dimension), x.ndim)
-    size = x.shape[axis]
-    rules.require(size, f"axis {axis} of shape {x.shape} has no elements to choose from")
-    rules.require(size - 1 <= np.iinfo(output_type).max, f"output_type {output_type} cannot index {size} elements")
-    return x.shape[:axis] + x.shape[axis + 1 :]
+    shape = x.shape
+    axis = rules.axis_index(rules.int_scalar("dimension", dimension), len(shape))
+    if not shape[axis]:
+        raise InvalidArgumentError(f"axis {axis} of shape {shape} has no elements to choose from")
+    if shape[axis] - 1 > dtypes.HIGHEST[output_type]:
+        raise InvalidArgumentError(f"output_type {output_type} cannot index {shape[axis]} elements")
+    return shape[:axis] + shape[axis + 1 :]
 
 
 def _search(name: str, axis_dtypes: tuple[DType, ...], output_dtypes: tuple[DType, ...]) -> Callable[[K], K]:
@@ -168,8 +171,9 @@ def arg_min(xp: Namespace, x: Array, dimension: HostArray, *, output_type: DType
 
 
 def _scan_shape(x: Operand, axis: HostArray) -> Shape:
-    rules.axis_index(rules.int_scalar("axis", axis), x.ndim)
-    return x.shape
+    shape = x.shape
+    rules.axis_index(rules.int_scalar("axis", axis), len(shape))
+    return shape
 
 
 def _scan(name: str, grad: Partials) -> Callable[[K], K]:

@@ -1,7 +1,5 @@
 """Ops that find elements by their values, and tell where they are."""
 
-import numpy as np
-
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.ops import attrs, index_gradients, rules
@@ -15,7 +13,7 @@ _SET_ATTRS = {"T": attrs.dtype(), "out_idx": attrs.index_dtype()}
 
 
 def _require_indexable(size: int, dtype: DType) -> None:
-    rules.require(size - 1 <= np.iinfo(dtype).max, f"{dtype} cannot index {size} elements: ask for int64 indices")
+    rules.require(size - 1 <= dtypes.HIGHEST[dtype], f"{dtype} cannot index {size} elements: ask for int64 indices")
 
 
 @FAMILY.op(

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.dtypes import HIGHEST, DType, HostArray
+from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import attrs, rules
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.specs import MAX_RANK, PartialShape, Shape, fits
@@ -18,7 +19,7 @@ _RESHAPED = {"input": lambda xp, g, input_shape: g.reshape(input_shape)}
 
 
 def _require_countable(count: int, out_type: DType) -> None:
-    rules.require(count <= np.iinfo(out_type).max, f"size {count} does not fit in {out_type}: set out_type to int64")
+    rules.require(count <= HIGHEST[out_type], f"size {count} does not fit in {out_type}: set out_type to int64")
 
 
 def _shape_shape(x: Operand, *, out_type: DType) -> Shape:
@@ -61,12 +62,17 @@ def _rank(xp: Namespace, x: Array) -> Array:
 
 
 def _reshape_shape(x: Operand, shape: HostArray) -> Shape:
-    rules.require(shape.size <= MAX_RANK, f"a tensor has at most {MAX_RANK} dimensions, but shape has {shape.size}")
-    sizes = rules.int_vector("shape", np.atleast_1d(shape))
-    rules.require(min(sizes, default=0) >= -1, f"shape {sizes} has a negative size other than -1")
-    rules.require(sizes.count(-1) <= 1, f"shape {sizes} has more than one size of -1")
-    result = _with_inferred_size(x.shape, sizes)
-    rules.require(math.prod(result) == x.size, f"the {x.size} elements of shape {x.shape} do not fit shape {sizes}")
+    if shape.size > MAX_RANK:
+        raise InvalidArgumentError(f"a tensor has at most {MAX_RANK} dimensions, but shape has {shape.size}")
+    result = sizes = rules.int_vector("shape", shape if shape.ndim else shape[None])
+    if sizes and min(sizes) < 0:
+        if min(sizes) < -1:
+            raise InvalidArgumentError(f"shape {sizes} has a negative size other than -1")
+        if sizes.count(-1) > 1:
+            raise InvalidArgumentError(f"shape {sizes} has more than one size of -1")
+        result = _with_inferred_size(x.shape, sizes)
+    if math.prod(result) != x.size:
+        raise InvalidArgumentError(f"the {x.size} elements of shape {x.shape} do not fit shape {sizes}")
     return result
 
 
@@ -93,7 +99,8 @@ def _reshape(xp: Namespace, x: Array, shape: HostArray) -> Array:
 
 
 def _expand_dims_shape(x: Operand, dim: HostArray) -> Shape:
-    rules.require(dim.size == 1, f"dim must hold one value, but has shape {dim.shape}")
+    if dim.size != 1:
+        raise InvalidArgumentError(f"dim must hold one value, but has shape {dim.shape}")
     axis = rules.axis_index(dim.item(), x.ndim + 1)
     return (*x.shape[:axis], 1, *x.shape[axis:])
 
@@ -118,7 +125,8 @@ def _squeezed(shape: Shape, axes: tuple[int, ...]) -> Shape:
 
 def _squeeze_shape(x: Operand, *, squeeze_dims: tuple[int, ...]) -> Shape:
     for axis in squeeze_dims:
-        rules.require(x.shape[rules.axis_index(axis, x.ndim)] == 1, f"axis {axis} of shape {x.shape} is not of size 1")
+        if x.shape[rules.axis_index(axis, x.ndim)] != 1:
+            raise InvalidArgumentError(f"axis {axis} of shape {x.shape} is not of size 1")
     return _squeezed(x.shape, squeeze_dims)
 
 
@@ -135,10 +143,11 @@ def _squeeze(xp: Namespace, x: Array, *, squeeze_dims: tuple[int, ...]) -> Array
 
 
 def _transpose_shape(x: Operand, perm: HostArray) -> Shape:
-    given = rules.int_vector("perm", perm)
-    axes = [rules.axis_index(axis, x.ndim) for axis in given]
-    rules.require(sorted(axes) == list(range(x.ndim)), f"perm {given} must name each axis of shape {x.shape} once")
-    return tuple(x.shape[axis] for axis in axes)
+    shape, given = x.shape, rules.int_vector("perm", perm)
+    axes = [rules.axis_index(axis, len(shape)) for axis in given]
+    if not len(set(axes)) == len(axes) == len(shape):
+        raise InvalidArgumentError(f"perm {given} must name each axis of shape {shape} once")
+    return tuple([shape[axis] for axis in axes])
 
 
 @VIEWS.op(
@@ -155,7 +164,8 @@ def _transpose(xp: Namespace, x: Array, perm: HostArray) -> Array:
 
 def _broadcast_to_shape(x: Operand, shape: HostArray) -> Shape:
     target = rules.shape_vector("shape", shape)
-    rules.require(rules.broadcast_shapes(x.shape, target) == target, f"shape {x.shape} does not broadcast to {target}")
+    if rules.broadcast_shapes(x.shape, target) != target:
+        raise InvalidArgumentError(f"shape {x.shape} does not broadcast to {target}")
     return target
 
 
@@ -208,7 +218,8 @@ def _broadcast_shape(xp: Namespace, s0: HostArray, s1: HostArray) -> Array:
 
 
 def _ensured_shape(x: Operand, *, shape: PartialShape) -> Shape:
-    rules.require(fits(x.shape, shape), f"shape {x.shape} does not fit {shape}")
+    if not fits(x.shape, shape):
+        raise InvalidArgumentError(f"shape {x.shape} does not fit {shape}")
     return x.shape
 
 

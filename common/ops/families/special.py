@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from teletensor.common import dtypes
-from teletensor.common.errors import UnimplementedError
+from teletensor.common.errors import InvalidArgumentError, UnimplementedError
 from teletensor.common.ops import attrs, rules
 from teletensor.common.ops.attrs import Attrs
 from teletensor.common.ops.gradients import Partials, Unknown
@@ -138,7 +138,8 @@ KNOWN_PARTIALS: Mapping[str, Partials] = {
 
 def _shape(*operands: Operand, function: str) -> Shape:
     dtype = operands[0].dtype
-    rules.require(dtype.kind != "c" or function in TAKE_COMPLEX, f"{function} takes real numbers, not {dtype}")
+    if dtype.kind == "c" and function not in TAKE_COMPLEX:
+        raise InvalidArgumentError(f"{function} takes real numbers, not {dtype}")
     return rules.broadcast(*operands)
 
 

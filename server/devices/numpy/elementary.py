@@ -1,4 +1,4 @@
-"""Elementwise functions for which NumPy or SciPy has only a slow loop on large arrays."""
+"""Elementwise functions for which NumPy or SciPy is slow on large arrays, or wrong in a corner case."""
 
 import functools
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from teletensor.common.dtypes import FLOAT32, FLOAT64, HostArray
+from teletensor.server.devices.numpy import unvectorized
 from teletensor.server.devices.numpy.blocks import LARGE, by_blocks
 
-__all__ = ["erf", "one_over", "pow"]
+__all__ = ["erf", "expm1", "one_over", "pow"]
 
+_MIN_POWERS = 2048  # With fewer elements, looking at the exponent costs more than a shortcut saves.
 _ERF_IS_ONE = 4  # In float32.
 _ERF_STEPS = 1 << 12  # Per unit. A chord is then within a third of a last bit of the curve.
 _ERF_LAST_STEP = _ERF_IS_ONE * _ERF_STEPS
@@ -52,6 +54,14 @@ def _erf_by_chords(out: HostArray, x: HostArray) -> None:
     out += near
 
 
+def expm1(x: HostArray) -> HostArray:
+    """For a complex number whose real part is not finite, NumPy's formula gives NaN although the limit exists."""
+    result: HostArray = unvectorized.expm1(x)
+    if x.dtype.kind == "c" and not (is_finite := np.isfinite(x.real)).all():
+        return np.where(is_finite, result, np.exp(x) - 1)
+    return result
+
+
 def one_over(temporary: HostArray) -> Any:
     """May write over its argument. NumPy's `divide` has a faster loop than its `reciprocal`."""
     if temporary.size >= LARGE and temporary.dtype.kind == "f":
@@ -60,15 +70,24 @@ def one_over(temporary: HostArray) -> Any:
 
 
 def pow(x: HostArray, y: HostArray) -> Any:
-    """NumPy's vector loop hands each negative base to a slow routine, so a whole power is taken of the magnitude."""
-    if x.size >= LARGE and x.dtype == y.dtype and x.dtype in (FLOAT32, FLOAT64) and not y.ndim:
+    """Has the shortcuts of NumPy's `**` for common scalar exponents, which `np.power` lacks or takes more slowly."""
+    if x.size < _MIN_POWERS or y.ndim or x.dtype != y.dtype:
+        return np.power(x, y)
+    if x.dtype.kind in "iuf" and y == 2:
+        return np.square(x)
+    if x.dtype in (FLOAT32, FLOAT64):
         exponent = float(y)
-        if exponent.is_integer() and not -1 <= exponent <= 2:
+        if exponent == 0.5:
+            return np.sqrt(x)
+        if exponent == -1:
+            return np.divide(1, x)
+        if x.size >= LARGE and exponent.is_integer() and exponent not in (0, 1):
             return by_blocks(functools.partial(_whole_power, exponent), x.dtype, x)
     return np.power(x, y)
 
 
 def _whole_power(exponent: float, out: HostArray, x: HostArray) -> None:
+    """NumPy's vector loop hands each negative base to a slow routine, so this takes the power of the magnitude."""
     is_signed = not x.min() >= 0
     np.power(np.abs(x, out=out) if is_signed else x, exponent, out=out)
     if is_signed and exponent % 2:

@@ -5,20 +5,11 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy import fmod
 
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import LinAlgError
 
-__all__ = [
-    "cholesky_or_nan",
-    "complex_from_parts",
-    "fmod",
-    "inverse",
-    "solve",
-    "solve_triangular",
-    "truncate_mantissa",
-]
+__all__ = ["cholesky_or_nan", "complex_from_parts", "inverse", "solve", "solve_triangular", "truncate_mantissa"]
 
 _SINGULAR = "the matrix is not invertible"
 _LARGE_MATRIX = 128

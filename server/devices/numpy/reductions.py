@@ -37,7 +37,7 @@ def sum(x: HostArray, axis: Axes = None, dtype: DType | None = None, keepdims: b
     """As products with ones, in an order that is no less exact than NumPy's."""
     if x.size >= _LARGE and x.dtype in (FLOAT32, FLOAT64) and (dtype is None or dtype == x.dtype):
         return _reduce(np.add, x, axis, keepdims)
-    return _ADD.reduce(x, axis, dtype, keepdims=keepdims)
+    return _ADD.reduce(x, axis, dtype, None, keepdims)
 
 
 def prod(x: HostArray, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False) -> Any:
@@ -45,14 +45,14 @@ def prod(x: HostArray, axis: Axes = None, dtype: DType | None = None, keepdims: 
         # Factors that offset each other in their own order may leave the range in another.
         with contextlib.suppress(FloatingPointError), np.errstate(over="raise", under="raise"):
             return _reduce(np.multiply, x, axis, keepdims)
-    return _MULTIPLY.reduce(x, axis, dtype, keepdims=keepdims)
+    return _MULTIPLY.reduce(x, axis, dtype, None, keepdims)
 
 
-def _reduction(ufunc: np.ufunc, kinds: str) -> Callable[..., Any]:
+def _reduction(ufunc: Any, kinds: str) -> Callable[..., Any]:
     def reduction(x: HostArray, axis: Axes = None, keepdims: bool = False) -> Any:
         if x.size >= _LARGE and x.dtype.kind in kinds:
             return _reduce(ufunc, x, axis, keepdims)
-        return ufunc.reduce(x, axis, keepdims=keepdims)
+        return ufunc.reduce(x, axis, None, None, keepdims)
 
     return reduction
 
@@ -62,7 +62,9 @@ all, any = _reduction(np.logical_and, "b"), _reduction(np.logical_or, "b")
 
 
 def _reduce(ufunc: np.ufunc, x: HostArray, axis: Axes, keepdims: bool) -> Any:
-    plan = _plan(ufunc, x.shape, axis, keepdims) if x.flags.c_contiguous else None
+    # No plan pays for a short vector, and a loop over ever new lengths would miss the cache of plans every time.
+    may_pay = (x.ndim > 1 or x.size >= _LONG) and x.flags.c_contiguous
+    plan = _plan(ufunc, x.shape, axis, keepdims) if may_pay else None
     if plan is None:
         return ufunc.reduce(x, axis, keepdims=keepdims)
     method, folded, step, shape = plan

@@ -3,12 +3,12 @@
 from typing import Any
 
 import numpy as np
-from numpy import convolve, fft  # NumPy loads `fft` on first use, so it is not among its variables.
+from numpy import fft  # NumPy loads `fft` on first use, so it is not among its variables.
 
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import LinAlgError
 
-__all__ = ["convolve", "factorize", "fft", "order_statistic", "special_function", "weighted_counts"]
+__all__ = ["factorize", "fft", "order_statistic", "special_function", "weighted_counts"]
 
 # How many arguments SciPy would truncate itself, with a warning.
 _LEADING_COUNTS = {"expn": 1, "pdtri": 1, "yn": 1, "nbdtr": 2, "nbdtrc": 2, "nbdtri": 2}

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy import fmin
 
 from teletensor.common.dtypes import HostArray
 
-__all__ = ["at_least", "at_most", "fmin", "maximum_into"]
+__all__ = ["at_least", "at_most", "maximum_into"]
 
 _ROW = 1 << 13
 _MIN_SIZE = 4 * _ROW
