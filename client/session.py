@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Self
@@ -29,6 +29,9 @@ from teletensor.client.tensor.operand import Operand
 from teletensor.client.tensor.tensor import Tensor
 from teletensor.client.tensor.values import host_array
 from teletensor.client.transport.connection import Connection
+from teletensor.client.transport.grpc_transport import GrpcTransport
+from teletensor.client.transport.stream import Transport
+from teletensor.common.addresses import Address
 from teletensor.common.device_names import parse_device_name
 from teletensor.common.dialing import Dialer
 from teletensor.common.errors import Error, InvalidArgumentError, InvalidTypeError, UnimplementedError
@@ -86,7 +89,7 @@ class EagerSession(EagerEnvironment):
             metadata = credentials(token)
             dialer = Dialer(metadata, channel_credentials(tls), tls.server_name) if tls else Dialer(metadata)
             locate = partial(current_address, cluster)
-            self._connection = Connection(tasks, locate, placement_policy, dialer, connect_timeout)
+            self._connection = Connection(tasks, locate, placement_policy, _transports(tasks, dialer), connect_timeout)
         except BaseException:
             self._close_own_cluster()
             raise
@@ -228,6 +231,14 @@ class EagerSession(EagerEnvironment):
     def _close_own_cluster(self) -> None:
         if self._own_cluster is not None:
             self._own_cluster.close()
+
+
+def _transports(tasks: Mapping[str, Address], dialer: Dialer) -> Callable[[Address], Transport]:
+    if not are_tensorflow(tasks):
+        return partial(GrpcTransport, dialer)
+    from teletensor.client.tensorflow.transport import StockCluster  # Other sessions do not pay for loading it.
+
+    return StockCluster(tasks).new_transport
 
 
 def _raise_unless(in_flight: BaseException | None, failure: Error | None) -> None:

@@ -1,10 +1,9 @@
-"""Calls to a worker that outlive a dropped connection, and the verdict on when it is gone for good.
+"""gRPC calls to a worker that outlive a dropped connection, for as long as the policy in `outages` allows.
 
-One policy serves the op stream, transfers and peers. A worker is given up ten seconds after the last contact, or once
-its port keeps refusing connections. gRPC tells those cases apart only in its texts, which the fault tests hold to.
+gRPC tells a refused connection from a silent one only in its error texts. The fault tests check the patterns here.
+An exception from a signal handler can leave gRPC's locks held, so a client makes these calls on background threads.
 """
 
-import contextlib
 import math
 import re
 import secrets
@@ -17,171 +16,145 @@ from typing import Any, TypeVar
 import grpc
 
 from teletensor.common.addresses import Address
-from teletensor.common.errors import Error, error_class
-from teletensor.common.transport import ERRAND, FINAL, SILENCE_SECONDS, Metadata, open_channel
+from teletensor.common.outages import ONE_TRY, CallFailed, ConnectionDropped, Outage, Symptom
+from teletensor.common.transport import CALL_ID, FINAL, Metadata, open_channel
 
 T = TypeVar("T")
 
-GRACE_SECONDS = 10
-_LAST_TRY_SECONDS = 1.0
-_REFUSAL_SECONDS = 0.5
-_LONGEST_PAUSE_SECONDS = 0.1
-
 _Code = grpc.StatusCode
-_OF_THE_CONNECTION = (_Code.UNAVAILABLE, _Code.CANCELLED, _Code.INTERNAL, _Code.UNKNOWN)
+_CONNECTION_CODES = (_Code.UNAVAILABLE, _Code.CANCELLED, _Code.INTERNAL, _Code.UNKNOWN)
 # gRPC gives this the code of a broken connection, but another call would only bring the same reply.
 _UNREADABLE = "Exception deserializing response!"
 _SILENCE = re.compile("timeout|timed out|deadline exceeded", re.IGNORECASE)
-_REFUSAL = re.compile("connection refused", re.IGNORECASE)
-_DISTRUST = re.compile(r"CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|verification check failed|not in peer cert")
+_TLS_FAILURE = re.compile(r"CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|verification check failed|not in peer cert")
 
 
 @dataclass(frozen=True, slots=True)
 class Dialer:
-    """How one side reaches workers."""
+    """The credentials and settings with which one side reaches workers."""
 
     metadata: Metadata = field(default=(), repr=False)
     tls: grpc.ChannelCredentials | None = None
     server_name: str | None = None
     may_take_lanes: bool = True
-    options: tuple[tuple[str, int], ...] = ()  # For gRPC, in place of those that suit a worker.
+    options: tuple[tuple[str, int], ...] = ()  # They override the gRPC options that suit a worker.
 
 
-class Broken(Exception):
-    """A call has failed for good. `may_pass` means that the worker did not answer, rather than said no."""
-
-    def __init__(self, code: grpc.StatusCode, reason: str, may_pass: bool = False) -> None:
-        super().__init__(reason)
-        self.code = code
-        self.may_pass = may_pass
-
-    def as_error(self, context: str) -> Error:
-        return error_class(self.code.value[0])(f"{context}: {self}")
-
-
-class Dropped(Exception):
-    """A call has failed with its connection, and there is time to make another."""
-
-
-class Line:
-    """One connection to one worker. It opens on first use, and afresh after a failure, free of gRPC's backoff.
+class Channel:
+    """One connection to one worker. It opens on first use, and anew after a failure, which avoids gRPC's backoff.
 
     Attributes:
         lane_due: The time from which a transfer may ask for the local lane.
     """
 
     def __init__(self, dialer: Dialer, address: Address) -> None:
-        self.metadata = dialer.metadata
+        self.dialer = dialer
         # Whoever asks for TLS expects every byte to travel inside it.
         self.lane_due = -math.inf if dialer.may_take_lanes and dialer.tls is None else math.inf
-        self._dialer = dialer
         self._address = address
         self._lock = threading.Lock()
-        self._channel: grpc.Channel | None = None
+        self._open: grpc.Channel | None = None
         self._is_closed = False
 
     def start(self, make_call: Callable[[grpc.Channel], Any], connect_seconds: float) -> tuple[Any, grpc.Channel]:
+        """Returns the call, and the gRPC channel to `discard` if the call's connection fails."""
         with self._lock:
             if self._is_closed:
-                raise Broken(_Code.UNAVAILABLE, "the connection was closed")
-            dialer = self._dialer
-            self._channel = self._channel or open_channel(
+                raise CallFailed("the connection was closed")
+            dialer = self.dialer
+            self._open = self._open or open_channel(
                 self._address, connect_seconds, dialer.tls, dialer.server_name, dialer.options
             )
-            return make_call(self._channel), self._channel
+            return make_call(self._open), self._open
 
     def move(self, address: Address) -> None:
-        """Later calls go to this address. If it is another, those in progress break."""
+        """Sends later calls to this address. If the address is new, the calls in progress break."""
         with self._lock:
-            stale = None if address == self._address else self._channel
+            stale = None if address == self._address else self._open
             self._address = address
         self.discard(stale)
 
     def discard(self, channel: grpc.Channel | None) -> None:
         with self._lock:
-            if channel is None or channel is not self._channel:
+            if channel is None or channel is not self._open:
                 return
-            self._channel = None
+            self._open = None
         channel.close()
 
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-        self.discard(self._channel)
+        self.discard(self._open)
 
 
-class Errand:
-    """Makes a call, and makes it again for as long as the worker may yet be reached. Any thread may cancel it.
+class RetryingCall:
+    """Makes a call, and repeats it after each dropped connection until the worker is lost. Any thread may cancel it.
 
-    Args:
-        is_hasty: Gives up at the first failure, unless there has been progress.
+    A try has two steps: `start(channel)` begins a gRPC call, and `finish(call)` waits for its result.
     """
 
-    def __init__(self, line: Line, is_hasty: bool = False) -> None:
-        self.metadata = (*line.metadata, (ERRAND, secrets.token_hex(8)))
-        self.last_failure = ""
-        self.line = line
-        self._is_cancelled = threading.Event()
-        self._call: Any = None
-        self.progressed()
-        self._give_up_at = time.monotonic() if is_hasty else None
+    def __init__(self, channel: Channel, tries_once: bool = False) -> None:
+        self.channel = channel
+        self.metadata = (*channel.dialer.metadata, (CALL_ID, secrets.token_hex(8)))
+        self._outage = ONE_TRY if tries_once else Outage()
+        self._is_cancelled = False
+        self._current: Any = None
 
-    def run(self, start: Callable[[grpc.Channel], Any], finish: Callable[[Any], T]) -> T:
-        """Gives `finish(start(channel))`, or raises `Broken`. Every `start` is followed by its `finish`."""
+    def run(self, start: Callable[[grpc.Channel], Any], finish: Callable[[Any], T] = lambda call: call.result()) -> T:
+        """Returns the result of the first try that keeps its connection, or raises `CallFailed`."""
         while True:
-            with contextlib.suppress(Dropped):
-                return self.attempt(start, finish)
-
-    def attempt(self, start: Callable[[grpc.Channel], Any], finish: Callable[[Any], T]) -> T:
-        """One try of `run`, which may also raise `Dropped`."""
-        if not self._is_cancelled.is_set():
-            left = SILENCE_SECONDS if self._give_up_at is None else self._give_up_at - time.monotonic()
-            self._call, channel = self.line.start(start, max(left, _LAST_TRY_SECONDS))
             try:
-                if self._is_cancelled.is_set():
-                    self._call.cancel()
-                return finish(self._call)
-            except grpc.FutureCancelledError:
-                pass
-            except grpc.RpcError as error:
-                if not self._is_cancelled.is_set():
-                    self._recover(error.with_traceback(None), channel)
-            finally:
-                call, self._call = self._call, None
-                call.cancel()
-        if self._is_cancelled.is_set():
-            raise Broken(_Code.UNAVAILABLE, "the call was given up")
-        raise Dropped
+                return self.try_once(start, finish)
+            except ConnectionDropped as drop:
+                self.back_off(drop)
 
-    def progressed(self) -> None:
-        """The worker has been heard from, so the next failure begins a new grace period."""
-        self._give_up_at = None
-        self._refused_since: float | None = None
-        self._pause = 0.0
+    def try_once(
+        self, start: Callable[[grpc.Channel], Any], finish: Callable[[Any], T], connect_seconds: float | None = None
+    ) -> T:
+        """May also raise `ConnectionDropped`, and leaves it to the caller whether to try again."""
+        if not self._is_cancelled:
+            seconds = connect_seconds or self._outage.connect_seconds(time.monotonic())
+            self._current, channel = self.channel.start(start, seconds)
+            try:
+                if self._is_cancelled:
+                    self._current.cancel()
+                return finish(self._current)
+            except grpc.FutureCancelledError:
+                if not self._is_cancelled:
+                    raise ConnectionDropped(Symptom.BROKEN, "its channel was closed") from None
+            except grpc.RpcError as error:
+                if not self._is_cancelled:
+                    raise self._diagnose(error.with_traceback(None), channel) from None
+            finally:
+                call, self._current = self._current, None
+                call.cancel()
+        raise CallFailed("the call was cancelled")
+
+    def back_off(self, drop: ConnectionDropped) -> None:
+        """Pauses before the next try, or raises `CallFailed` if the worker is lost."""
+        self._outage = outage = self._outage.after(drop, time.monotonic())
+        if outage.verdict:
+            raise CallFailed(outage.verdict)
+        time.sleep(outage.pause)
+
+    def note_contact(self) -> None:
+        """The worker has answered, so the next failure begins a new grace period."""
+        self._outage = Outage()
 
     def cancel(self) -> None:
-        self._is_cancelled.set()
-        if call := self._call:
+        self._is_cancelled = True
+        if call := self._current:
             call.cancel()
 
-    def _recover(self, error: grpc.RpcError, channel: grpc.Channel) -> None:
-        code, details, now = error.code(), error.details() or "", time.monotonic()
-        if code not in _OF_THE_CONNECTION or any(item.key == FINAL[0] for item in error.trailing_metadata() or ()):
-            raise Broken(code, details)
+    def _diagnose(self, error: grpc.RpcError, channel: grpc.Channel) -> CallFailed | ConnectionDropped:
+        code, details = error.code(), error.details() or ""
+        if code not in _CONNECTION_CODES or any(item.key == FINAL[0] for item in error.trailing_metadata() or ()):
+            return CallFailed(details, code)
         if details == _UNREADABLE:
-            raise Broken(_Code.DATA_LOSS, "its reply is not a valid message")
-        self.line.discard(channel)
-        self.last_failure = details
-        if _DISTRUST.search(details):
-            raise Broken(_Code.UNAVAILABLE, f"TLS failed: {details}")
-        self._refused_since = (self._refused_since or now) if _REFUSAL.search(details) else None
-        is_over = self._give_up_at is not None and now >= self._give_up_at
-        if self._refused_since and (is_over or now - self._refused_since >= _REFUSAL_SECONDS):
-            raise Broken(_Code.UNAVAILABLE, "its port refuses connections, so its process has ended", may_pass=True)
-        if is_over:
-            raise Broken(_Code.UNAVAILABLE, f"it is frozen or unreachable: {details}", may_pass=True)
-        if self._give_up_at is None:
-            silent_for = SILENCE_SECONDS if _SILENCE.search(details) else 0
-            self._give_up_at = now + GRACE_SECONDS - silent_for - 1.25 * _LAST_TRY_SECONDS
-        self._is_cancelled.wait(self._pause)
-        self._pause = min(2 * self._pause + 0.005, _LONGEST_PAUSE_SECONDS)
+            return CallFailed("its reply is not a valid message", _Code.DATA_LOSS)
+        self.channel.discard(channel)
+        if _TLS_FAILURE.search(details):
+            return CallFailed(f"TLS failed: {details}")
+        if "connection refused" in details.lower():
+            return ConnectionDropped(Symptom.REFUSED, details)
+        return ConnectionDropped(Symptom.SILENT if _SILENCE.search(details) else Symptom.BROKEN, details)

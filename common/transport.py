@@ -19,7 +19,7 @@ MAX_LISTED = 5000  # Items in each list of a worker's status.
 INLINE_BYTES = 1 << 20
 AUTHORIZATION = "authorization"
 # Metadata that all tries of one call share.
-ERRAND = "teletensor-errand"
+CALL_ID = "teletensor-errand"
 # Trailing metadata on the errors that a worker means, which a new connection would not mend.
 FINAL = ("teletensor-final", "1")
 # The longest that the settings below take to notice a worker that has stopped answering.

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 import grpc
 
 from teletensor.client.support.deadline import Deadline
-from teletensor.client.transport.errands import run_aside
 from teletensor.client.transport.link import Link
-from teletensor.common.dialing import Broken, Errand
+from teletensor.common.dialing import RetryingCall
 from teletensor.common.errors import UnavailableError, UnimplementedError
+from teletensor.common.outages import CallFailed
 from teletensor.protos import inspection_pb2 as pb
 from teletensor.protos.inspection_pb2_grpc import InspectorStub
 
@@ -55,7 +55,7 @@ class Recording:
     def collect(self, deadline: Deadline) -> None:
         self._last = self._run(_compare_clocks, deadline)
         request = pb.CollectRequest(session_id=self.link.issuer.session_id)
-        self.record = self._run(lambda errand: errand.run(_call("Collect", request, errand), _merged), deadline)
+        self.record = self._run(lambda call: call.run(_call("Collect", request, call), _merged), deadline)
 
     def stop(self, deadline: Deadline) -> None:
         self._run(partial(self._switch, begin=False), deadline)
@@ -66,38 +66,38 @@ class Recording:
         drift = (last.estimate - first.estimate) * (time - first.time) // max(last.time - first.time, 1)
         return time - first.estimate - drift
 
-    def _switch(self, errand: Errand, begin: bool) -> None:
+    def _switch(self, call: RetryingCall, begin: bool) -> None:
         request = pb.RecordRequest(session_id=self.link.issuer.session_id, begin=begin)
-        errand.run(_call("Record", request, errand), _result)
+        call.run(_call("Record", request, call), _result)
 
-    def _run(self, work: Callable[[Errand], T], deadline: Deadline) -> T:
+    def _run(self, work: Callable[[RetryingCall], T], deadline: Deadline) -> T:
         """It does not wait through the stream, or a loss would count as reported, and `sync` would not raise it."""
         if failure := self._stream.failure:
             raise UnavailableError(f"{failure.message}.")
         try:
-            return run_aside(self._stream.line, work, lambda outcomes: deadline.take(outcomes, self.link))
-        except Broken as broken:
-            if broken.code is grpc.StatusCode.UNIMPLEMENTED:
+            return self._stream.call(self._stream.transport.channel, work, deadline)
+        except CallFailed as failed:
+            if failed.code is grpc.StatusCode.UNIMPLEMENTED:
                 raise UnimplementedError(f"{self.link} is too old to record a profile. Upgrade it.") from None
-            raise broken.as_error("Asking it failed") from None
+            raise failed.as_error("Asking it failed") from None
 
 
-def _compare_clocks(errand: Errand) -> Offset:
+def _compare_clocks(call: RetryingCall) -> Offset:
     """The worker reads its clock at some moment within each round trip, so each one narrows the offset down."""
     began, offsets = time.monotonic_ns(), []
     for count in range(_MAX_PINGS):
         sent = time.monotonic_ns()
         if count >= 2 and sent - began > _PING_NANOSECONDS:
             break
-        theirs = errand.run(_call("Clock", pb.ClockRequest(), errand), _result).time
+        theirs = call.run(_call("Clock", pb.ClockRequest(), call), _result).time
         offsets.append(Offset(theirs, theirs - time.monotonic_ns(), theirs - sent))
     return Offset(offsets[-1].time, max(it.least for it in offsets), min(it.most for it in offsets))
 
 
-def _call(method: str, request: object, errand: Errand) -> Callable[[grpc.Channel], Any]:
+def _call(method: str, request: object, call: RetryingCall) -> Callable[[grpc.Channel], Any]:
     def start(channel: grpc.Channel) -> Any:
-        call = getattr(InspectorStub(channel), method)
-        return getattr(call, "future", call)(request, metadata=errand.metadata)
+        stub = getattr(InspectorStub(channel), method)
+        return getattr(stub, "future", stub)(request, metadata=call.metadata)
 
     return start
 

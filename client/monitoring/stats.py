@@ -4,9 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from teletensor.client.support.deadline import Deadline
-from teletensor.client.transport.errands import run_errand
 from teletensor.client.transport.link import Link
-from teletensor.common.dialing import Broken
+from teletensor.common.outages import CallFailed
 from teletensor.protos.worker_pb2 import DescribeRequest, Description
 
 
@@ -35,19 +34,17 @@ class SessionStats:
 
     @property
     def host_ops(self) -> Counter[str]:
-        """Those of all workers together."""
+        """The sum over all workers."""
         return sum((worker.host_ops for worker in self.workers), Counter())
 
 
 def describe(link: Link, deadline: Deadline, list_resources: bool = False) -> Description | None:
-    """Gives None if the worker is lost."""
+    """Returns None if the worker is lost."""
     stream = link.revived(deadline)
     request = DescribeRequest(session_id=link.issuer.session_id, list_resources=list_resources)
-    if stream.failure is not None:
-        return None
     try:
-        return run_errand(stream, stream.line, lambda errand: stream.describe(errand, request), deadline)
-    except Broken:
+        return stream.call(stream.transport.channel, lambda call: stream.transport.describe(call, request), deadline)
+    except CallFailed:
         return None
 
 

@@ -15,8 +15,8 @@ import grpc
 from teletensor.client.tensorflow.items import Remote
 from teletensor.client.tensorflow.jobs import Job, Waiting
 from teletensor.client.tensorflow.server import Server
-from teletensor.common.dialing import GRACE_SECONDS, Broken
 from teletensor.common.errors import Error
+from teletensor.common.outages import GRACE_SECONDS, CallFailed
 from teletensor.common.specs import spec_of
 from teletensor.common.tensorflow import ENQUEUE, INLINE_OP_ID, RUN_COMPONENT_FUNCTION, signed
 from teletensor.protos import tensorflow_pb2 as tf
@@ -43,8 +43,8 @@ def copy(job: Job, x: Remote) -> Waiting[Remote]:
     try:
         try:
             yield from _run(job, source, send, step, [x], None, source.verdict)
-        except Broken as broken:
-            raise Unreachable(source.task, broken) from None
+        except CallFailed as failed:
+            raise Unreachable(source.task, failed) from None
         op_id = yield from _run(job, server, receive, step, [], timeout, lambda it: _blame(it, source, server))
     finally:
         source.finished_steps.append(step)
@@ -116,7 +116,7 @@ def _functions(x: Remote, incarnation: int, device: str) -> tuple[tf.FunctionDef
     return send, receive
 
 
-def _blame(failure: grpc.RpcError, source: Server, server: Server) -> Unreachable | Error | Broken:
+def _blame(failure: grpc.RpcError, source: Server, server: Server) -> Unreachable | Error | CallFailed:
     details = " ".join((failure.details() or "").split())
     if failure.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
         return Unreachable(source.task, "it did not arrive in time. Each server must reach the others' addresses")

@@ -17,9 +17,9 @@ from teletensor.client.tensorflow.server import Server
 from teletensor.client.tensorflow.staging import Areas
 from teletensor.client.tensorflow.translation import translate
 from teletensor.common import codec, dtypes
-from teletensor.common.dialing import Broken
 from teletensor.common.errors import InvalidArgumentError, UnavailableError
 from teletensor.common.failure import Failure
+from teletensor.common.outages import CallFailed
 from teletensor.common.transport import INLINE_BYTES
 from teletensor.protos import worker_pb2 as pb
 
@@ -95,8 +95,8 @@ class Executor:
     def _losing_on_error(self) -> Iterator[None]:
         try:
             yield
-        except Broken as broken:
-            self.server.lose(str(broken))
+        except CallFailed as failed:
+            self.server.lose(str(failed))
         except Exception as error:
             self.server.lose(f"the client failed to drive it: {error!r}")
 
@@ -146,7 +146,7 @@ class Executor:
         try:
             yield
             return
-        except Broken:
+        except CallFailed:
             raise
         except Abandoned:
             pass

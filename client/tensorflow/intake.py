@@ -49,12 +49,11 @@ class Intake:
 
     Attributes:
         table: By key. It also has the entries that other servers wait for, before their ops have arrived.
-        uploads: Large values, which skip the stream and its copies. It takes no lock to add one.
     """
 
     def __init__(self, schedule: Schedule, opening: pb.Open, peer: Callable[[str], "Intake"]) -> None:
         self.table: dict[int, Entry] = {}
-        self.uploads: dict[int, Remote] = {}
+        self._uploads: dict[int, Remote | None] = {}  # Large values skip the stream, which would copy them.
         self.loss: Failure | None = None
         self.schedule = schedule
         self._peer = peer
@@ -75,6 +74,11 @@ class Intake:
             self.schedule.ready.put(None)
         for read in batch.reads:
             self.schedule.add(Task(self.schedule, READ, [self.lookup(abs(read))], [Entry()], read=read))
+
+    def meet_upload(self, upload_id: int, value: Remote | None) -> None:
+        """Sets a large value aside for its Put, or with None discards it, in either order. It needs no lock."""
+        if self._uploads.setdefault(upload_id, value) is not value:
+            del self._uploads[upload_id]
 
     def lookup(self, key: int) -> Entry:
         entry = self.table.get(key)
@@ -106,6 +110,8 @@ class Intake:
                 self.schedule.stop_waiting(item.stop_waiting)
             case "cancel":
                 self.schedule.cancel(item.cancel)
+            case "discard_upload":
+                self.meet_upload(item.discard_upload, None)
 
     def _unpack(self, records: bytes) -> None:
         position = 0
@@ -125,7 +131,7 @@ class Intake:
                 self._release(operands[0])
 
     def _put(self, put: pb.Put) -> None:
-        given = self.uploads.pop(put.upload_id) if put.upload_id else constant(codec.decode_tensor(put.tensor))
+        given = self._uploads.pop(put.upload_id) if put.upload_id else constant(codec.decode_tensor(put.tensor))
         value = Entry(given, stage=Stage.DONE)
         output = self.table.setdefault(key_of(put.op_id), Entry())
         self._last_id, action = put.op_id, Action("put", put.device)

@@ -13,8 +13,9 @@ import grpc
 
 from teletensor.common.addresses import Address
 from teletensor.common.device_names import parse_device_name
-from teletensor.common.dialing import Broken, Line
+from teletensor.common.dialing import Channel
 from teletensor.common.errors import Error, LinAlgError, UnimplementedError, error_class
+from teletensor.common.outages import CallFailed
 from teletensor.common.tensorflow import CREATE_CONTEXT, ENQUEUE, NO_PINGS, Method
 from teletensor.protos import tensorflow_pb2 as tf
 
@@ -46,11 +47,11 @@ class Server:
     Attributes:
         garbage: The handles that nothing refers to any more. They go with the next request, as do
             `finished_steps`.
-        loss: Set for good once a request's outcome is unknown. `attention` is set with it.
+        loss: Set for good once a request's outcome is unknown. `is_lost` is set with it.
     """
 
-    def __init__(self, line: Line, task: str) -> None:
-        self.line = line
+    def __init__(self, channel: Channel, task: str) -> None:
+        self.channel = channel
         self.task = task
         self.context_id = _new_context_id()
         self.decoy_id = 0
@@ -58,8 +59,8 @@ class Server:
         self.garbage: deque[tuple[int, int]] = deque()
         self.finished_steps: deque[int] = deque()
         self.functions: set[str] = set()
-        self.loss: Broken | None = None
-        self.attention = threading.Event()
+        self.loss: CallFailed | None = None
+        self.is_lost = threading.Event()
         self._id = 0
         self._outputs: Counter[int] = Counter()
 
@@ -83,7 +84,7 @@ class Server:
         return self._create(channel, cluster, self.context_id, LEASE_SECONDS)
 
     def enqueue(self, request: tf.EnqueueRequest) -> tf.EnqueueResponse:
-        """Raises `Error` for the item at which the server stopped, or `Broken`."""
+        """Raises `Error` for the item at which the server stopped, or `CallFailed`."""
         try:
             response: tf.EnqueueResponse = self._stub(ENQUEUE)(request)
         except grpc.RpcError as failure:
@@ -100,7 +101,7 @@ class Server:
         except ValueError:
             raise self.lose("its connection broke") from None
 
-    def verdict(self, failure: grpc.RpcError) -> Error | Broken:
+    def verdict(self, failure: grpc.RpcError) -> Error | CallFailed:
         """A request cannot be repeated, since the server would not know it for the same."""
         code, details = failure.code(), failure.details() or ""
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
@@ -109,10 +110,10 @@ class Server:
             return self.lose("it has restarted, or has dropped the session")
         return error_of(failure)
 
-    def lose(self, reason: str) -> Broken:
-        self.loss = self.loss or Broken(grpc.StatusCode.UNAVAILABLE, reason)
-        self.attention.set()
-        return Broken(self.loss.code, str(self.loss))
+    def lose(self, reason: str) -> CallFailed:
+        self.loss = self.loss or CallFailed(reason)
+        self.is_lost.set()
+        return CallFailed(str(self.loss))
 
     def new_id(self) -> int:
         """Ids go round, past those in use: the server would keep the old value under such an id, and say nothing."""
@@ -153,7 +154,7 @@ class Server:
     def _stub(self, method: Method) -> Any:
         if self.loss is not None:
             raise self.lose("")
-        return self.line.start(lambda channel: stub(channel, method), 1.0)[0]
+        return self.channel.start(lambda channel: stub(channel, method), 1.0)[0]
 
 
 def _new_context_id() -> int:

@@ -1,30 +1,39 @@
-"""What a client has issued to one worker and not yet had acknowledged.
+"""What a client has issued to one worker and not yet had acknowledged, and when it is sent.
 
-Callers only put entries in a `SimpleQueue`. That is one atomic, reentrant step which also wakes the sender: so Ctrl-C
+Callers only put entries in a `SimpleQueue`. That is one atomic, reentrant step which also wakes the sender. So Ctrl-C
 cannot tear a batch, no wake-up can be lost, and a finalizer may add a release from any thread, whatever lock that
-thread holds. gRPC's sending thread cuts the queue into numbered batches. It gets the interpreter when the caller waits
-or pauses, so a lone op leaves at once and a busy caller's ops leave in batches.
+thread holds. The transport's sending thread cuts the queue into numbered batches. That thread gets the interpreter
+when the caller waits or pauses, so a lone op leaves at once and a busy caller's ops leave together.
+
+A batch costs the worker as much as a hundred small ops, so one that no caller waits for may be held back to grow.
 """
 
 import contextlib
+import itertools
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
-from teletensor.client.transport.pace import Pace
 from teletensor.protos.worker_pb2 import Item, SessionRequest
 
 BATCH_BYTES = 2 << 20
 _ITEM_BYTES = 64
+_ENTRIES_PER_DRAIN = 512
+# With this many batches unacknowledged, the worker is busy, and the next batch lingers.
 _BUSY_BATCHES = 2
 _LINGER_SECONDS = 0.005
+_INTERVAL_SECONDS = 0.008
+# This many batches may leave at once after a wait or a pause, when the workers are most likely idle.
+_BURST, _BURST_PER_LINK = 8, 2
 
 
 @dataclass(slots=True)
 class Barrier:
-    """Learns the number of the batch that holds everything issued before it."""
+    """Learns the number of the batch that holds everything issued before the barrier."""
 
     sequence: int | None = None
 
@@ -32,31 +41,67 @@ class Barrier:
         return self.sequence is not None and self.sequence <= frontier
 
 
-@dataclass(frozen=True, slots=True)
-class Parcel:
-    """An item and its size, which is known when it is made and costly to ask of protobuf."""
+class SizedItem(NamedTuple):
+    """An item with its size, which its maker knows and protobuf would be slow to work out."""
 
     item: Item
     size: int = 0
 
 
-class Outgoing:
-    """Work has a weight. `issued - settled_weight` is the weight in flight, which the caller keeps within a window."""
+# Packed records are bytes, and reads are ints.
+_Entry: TypeAlias = bytes | int | SizedItem | Barrier
 
-    def __init__(self, pace: Pace) -> None:
-        self._pace = pace
-        # Packed records are bytes and reads are ints.
-        self._entries: queue.SimpleQueue[bytes | Parcel | int | Barrier] = queue.SimpleQueue()
+
+class Pacer:
+    """A token bucket that limits the batches of all of a session's links together.
+
+    Whenever a busy caller lets go of the interpreter, every link sends what it has. Unpaced, 16 workers got ten times
+    as many batches as two. There is no lock, since a lost update only makes one batch early or late.
+    """
+
+    def __init__(self, links: int) -> None:
+        self._credit = (_BURST + _BURST_PER_LINK * links) * _INTERVAL_SECONDS
+        self._booked_until = 0.0
+        self._senders: set[queue.SimpleQueue[None]] = set()
+
+    def wait_for_turn(self) -> None:
+        box: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._senders.add(box)  # First, so that `hurry` either finds the box or has cleared the bookings.
+        now = time.monotonic()
+        turn = self._booked_until = max(self._booked_until, now) + _INTERVAL_SECONDS
+        if (delay := turn - self._credit - now) > 0:
+            with contextlib.suppress(queue.Empty):
+                box.get(timeout=delay)
+        self._senders.discard(box)
+
+    def hurry(self) -> None:
+        """A caller is about to wait for one worker, which may need what is queued for any other."""
+        self._booked_until = 0.0
+        if self._senders:
+            for box in self._senders.copy():
+                box.put(None)
+
+
+class Outgoing:
+    """
+    Attributes:
+        issued: The total weight of the work so far. Callers keep `issued - settled_weight` within a window.
+        settled: The last batch whose ops have all ended, or wait on a staging area.
+        finished: The last batch whose ops have all ended.
+    """
+
+    def __init__(self, pacer: Pacer) -> None:
+        self._pacer = pacer
+        self._entries: queue.SimpleQueue[_Entry] = queue.SimpleQueue()
         self.add = self._entries.put
-        self.issued = 0
-        self.settled_weight = 0
-        self.settled = 0
-        self.finished = 0
+        self.issued = self.settled_weight = 0
+        self.settled = self.finished = 0
         self.notices_seen = 0
+        self._drained: deque[_Entry] = deque()  # Taken from `_entries`, and not in a batch yet.
         self._weights: deque[tuple[int, int]] = deque()  # Batch numbers, and the weight issued up to each.
         self._unsettled: deque[SessionRequest] = deque()
         self._sequence = 0
-        self._cutting = threading.Lock()
+        self._cutting = threading.Lock()  # The senders of an old and a new connection may overlap. No caller takes it.
         self._sender: object = None
         self._is_awaited = self._is_lingering = self._is_behind = False
         self._hurry: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -67,21 +112,21 @@ class Outgoing:
         return barrier
 
     def add_awaited(self, entry: int | Barrier) -> None:
-        """For an entry whose caller is about to wait."""
+        """Adds an entry whose caller is about to wait, so nothing is held back any longer."""
         self.add(entry)
         self._is_awaited = True
-        self._pace.hurry()
+        self._pacer.hurry()
         if self._is_lingering:
             self._hurry.put(None)
 
     def abandon(self) -> None:
-        """Drops what has not been sent, and ends the sending."""
+        """Ends the sending, and drops what has not been sent."""
         self._sender = None
-        with contextlib.suppress(queue.Empty):
-            while True:
-                self._entries.get_nowait()
-        self.barrier()
-        self._unsettled.clear()
+        self.barrier()  # Wakes the sender.
+        with self._cutting:
+            while self._drain():
+                self._drained.clear()
+            self._unsettled.clear()
 
     def acknowledge(self, settled: int, finished: int) -> None:
         while self._weights and self._weights[0][0] <= settled:
@@ -93,68 +138,70 @@ class Outgoing:
             self._hurry.put(None)
 
     def batches(self, after: int) -> Iterator[SessionRequest]:
-        """Those with higher numbers, old and new. An iterator from an earlier call ends, after one more at most."""
-        sender = self._sender = object()
-        self.barrier()  # Wakes that iterator, and has the worker say how far it is.
+        """The batches with higher numbers, old and new. An earlier iterator ends, after one more batch at most."""
+        self._sender = object()
+        self.barrier()  # Wakes the earlier iterator, and makes the worker report its progress.
+        return self._batches(self._sender, after)
 
-        def generate() -> Iterator[SessionRequest]:
+    def _batches(self, sender: object, after: int) -> Iterator[SessionRequest]:
+        with self._cutting:
+            missed = deque(batch for batch in self._unsettled.copy() if batch.sequence > after)
+        while missed:
+            yield missed.popleft()
+        while True:
             with self._cutting:
-                missed = deque(batch for batch in self._unsettled.copy() if batch.sequence > after)
-            while missed:
-                yield missed.popleft()
-            while True:
-                with self._cutting:
-                    if self._sender is not sender:
-                        return
-                    first = self._entries.get()
-                    if not (self._is_awaited or self._is_behind):
-                        self._pace.wait_for_turn()
-                        if len(self._unsettled) >= _BUSY_BATCHES:
-                            self._linger()
-                    self._is_awaited = False
-                    batch = self._next_batch(first)
-                    self._unsettled.append(batch)
-                yield batch
+                if self._sender is not sender:
+                    return
+                if not self._drained:
+                    self._drained.append(self._entries.get())
+                if not (self._is_awaited or self._is_behind):
+                    self._hold_back()
+                self._is_awaited = False
+                self._unsettled.append(batch := self._cut())
+            yield batch
 
-        return generate()
-
-    def _linger(self) -> None:
-        """The worker has work in hand, so the batch can grow a little. Each costs it as much as a hundred small ops."""
+    def _hold_back(self) -> None:
+        self._pacer.wait_for_turn()
         self._is_lingering = True
-        if not self._is_awaited:
+        if len(self._unsettled) >= _BUSY_BATCHES and not self._is_awaited:
             with contextlib.suppress(queue.Empty):
                 self._hurry.get(timeout=_LINGER_SECONDS)
         self._is_lingering = False
 
-    def _next_batch(self, entry: bytes | Parcel | int | Barrier) -> SessionRequest:
+    def _drain(self) -> bool:
+        """Moves entries to `_drained`, and returns whether it has any. Runs of records are joined, all in C."""
+        count = min(self._entries.qsize(), _ENTRIES_PER_DRAIN)
+        entries: Iterator[Any] = itertools.starmap(self._entries.get, itertools.repeat((), count))
+        for kind, run in itertools.groupby(entries, type):
+            if kind is bytes:
+                self._drained.append(b"".join(run))
+            else:
+                self._drained.extend(run)
+        return bool(self._drained)
+
+    def _cut(self) -> SessionRequest:
         self._sequence += 1
-        issued = self.issued  # Weight is added after its entry, so all of this is in the queue already.
-        items: list[Item] = []
+        issued = self.issued  # Weight is added after its entry, so all of this weight is in the queue already.
+        batch = SessionRequest(sequence=self._sequence, notices_seen=self.notices_seen)
         records: list[bytes] = []
-        reads: list[int] = []
         size = 0
-        while True:
+        while size < BATCH_BYTES and (self._drained or (self._entries.qsize() and self._drain())):
+            entry = self._drained.popleft()
             if isinstance(entry, bytes):
                 records.append(entry)
                 size += len(entry)
             elif isinstance(entry, int):
-                reads.append(entry)
+                batch.reads.append(entry)
             elif isinstance(entry, Barrier):
                 entry.sequence = self._sequence
             else:
                 if records:
-                    items.append(Item(packed=b"".join(records)))
+                    batch.items.add(packed=b"".join(records))
                     records.clear()
-                items.append(entry.item)
+                batch.items.append(entry.item)
                 size += entry.size + _ITEM_BYTES
-            if self._entries.empty():
-                self._weights.append((self._sequence, issued))
-                break
-            if size >= BATCH_BYTES:
-                break
-            entry = self._entries.get()
+        batch.packed = b"".join(records)
         self._is_behind = size >= BATCH_BYTES
-        packed, seen = b"".join(records), self.notices_seen
-        return SessionRequest(
-            sequence=self._sequence, items=items or None, packed=packed, reads=reads, notices_seen=seen
-        )
+        if not self._is_behind or not (self._drained or self._entries.qsize()):
+            self._weights.append((self._sequence, issued))
+        return batch

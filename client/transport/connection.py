@@ -2,20 +2,19 @@
 
 import contextlib
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping
 
-from teletensor.client.clusters.cluster_spec import TensorFlowAddress, are_tensorflow
+from teletensor.client.clusters.cluster_spec import are_tensorflow
 from teletensor.client.support.deadline import NEVER, Deadline
 from teletensor.client.support.interrupts import uninterrupted
-from teletensor.client.transport.batching import Outgoing
+from teletensor.client.transport.batching import Outgoing, Pacer
 from teletensor.client.transport.bulk import Bulk
 from teletensor.client.transport.failures import FailureLog
 from teletensor.client.transport.link import Issuer, Link
-from teletensor.client.transport.pace import Pace
-from teletensor.client.transport.stream import Stream
+from teletensor.client.transport.stream import Transport
 from teletensor.common import codec
 from teletensor.common.addresses import Address
-from teletensor.common.dialing import Dialer
 from teletensor.common.errors import DeadlineExceededError, Error, FailedPreconditionError, UnavailableError
 from teletensor.common.failure import Failure
 from teletensor.common.packed import ALL_OPS
@@ -29,7 +28,8 @@ CLOSED = Failure.of(
 FORKED = Failure.of(
     FailedPreconditionError('The session belongs to the parent of this forked process. Use the "spawn" start method')
 )
-_HASTY_CLOSE_SECONDS = 0.25
+# How long closing waits for the workers to free the session: after Ctrl-C or an error, and otherwise.
+_QUICK_FAREWELL_SECONDS = 0.25
 _FAREWELL_SECONDS = 5.0
 
 
@@ -39,7 +39,7 @@ class Connection:
         tasks: Mapping[str, Address],
         current_address: Callable[[str], Address | None],
         policy: DevicePlacementPolicy,
-        dialer: Dialer,
+        new_transport: Callable[[Address], Transport],
         timeout: float | None,
     ) -> None:
         deadline = Deadline(timeout)
@@ -47,26 +47,8 @@ class Connection:
         self._current_address = current_address
         self.failures = FailureLog(self._addresses)
         self.is_tensorflow = are_tensorflow(tasks)
-        new_stream: Callable[..., Stream] = Stream
-        new_bulk = Bulk
-        if self.is_tensorflow:
-            from teletensor.client.tensorflow import wire  # Other sessions do not pay for loading it.
-
-            # This dialer has no token, which such a server should not see.
-            dialer, new_stream, new_bulk = wire.DIALER, wire.StockCluster(tasks).stream, wire.StockBulk
-        session_id, pace = secrets.token_bytes(16), Pace(len(tasks))
-        self.issuer = Issuer(
-            session_id,
-            dialer,
-            self.failures,
-            pace,
-            self._locate,
-            self._announce_loss,
-            self._announce_return,
-            new_stream,
-        )
-        self.links: list[Link] = []
-        self.bulk: dict[Link, Bulk] = {}
+        self.issuer = Issuer(secrets.token_bytes(16), self.failures, Pacer(len(tasks)), self._locate, new_transport)
+        self.links = self.issuer.links
         self.ended: Failure | None = None
         try:
             for task, address in tasks.items():
@@ -79,17 +61,17 @@ class Connection:
                     resumable=True,
                 )
                 with uninterrupted():
-                    self.links.append(link := Link(task, address, self.issuer, opening))
-                    self.bulk[link] = new_bulk(link)
+                    self.links.append(link := Link(address, self.issuer, opening))
                     link.stream.start()
             for link in self.links:
-                _await_opening(link, deadline)
-        except BaseException:
-            self._close_links(_HASTY_CLOSE_SECONDS)
-            raise
-        with self.issuer.lock:
+                self._await_opening(link, deadline)
             for link in self.links:
-                self._introduce(self.links, to=link)
+                link.introduce(self.links)
+            self.bulk = {link: Bulk(link) for link in self.links}
+        except BaseException:
+            self._close_links(_QUICK_FAREWELL_SECONDS)
+            self._join_links()
+            raise
 
     def check(self) -> None:
         if self.ended is not None:
@@ -100,15 +82,15 @@ class Connection:
         self._wait_for(lambda outgoing: outgoing.settled, deadline)
 
     def finish(self, deadline: Deadline) -> None:
+        """Waits for everything issued."""
         self._wait_for(lambda outgoing: outgoing.finished, deadline)
 
     def close(self, finish_work: bool) -> Error | None:
-        """Gives the failure that nobody has seen, if there is one."""
+        """Returns the failure that no caller has seen, if there is one."""
         if self.ended is not None:
             return None
-        self.ended = CLOSED
-        farewell_seconds = _HASTY_CLOSE_SECONDS
         try:
+            self.ended = CLOSED
             if finish_work:
                 self.settle(NEVER)
                 # Every worker stays until all have finished, since one may still need another's tensors.
@@ -116,19 +98,23 @@ class Connection:
                     for link in self.links:
                         link.send(pb.Item(stop_waiting=ALL_OPS))
                     self.finish(NEVER)
-                farewell_seconds = _FAREWELL_SECONDS
             else:
                 # Long enough for an idle worker to hear which staged elements were kept.
                 with contextlib.suppress(DeadlineExceededError):
-                    self.settle(Deadline(_HASTY_CLOSE_SECONDS))
-            return self.failures.take_unreported(but_loss_of=[link.task for link in self.links if not link.lost_work])
+                    self.settle(Deadline(_QUICK_FAREWELL_SECONDS))
+            error = self.failures.take_unreported(but_loss_of=[link.task for link in self.links if not link.lost_work])
+            self._close_links(_FAREWELL_SECONDS if finish_work else _QUICK_FAREWELL_SECONDS)
+        except BaseException:
+            self._close_links(_QUICK_FAREWELL_SECONDS)
+            raise
         finally:
-            self._close_links(farewell_seconds)
+            self._join_links()
+        return error
 
     def disown(self) -> None:
         """In a forked child: makes every call fail, and touches nothing that the parent still uses."""
         self.ended = FORKED
-        self.failures.renew_lock()
+        self.issuer.lock = threading.RLock()  # The thread that held the old one does not exist here.
         for link in self.links:
             link.fail(FORKED)
 
@@ -137,50 +123,32 @@ class Connection:
         for stream, barrier in [(stream, stream.outgoing.barrier()) for stream in streams if stream.failure is None]:
             stream.wait_until(lambda: barrier.passed(frontier(stream.outgoing)), deadline)  # noqa: B023
 
+    def _await_opening(self, link: Link, deadline: Deadline) -> None:
+        try:
+            link.await_opening(deadline)
+        except DeadlineExceededError:
+            remedy = (
+                "Start a tf.distribute.Server there, or check the address."
+                if self.is_tensorflow
+                else f"Start one there with `teletensor worker --listen {link.address}`, or check the address, any "
+                "port forward, and that `tls` matches the worker's --tls flags."
+            )
+            reason = link.stream.state.outage.details or "no reply"
+            message = f"No worker answered as {link} within connect_timeout ({reason}). {remedy}"
+            raise UnavailableError(message) from None
+
     def _locate(self, task: str) -> Address:
         # TensorFlow's servers keep the addresses of one another that they were first told.
         if not self.is_tensorflow and (address := self._current_address(task)):
             self._addresses[task] = address
         return self._addresses[task]
 
-    def _introduce(self, peers: Sequence[Link], to: Link) -> None:
-        to.send(pb.Item(peers=pb.Peers(addresses={peer.task: peer.peer_address for peer in peers})))
-        for peer in peers:
-            if peer.stream.failure is not None:
-                to.send(pb.Item(lost_task=peer.task))
-
-    def _announce_loss(self, lost: Link) -> None:
-        """The lost worker may still answer its peers, and leave them waiting for ops that it will never get."""
-        for link in self.links:
-            link.send(pb.Item(lost_task=lost.task))
-
-    def _announce_return(self, returned: Link) -> None:
-        self.failures.forget_loss(returned.task, self.issuer.take_ids())
-        for link in self.links:
-            self._introduce(self.links if link is returned else [returned], to=link)
-
     def _close_links(self, farewell_seconds: float) -> None:
-        with uninterrupted():
+        with uninterrupted(), self.issuer.lock:
             for link in self.links:
                 link.fail(CLOSED)
-            streams = [link.close(farewell_seconds) for link in self.links]
-            for bulk in self.bulk.values():
-                bulk.close()
-        for stream in streams:
-            stream.join()
+                link.newest.close(farewell_seconds)
 
-
-def _await_opening(link: Link, deadline: Deadline) -> None:
-    stream = link.stream
-    try:
-        stream.wait_until(lambda: stream.opened, deadline)
-    except DeadlineExceededError:
-        remedy = (
-            "Start a tf.distribute.Server there, or check the address."
-            if isinstance(link.address, TensorFlowAddress)
-            else f"Start one there with `teletensor worker --listen {link.address}`, or check the address, any port "
-            "forward, and that `tls` matches the worker's --tls flags."
-        )
-        reason = stream.errand.last_failure or "no reply"
-        raise UnavailableError(f"No worker answered as {link} within connect_timeout ({reason}). {remedy}") from None
-    stream.check()
+    def _join_links(self) -> None:
+        for link in self.links:
+            link.newest.join()

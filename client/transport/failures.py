@@ -1,6 +1,6 @@
-"""Turns failures into exceptions, and remembers those that nobody has seen yet."""
+"""Turns failures into exceptions, and remembers those that no caller has seen yet."""
 
-import threading
+from collections import OrderedDict
 from collections.abc import Collection, Mapping
 
 from teletensor.client.support import callsite
@@ -13,50 +13,52 @@ _SHOWN = 5
 
 
 class FailureLog:
-    """A failure's notice and a read of its dependent come from different workers, so either may be first."""
+    """A failure's notice and a read of its dependent may come from different workers, so either may be first.
+
+    Failures are keyed by their cause: the id of an op, or the name of a lost task. The log has no lock, since a signal
+    handler may wait for a stream's thread while the caller that it interrupted is in here. Each step is a single dict
+    or set operation, and `_reported` overrules `_unreported`.
+    """
 
     def __init__(self, addresses: Mapping[str, object]) -> None:
         self._addresses = addresses
-        self._lock = threading.Lock()
         self._unreported: dict[int | str, Failure] = {}
-        self._reported: dict[int | str, None] = {}  # A set that knows its oldest member.
-        self._overflow: Failure | None = None  # The last of those for which there was no room.
-        # Once the loss of a worker has been raised, in any form, what else fails for that loss is no news.
+        self._reported: OrderedDict[int | str, None] = OrderedDict()
+        self._overflow: Failure | None = None  # The last failure for which there was no room.
+        # Once a task is both lost and blamed in a raised error, whatever else fails for that loss is not reported.
         self._lost: set[str] = set()
         self._blamed: set[str] = set()
-        self._returns: dict[str, int] = {}  # The last op that an earlier loss of each worker can have failed.
+        self._returns: dict[str, int] = {}  # The last op that an earlier loss of each task can have failed.
 
     def notice(self, failure: Failure) -> None:
-        with self._lock:
-            if not failure.op_id:
-                self._lost.add(failure.lost_task)
-            if _cause(failure) in self._reported:
-                return
-            if failure.op_id and len(self._unreported) >= _REMEMBERED:
-                self._overflow = failure
-            else:
-                self._unreported[_cause(failure)] = failure
+        if not failure.op_id:
+            self._lost.add(failure.lost_task)
+        if _cause(failure) in self._reported:
+            return
+        if failure.op_id and len(self._unreported) >= _REMEMBERED:
+            self._overflow = failure
+        else:
+            self._unreported[_cause(failure)] = failure
 
     def report(self, failure: Failure) -> Error:
-        """Gives the exception to raise."""
-        with self._lock:
-            self._mark_reported(failure)
+        """Returns the exception to raise."""
+        self._mark_reported(failure)
         return self._exception(failure)
 
     def dismiss(self, op_id: int) -> None:
-        with self._lock:
-            self._unreported.pop(op_id, None)
+        self._unreported.pop(op_id, None)
 
     def take_unreported(self, but_loss_of: Collection[str] = ()) -> Error | None:
         """The earliest failure that was never raised, with the others as its notes."""
-        with self._lock:
-            known_losses = self._lost & self._blamed
-            failures = sorted(self._unreported.values(), key=lambda failure: failure.op_id)
-            overflow, self._overflow = self._overflow, None
-            failures += [overflow] if overflow else []
-            for failure in failures:
-                self._mark_reported(failure)
-            self._blamed &= self._lost  # A worker that only its peers could not reach may yet be lost.
+        known_losses = self._lost & self._blamed
+        overflow, self._overflow = self._overflow, None
+        # Of two threads that sync at once, only the one that pops a failure raises it.
+        taken = filter(None, [self._unreported.pop(cause, None) for cause in self._unreported.copy()])
+        failures = sorted((it for it in taken if _cause(it) not in self._reported), key=lambda it: it.op_id)
+        failures += [overflow] if overflow else []
+        for failure in failures:
+            self._mark_reported(failure)
+        self._blamed &= self._lost  # A worker that only its peers could not reach may yet be lost.
         news = [
             it for it in failures if it.lost_task not in known_losses and (it.op_id or it.lost_task not in but_loss_of)
         ]
@@ -70,24 +72,19 @@ class FailureLog:
         return error
 
     def forget_loss(self, task: str, last_op_id: int) -> None:
-        """The worker is back, so losing it again will be news."""
-        with self._lock:
-            self._reported.pop(task, None)
-            self._returns[task] = last_op_id
-            self._lost.discard(task)
-            self._blamed.discard(task)
-
-    def renew_lock(self) -> None:
-        """For a forked child, in which the thread that held the lock does not exist."""
-        self._lock = threading.Lock()
+        """The worker is back, so its next loss is reported again."""
+        self._reported.pop(task, None)
+        self._returns[task] = last_op_id
+        self._lost.discard(task)
+        self._blamed.discard(task)
 
     def _mark_reported(self, failure: Failure) -> None:
-        self._unreported.pop(_cause(failure), None)
         self._reported[_cause(failure)] = None
+        self._unreported.pop(_cause(failure), None)
         if not 0 < failure.op_id <= self._returns.get(failure.lost_task, 0):
             self._blamed.add(failure.lost_task)
         if len(self._reported) > _REMEMBERED:
-            del self._reported[next(iter(self._reported))]
+            self._reported.popitem(last=False)
 
     def _exception(self, failure: Failure) -> Error:
         message = failure.message.rstrip(".") + "."

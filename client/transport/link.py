@@ -1,4 +1,9 @@
-"""A session's way to one worker: issuing within a window, and starting afresh on a worker that was lost."""
+"""A session's way to one worker: issuing within a window, and starting afresh on a worker that was lost.
+
+Only callers take the issuer's lock, never a stream's threads: a signal handler may be waiting for those threads while
+the caller that it interrupted holds the lock. So a stream's thread only marks a loss, and a caller adopts the stream
+that replaces the lost one.
+"""
 
 import threading
 import time
@@ -11,32 +16,32 @@ import grpc
 from teletensor.client.support.deadline import NEVER, Deadline
 from teletensor.client.support.interrupts import uninterrupted
 from teletensor.client.support.waits import WaitLog, waiting
-from teletensor.client.transport.batching import Parcel
+from teletensor.client.transport.batching import Outgoing, Pacer, SizedItem
 from teletensor.client.transport.failures import FailureLog
-from teletensor.client.transport.pace import Pace
-from teletensor.client.transport.stream import Stream
+from teletensor.client.transport.link_state import LinkState, Phase, WorkArrived
+from teletensor.client.transport.stream import Stream, Transport
 from teletensor.client.transport.templates import OP_WEIGHT, Template
 from teletensor.common.addresses import Address
-from teletensor.common.dialing import Broken, Dialer, Line
 from teletensor.common.errors import UnavailableError
 from teletensor.common.failure import Failure
+from teletensor.common.outages import CallFailed
 from teletensor.common.packed import MAX_OP_ID, key_of, split_key
 from teletensor.protos import worker_pb2 as pb
 from teletensor.protos.operation_pb2 import PreparedOperation
 
 T = TypeVar("T")
 
-# About 32,000 ops, or 32 MiB of values.
+# The most weight in flight: about 32,000 ops, or 32 MiB of values.
 WINDOW = 32 << 20
 SLOTS = 4096
 _SLOT_BYTES = 2 << 20  # Slots are reused sooner if their ops are large, since the worker keeps what is in them.
-# A busy caller keeps the interpreter for 5 ms at a time, and sending takes several turns. Offering it this often keeps
-# the worker fed.
+# A busy caller keeps the interpreter for 5 ms at a time, and sending takes several turns. So the caller yields the
+# interpreter whenever it has issued this much, which keeps the worker fed.
 _YIELD_WEIGHT = 1024 * OP_WEIGHT
-# After a read the worker is most likely idle, so the first offer comes soon, and each later one twice as late.
+# After a read the worker is most likely idle, so the first yield comes soon, and each later one twice as late.
 _FIRST_YIELD_WEIGHT = 16 * OP_WEIGHT
-# While a new stream opens, a thread may still queue an op on the old one. More ids than can be taken in that time
-# count as lost, and what is left of them is skipped.
+# While a new stream opens, a thread may still queue an op on the old one. So the worker is told that this many more
+# ids are lost, which is more than can be taken meanwhile, and the session skips what is left of them.
 _REOPENING_IDS = 10**8
 _OUT_OF_MEMORY = grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]
 
@@ -50,13 +55,11 @@ class Issuer:
     """
 
     session_id: bytes
-    dialer: Dialer
     failures: FailureLog
-    pace: Pace
+    pacer: Pacer
     locate: Callable[[str], Address]
-    on_loss: Callable[["Link"], None]
-    on_return: Callable[["Link"], None]
-    new_stream: Callable[["Link", Line, pb.Open, FailureLog, Pace], Stream]
+    new_transport: Callable[[Address], Transport]
+    links: list["Link"] = field(default_factory=list)
     lock: threading.RLock = field(default_factory=threading.RLock)
     last_id: int = 0
     waits: WaitLog | None = None  # While a profile is open.
@@ -77,30 +80,31 @@ class Link:
     """While `stream` has failed, each op first tries to open another, and raises the failure if it cannot.
 
     Attributes:
-        pins: Handles on other workers, by the id of the op here that needs them. A release would overtake its request.
+        newest: `stream`, or a later attempt to replace it that no caller has adopted.
+        pins: Handles on other workers, by the id of the op here that needs them. They are kept alive because their
+            release could overtake this worker's request for them.
         takes_views: Whether the worker accepts views as operands, and updates in place. Older ones do not.
+        lost_work: Whether the last loss left ops unacknowledged.
         first_key: The tensors with lower keys went with an earlier stream.
         first_trusted_key: A copy or upload with a lower key may be lost or have failed, so it is made again.
     """
 
-    def __init__(self, task: str, address: Address, issuer: Issuer, opening: pb.Open) -> None:
-        self.task = task
+    def __init__(self, address: Address, issuer: Issuer, opening: pb.Open) -> None:
+        self.task = opening.task
         self.address = address
-        self.peer_address = str(address)
         self.issuer = issuer
-        self.takes_views = False
-        self.lost_work = False
-        self.ops = 0
-        self.bytes_sent = 0
+        self.takes_views = self.lost_work = False
+        self.ops = self.bytes_sent = 0
         self.pins: dict[int, object] = {}
         self.first_key = self.first_trusted_key = 0
         self._slots: dict[Template, int] = {}
         self._slot_bytes = 0
+        # Ops go through `make_room` once this weight is issued. A failed stream sets it to -1, which spares the hot
+        # path a test of its own.
         self._next_yield = 0
         self._yield_weight = _FIRST_YIELD_WEIGHT
         self._loss = ""
-        self._is_closed = False
-        self.stream = self._newest = self._new_stream(opening)
+        self.stream = self.newest = self._new_stream(LinkState(), opening)
         self.outgoing = self.stream.outgoing
 
     def __str__(self) -> str:
@@ -175,9 +179,8 @@ class Link:
 
     def send(self, item: pb.Item, size: int = 0, weight: int = 0) -> None:
         """Queues an item. Hold the issuer's lock if it has an op id or a weight."""
-        self.outgoing.add(Parcel(item, size))
-        if weight:
-            self.outgoing.issued += weight
+        self.outgoing.add(SizedItem(item, size))
+        self.outgoing.issued += weight
 
     def stop_waiting(self, key: int) -> None:
         """Cancels the op of this handle if it waits on a staging area, now or later."""
@@ -193,95 +196,109 @@ class Link:
             if self.stream.failure is None:
                 time.sleep(0)
             stream = self.revived(deadline)
-            outgoing = stream.outgoing
-            while stream.failure is None and outgoing.issued - outgoing.settled_weight >= WINDOW:
+            while stream.failure is None and stream.outgoing.issued - stream.outgoing.settled_weight >= WINDOW:
                 with waiting(self.issuer.waits, "full window"):
                     _wait_for_credit(stream, deadline)
-            self._yield_weight = min(2 * self._yield_weight, _YIELD_WEIGHT)
-            self._next_yield = outgoing.issued + self._yield_weight
-            if stream.failure is not None:
-                self._next_yield = -1  # Sends every later call here, with no test of its own on the hot path.
-                stream.check()
+            self._yield_after(min(2 * self._yield_weight, _YIELD_WEIGHT))
+            stream.check()
 
     def expect_idle(self) -> None:
+        """Call it after a read. If little is in flight, the worker has run out of work and should get more soon."""
         if self.outgoing.issued - self.outgoing.settled_weight < _FIRST_YIELD_WEIGHT:
-            self._yield_weight = _FIRST_YIELD_WEIGHT
-            self._next_yield = self.outgoing.issued + _FIRST_YIELD_WEIGHT
-            if self.stream.failure is not None:
-                self._next_yield = -1
+            self._yield_after(_FIRST_YIELD_WEIGHT)
+
+    def await_opening(self, deadline: Deadline) -> None:
+        self.stream.wait_until(lambda: self.stream.opened, deadline)
+        self.stream.check()
+        self.takes_views = bool(self.stream.opened and self.stream.opened.takes_views)
 
     def revived(self, deadline: Deadline) -> Stream:
-        """The stream, after one quick try at a new one if it has failed."""
-        if self.stream.failure is not None and not self._is_closed:
+        """Returns the stream, after one quick try at a new one if it has failed."""
+        if self.stream.failure is not None:
             with uninterrupted(), self.issuer.lock:
-                if self._newest.failure is not None and not self._is_closed:
+                state = self.newest.state.after(WorkArrived(), time.monotonic())
+                if self.newest.failure is not None and state.phase is Phase.REOPENING:
                     opening = pb.Open()
-                    opening.CopyFrom(self._newest.opening)
-                    opening.epoch, opening.resumed_incarnation = opening.epoch + 1, 0
+                    opening.CopyFrom(self.newest.opening)
                     opening.last_lost_op_id, opening.loss = self.issuer.take_ids() + _REOPENING_IDS, self._loss
-                    self._newest = self._new_stream(opening)
-                    self._newest.start()
-                attempt = self._newest
+                    self.newest = self._new_stream(state, opening)
+                    self.newest.start()
+                attempt = self.newest
             attempt.wait_until(lambda: attempt.opened, deadline)
+            with uninterrupted(), self.issuer.lock:
+                if attempt.opened is not None and attempt is not self.stream:
+                    self._adopt(attempt, attempt.opened)
         return self.stream
 
-    def fail(self, failure: Failure) -> None:
-        """For good: the session is closed, or belongs to another process."""
-        self._is_closed = True
-        for stream in (self.stream, self._newest):
-            stream.fail(failure)
-            stream.failure = failure
-        self._next_yield = -1
+    def introduce(self, peers: Sequence["Link"]) -> None:
+        """Tells this link's worker where the other workers are, and which of them are lost."""
+        addresses = {it.task: (it.stream.opened or pb.Opened()).peer_address or str(it.address) for it in peers}
+        self.send(pb.Item(peers=pb.Peers(addresses=addresses)))
+        for peer in peers:
+            if not peer.stream.state.wants_connection:
+                self.send(pb.Item(lost_task=peer.task))
 
-    def close(self, farewell_seconds: float) -> Stream:
-        """Call it after `fail`. Gives the stream to join."""
-        with self.issuer.lock:
-            self._newest.close(farewell_seconds)
-            self.pins.clear()
-            return self._newest
+    def fail(self, failure: Failure) -> None:
+        """Fails the link for good: the session is closed, or belongs to another process."""
+        for stream in (self.stream, self.newest):
+            stream.fail(failure, is_closed=True)
+        self._next_yield = -1
+        self.pins.clear()
 
     def relocate(self) -> Address:
         self.address = self.issuer.locate(self.task)
         return self.address
 
-    def on_open(self, stream: Stream, opened: pb.Opened) -> None:
-        self.peer_address = opened.peer_address or str(self.address)
-        self.takes_views = opened.takes_views
-        with self.issuer.lock:
-            if stream is not self.stream and not self._is_closed:
-                self._slots.clear()
-                self.pins.clear()
-                self.issuer.last_id = max(stream.opening.last_lost_op_id, self.issuer.last_id)
-                first_id = self.issuer.take_ids()
-                self.first_key = self.first_trusted_key = key_of(first_id)
-                self.stream, self.outgoing, self._next_yield = stream, stream.outgoing, 0
-                self.issuer.on_return(self)
-
     def on_failure(self, failure: Failure) -> None:
+        # These causes may pass, so a cached copy or upload that failed for one of them is made again.
         if failure.op_type in ("Identity", "put") and (failure.lost_task or failure.code == _OUT_OF_MEMORY):
-            self.first_trusted_key = max(self.first_trusted_key, key_of(failure.op_id + 1))  # Its cause may pass.
+            self.first_trusted_key = max(self.first_trusted_key, key_of(failure.op_id + 1))
         self.issuer.failures.notice(failure)
 
-    def on_end(self, stream: Stream, cause: Broken) -> None:
-        if stream.opened is None:
+    def on_loss(self, stream: Stream, cause: CallFailed) -> None:
+        """The stream fails last, since from then on a caller may replace it."""
+        if stream.opened is None or stream is not self.stream:
             stream.fail(Failure.of(cause.as_error(f"Cannot open a session on {self}")))
             return
         outgoing = stream.outgoing
-        with self.issuer.lock:
-            self.lost_work = outgoing.issued > outgoing.settled_weight or outgoing.finished < outgoing.settled
-            outcome = ", and the outcome of its unacknowledged ops is unknown" if self.lost_work else ""
-            self._loss = f"Lost {self} ({cause}). The tensors that it had are gone{outcome}"
-            remedy = "The other workers carry on, and this one takes new work once it is back"
-            failure = Failure.of(UnavailableError(f"{self._loss}. {remedy}"), lost_task=self.task)
-            self.issuer.failures.notice(failure)
-            stream.fail(failure)
-            self._next_yield, self.first_trusted_key = -1, key_of(MAX_OP_ID)
-            self.pins.clear()
-            self.issuer.on_loss(self)
+        self.lost_work = outgoing.issued > outgoing.settled_weight or outgoing.finished < outgoing.settled
+        outcome = ", and the outcome of its unacknowledged ops is unknown" if self.lost_work else ""
+        self._loss = f"Lost {self} ({cause}). The tensors that it had are gone{outcome}"
+        remedy = "The other workers carry on, and this one takes new work once it is back"
+        failure = Failure.of(UnavailableError(f"{self._loss}. {remedy}"), lost_task=self.task)
+        self.issuer.failures.notice(failure)
+        self.first_trusted_key = key_of(MAX_OP_ID)
+        self.pins.clear()
+        # The lost worker may still answer its peers, and leave them waiting for ops that it will never get.
+        for link in self.issuer.links:
+            link.send(pb.Item(lost_task=self.task))
+        # Without a call between them, so that no caller sees the failure and still gets an op through.
+        stream.failure, self._next_yield = stream.failure or failure, -1
+        stream.fail(failure)
 
-    def _new_stream(self, opening: pb.Open) -> Stream:
+    def _adopt(self, stream: Stream, opened: pb.Opened) -> None:
+        """Switches to a stream that has opened. Taking an id makes an interrupted `try_issue` start over."""
         issuer = self.issuer
-        return issuer.new_stream(self, Line(issuer.dialer, self.address), opening, issuer.failures, issuer.pace)
+        issuer.last_id = max(stream.opening.last_lost_op_id, issuer.last_id)
+        first_id = issuer.take_ids()
+        first_key = key_of(first_id)
+        issuer.failures.forget_loss(self.task, first_id)
+        self.pins.clear()
+        # No call from this test to the last assignment, so `on_loss` runs either before the switch or after all of it.
+        if stream.state.phase is Phase.OPEN or stream.state.phase is Phase.RECONNECTING:
+            self.stream, self.outgoing, self._slots = stream, stream.outgoing, {}
+            self.first_key = self.first_trusted_key = first_key
+            self.takes_views, self._next_yield = opened.takes_views, 0
+            for link in issuer.links:
+                link.introduce(issuer.links if link is self else [self])
+
+    def _yield_after(self, weight: int) -> None:
+        self._yield_weight = weight
+        self._next_yield = -1 if self.stream.failure is not None else self.outgoing.issued + weight
+
+    def _new_stream(self, state: LinkState, opening: pb.Open) -> Stream:
+        issuer = self.issuer
+        return Stream(self, issuer.new_transport(self.address), state, opening, Outgoing(issuer.pacer), issuer.failures)
 
     def _prepare(self, template: Template) -> int:
         with uninterrupted():
@@ -296,7 +313,7 @@ class Link:
 
 
 def _wait_for_credit(stream: Stream, deadline: Deadline) -> None:
-    # The barrier's batch accounts for all weight so far, even that of an op which was sent before it was weighed.
+    # An op is queued before its weight is added, so its batch may not count it. The barrier's batch counts all weight.
     outgoing = stream.outgoing
     barrier = outgoing.barrier()
     stream.wait_until(

@@ -1,97 +1,169 @@
-"""One life of a session on one worker: its op stream, resumed over as many connections as it takes.
+"""One epoch of a session on one worker: its op stream, resumed over as many connections as it takes.
 
-Batches are numbered and kept until they are settled, so after a dropped connection each applies exactly once.
-Reads are asked again, and the worker repeats the notices that did not arrive. Once `failure` is set, it is for good.
+- Batches are numbered and kept until they are settled, so each applies exactly once however often a connection drops.
+  Reads are asked again, and the worker repeats the notices that did not arrive.
+- Once `failure` is set, the stream never works again.
+- Callers and the stream's threads share no lock. They meet only in `SimpleQueue`s and in single dict and set
+  operations, so a signal handler may raise, or wait for a worker, wherever it interrupts a caller.
 """
 
-import contextlib
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import grpc
 
 from teletensor.client.support.deadline import Deadline
 from teletensor.client.transport.batching import Outgoing
 from teletensor.client.transport.failures import FailureLog
-from teletensor.client.transport.pace import Pace
+from teletensor.client.transport.link_state import Accepted, Closed, Event, LinkState, Phase
 from teletensor.common.addresses import Address
-from teletensor.common.dialing import Broken, Errand, Line
+from teletensor.common.chunks import Meter
+from teletensor.common.dialing import Channel, RetryingCall
+from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.failure import Failure
+from teletensor.common.outages import CallFailed, ConnectionDropped
 from teletensor.protos import worker_pb2 as pb
-from teletensor.protos.worker_pb2_grpc import WorkerStub
+
+T = TypeVar("T")
+
+
+class Transport(Protocol):
+    """Carries one stream to its worker. Every method is called on a background thread.
+
+    Attributes:
+        channel: For small calls beside the op stream.
+        bulk_channel: For transfers, so that ops do not queue behind them.
+    """
+
+    channel: Channel
+    bulk_channel: Channel
+
+    def serve(self, stream: "Stream", connect_seconds: float) -> NoReturn:
+        """Runs one connection, until that raises `ConnectionDropped` or `CallFailed`.
+
+        It sends `stream.opening`, calls `stream.on_opened`, and from then on sends the batches of `stream.outgoing`
+        and passes the replies to `stream.on_reply`.
+        """
+
+    def interrupt(self, reason: str) -> None:
+        """Makes `serve` raise, now and from now on."""
+
+    def close(self, stream: "Stream", farewell_seconds: float) -> None:
+        """Called once `serve` has ended for good. Gives the worker that long to free the session."""
+
+    def describe(self, call: RetryingCall, request: pb.DescribeRequest) -> pb.Description: ...
+
+    def upload(
+        self, call: RetryingCall, header: pb.UploadRequest.Header, array: HostArray, dtype: DType, meter: Meter
+    ) -> None:
+        """Moves a large value to where a later Put can claim it."""
+
+    def download(self, call: RetryingCall, request: pb.DownloadRequest, array: HostArray, meter: Meter) -> None:
+        """Fills `array` with a large value that a read has shown to be ready."""
 
 
 class Owner(Protocol):
-    """Its methods are called on the stream's thread."""
+    """The stream's link. Its methods are called on a background thread, and take no lock."""
 
     pins: dict[int, object]
 
     def relocate(self) -> Address: ...
 
-    def on_open(self, stream: "Stream", opened: pb.Opened) -> None: ...
-
     def on_failure(self, failure: Failure) -> None: ...
 
-    def on_end(self, stream: "Stream", cause: Broken) -> None: ...
+    def on_loss(self, stream: "Stream", cause: CallFailed) -> None: ...
 
 
 class Stream:
-    def __init__(self, owner: Owner, line: Line, opening: pb.Open, failures: FailureLog, pace: Pace) -> None:
-        """The first epoch waits for a worker that is not up yet, until it is closed. A later one tries once."""
-        self.line = line
+    def __init__(
+        self,
+        owner: Owner,
+        transport: Transport,
+        state: LinkState,
+        opening: pb.Open,
+        outgoing: Outgoing,
+        failures: FailureLog,
+    ) -> None:
+        self.transport = transport
+        self.state = state
         self.opening = opening
+        self.outgoing = outgoing
         self.opened: pb.Opened | None = None
         self.failure: Failure | None = None
-        self.outgoing = Outgoing(pace)
-        self.errand = Errand(line, is_hasty=opening.epoch > 0)
         self._owner = owner
         self._failures = failures
-        # A box gets the answer to its read, if it has one, or else the stream's failure.
-        self._boxes: dict[queue.SimpleQueue[Any], int | None] = {}
-        self._observers: set[queue.SimpleQueue[None]] = set()
-        self._farewell_seconds = 0.0
-        self._closings: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._supervisor = threading.Thread(target=self._supervise, name="teletensor-link", daemon=True)
+        # Each waiting caller has a box, which gets the answers to these reads, and the stream's failure.
+        self._boxes: dict[queue.SimpleQueue[Any], Collection[int]] = {}
+        self._observers: set[queue.SimpleQueue[None]] = set()  # Callers that every reply wakes.
+        # What callers leave to the supervisor: a function to call, or the seconds of the farewell that ends it.
+        self._chores: queue.SimpleQueue[Callable[[], None] | float] = queue.SimpleQueue()
+        self._supervisor = _new_thread(self._supervise)
 
     def start(self) -> None:
         self._supervisor.start()
 
-    def read(self, read: int, deadline: Deadline) -> pb.Answer:
-        """Waits until a handle has a value, and raises if it has a failure. A negated key omits the content."""
-        box: queue.SimpleQueue[pb.Answer | Failure] = queue.SimpleQueue()
-        try:
-            self._boxes[box] = read
-            self.outgoing.add_awaited(read)
-            return self._checked(self._await(box, deadline))
-        finally:
-            self._boxes.pop(box, None)
-
     def read_all(self, reads: Sequence[int], deadline: Deadline) -> list[pb.Answer]:
-        """Several reads in one round trip."""
-        boxes: list[queue.SimpleQueue[pb.Answer | Failure]] = [queue.SimpleQueue() for _ in reads]
+        """Waits until these handles have values, and raises the first failure. A negated key omits the content."""
+        box: queue.SimpleQueue[pb.Answer | Failure] = queue.SimpleQueue()
+        answers: dict[int, pb.Answer] = {}
         try:
-            for read, box in zip(reads, boxes, strict=True):
-                self._boxes[box] = read
+            self._boxes[box] = frozenset(reads)
+            for read in reads:
                 self.outgoing.add_awaited(read)
-            return [self._checked(self._await(box, deadline)) for box in boxes]
-        finally:
-            for box in boxes:
-                self._boxes.pop(box, None)
-
-    def take(self, box: "queue.SimpleQueue[Any]", deadline: Deadline) -> Any:
-        """Waits for what another thread puts in the box, unless the stream fails first."""
-        try:
-            self._boxes[box] = None
-            return self._await(box, deadline)
+            for read in reads:
+                while read not in answers:
+                    answer = self.failure or deadline.take(box, self._owner)
+                    if isinstance(answer, Failure):
+                        raise self._failures.report(answer)
+                    answers[answer.read] = answer
+                if answers[read].HasField("failure"):
+                    raise self._failures.report(Failure.from_proto(answers[read].failure))
         finally:
             self._boxes.pop(box, None)
+        return list(map(answers.__getitem__, reads))
+
+    def call(self, channel: Channel, work: Callable[[RetryingCall], T], deadline: Deadline) -> T:
+        """Runs `work` on a background thread, and cancels its call however the wait ends.
+
+        If the stream fails first, this raises `CallFailed`, and the failure does not count as reported.
+        """
+        if self.failure is not None:  # The supervisor has ended, and would never take a chore.
+            raise CallFailed(self.failure.message)
+        call = RetryingCall(channel)
+        box: queue.SimpleQueue[T | Exception | Failure] = queue.SimpleQueue()
+
+        def run() -> None:
+            try:
+                box.put(work(call))
+            except Exception as error:
+                box.put(error.with_traceback(None))
+
+        def start() -> None:
+            try:
+                _new_thread(run).start()
+            except RuntimeError as error:  # The process is out of threads.
+                box.put(error)
+
+        try:
+            self._boxes[box] = ()
+            self._chores.put(start)
+            outcome = self.failure or deadline.take(box, self._owner)
+        finally:
+            try:
+                self._chores.put(call.cancel)
+            finally:  # A signal handler may raise between the two steps.
+                self._boxes.pop(box, None)
+        if isinstance(outcome, Failure):
+            raise CallFailed(outcome.message)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     def wait_until(self, condition: Callable[[], object], deadline: Deadline) -> None:
-        """Returns when the condition, which replies change, holds or the stream has failed."""
-        if self.failure is not None or condition():
-            return
+        """Returns once the condition holds or the stream has failed. It is checked after each reply."""
         box: queue.SimpleQueue[None] = queue.SimpleQueue()
         try:
             self._observers.add(box)
@@ -100,114 +172,38 @@ class Stream:
         finally:
             self._observers.discard(box)
 
-    def describe(self, errand: Errand, request: pb.DescribeRequest) -> pb.Description:
-        description: pb.Description = errand.run(
-            lambda channel: WorkerStub(channel).Describe.future(request, metadata=errand.metadata),
-            lambda call: call.result(),
-        )
-        return description
-
     def check(self) -> None:
         if self.failure is not None:
             raise self._failures.report(self.failure)
 
-    def fail(self, failure: Failure) -> None:
-        self.failure = self.failure or failure
+    def fail(self, failure: Failure, is_closed: bool = False) -> None:
+        """Wakes every waiter. The first failure stays, unless the session is now closed."""
+        if is_closed:
+            self._apply(Closed())
+        if is_closed or self.failure is None:
+            self.failure = failure
         for box in self._boxes.copy():
             box.put(self.failure)
-        self._notify()
+        self._wake_observers()
 
     def close(self, farewell_seconds: float) -> None:
-        """Has the worker end the session, and gives it that long to free it. Else its lease will."""
-        self._farewell_seconds = farewell_seconds
-        self._closings.put(None)
+        """Gives the worker that long to free the session. If it cannot be told, the lease frees the session."""
+        self._chores.put(farewell_seconds)
 
     def join(self) -> None:
         self._supervisor.join()
 
-    def _await(self, box: "queue.SimpleQueue[Any]", deadline: Deadline) -> Any:
-        outcome = self.failure or deadline.take(box, self._owner)
-        if type(outcome) is Failure:
-            raise self._failures.report(outcome)
-        return outcome
-
-    def _checked(self, answer: pb.Answer) -> pb.Answer:
-        if answer.HasField("failure"):
-            raise self._failures.report(Failure.from_proto(answer.failure))
-        return answer
-
-    def _supervise(self) -> None:
-        """Does the closing, so that no caller's thread is inside gRPC when Ctrl-C comes."""
-        receiver = threading.Thread(target=self._keep_up, name="teletensor-link", daemon=True)
-        receiver.start()
-        self._closings.get()
-        self.errand.cancel()
-        receiver.join()
-        if self._farewell_seconds:
-            self._say_farewell(Deadline(self._farewell_seconds))
-        self.line.close()
-
-    def _say_farewell(self, deadline: Deadline) -> None:
-        request = pb.EndRequest(session_id=self.opening.session_id, task=self.opening.task)
-        errand = Errand(self.line, is_hasty=self.opened is None)
-        with contextlib.suppress(Broken):
-            errand.run(
-                lambda channel: WorkerStub(channel).End.future(request, deadline.remaining(), errand.metadata),
-                lambda call: call.result(),
-            )
-
-    def _keep_up(self) -> None:
-        cause = Broken(grpc.StatusCode.INTERNAL, "the client failed to take in a reply")
-        try:
-            while True:
-                if self.opening.epoch or self.errand.last_failure:  # The worker may have been restarted elsewhere.
-                    self.line.move(self._owner.relocate())
-                try:
-                    self.errand.run(self._connect, self._receive)
-                except Broken as broken:
-                    if self.opened or self.opening.epoch or not broken.may_pass:
-                        cause = broken.with_traceback(None)
-                        return
-                    self.errand.progressed()
-        finally:
-            if self.failure is None:
-                self._owner.on_end(self, cause)
-            self.outgoing.abandon()
-            self._closings.put(None)
-
-    def _connect(self, channel: grpc.Channel) -> Any:
-        if self.opened is not None:
-            self.opening.resumed_incarnation = self.opened.incarnation
-        first = pb.SessionRequest(open=self.opening, notices_seen=self.outgoing.notices_seen)
-        self._batches: queue.SimpleQueue[Iterable[pb.SessionRequest]] = queue.SimpleQueue()
-        return WorkerStub(channel).Session(_requests(first, self._batches), metadata=self.errand.metadata)
-
-    def _receive(self, replies: Iterator[pb.SessionReply]) -> None:
-        try:
-            for reply in replies:
-                self._begin(reply.opened)
-                break
-            for reply in replies:
-                self._take(reply)
-        finally:
-            self._batches.put(())
-
-    def _begin(self, opened: pb.Opened) -> None:
-        self.errand.progressed()
-        self._batches.put(self.outgoing.batches(after=opened.received))
-        if self.opened is None:
-            self._announce(opened)
-        else:
-            for read in filter(None, self._boxes.copy().values()):
+    def on_opened(self, opened: pb.Opened) -> None:
+        is_resumed = self.state.phase is Phase.RECONNECTING
+        self._apply(Accepted(opened.incarnation))
+        if is_resumed:
+            for read in set().union(*self._boxes.copy().values()):
                 self.outgoing.add_awaited(read)
+        self.opened = self.opened or opened
+        self._wake_observers()
 
-    def _announce(self, opened: pb.Opened) -> None:
-        self._owner.on_open(self, opened)
-        self.opened = opened
-        self._notify()
-
-    def _take(self, reply: pb.SessionReply) -> None:
-        """Answers come last, so that whoever wakes finds everything else in this reply counted in."""
+    def on_reply(self, reply: pb.SessionReply) -> None:
+        """Answers come last, so that a caller who wakes finds the rest of the reply applied."""
         if reply.notice:
             for op_id in reply.copied:
                 self._owner.pins.pop(op_id, None)
@@ -217,20 +213,58 @@ class Stream:
         if reply.settled:
             self.outgoing.acknowledge(reply.settled, reply.finished)
         if self._observers:
-            self._notify()
+            self._wake_observers()
         for answer in reply.answers:
-            read = answer.read
-            for box, wanted in self._boxes.copy().items():
-                if wanted == read:
+            for box, reads in self._boxes.copy().items():
+                if answer.read in reads:
                     box.put(answer)
 
-    def _notify(self) -> None:
+    def _apply(self, event: Event) -> None:
+        """Compare and swap: no other thread or signal handler can run between the test and the assignment."""
+        while True:
+            before = self.state
+            after = before.after(event, time.monotonic())
+            if self.state is before:
+                self.state = after
+                return
+
+    def _supervise(self) -> None:
+        """Starts threads and cancels calls for the callers, because Ctrl-C must not land inside either."""
+        receiver = _new_thread(self._keep_connected)
+        receiver.start()
+        while callable(chore := self._chores.get()):
+            chore()
+        self.transport.interrupt(str(self.state.cause or "the session was closed"))
+        receiver.join()
+        self.outgoing.abandon()
+        self.transport.close(self, chore)
+        self.transport.channel.close()
+        self.transport.bulk_channel.close()
+
+    def _keep_connected(self) -> None:
+        try:
+            while (state := self.state).wants_connection:
+                time.sleep(state.outage.pause)
+                if state.may_have_moved:
+                    address = self._owner.relocate()
+                    self.transport.channel.move(address)
+                    self.transport.bulk_channel.move(address)
+                self.opening.epoch, self.opening.resumed_incarnation = state.epoch, state.incarnation
+                try:
+                    self.transport.serve(self, state.outage.connect_seconds(time.monotonic()))
+                except (ConnectionDropped, CallFailed) as error:
+                    self._apply(error.with_traceback(None))
+        finally:
+            # This has an effect only after an unexpected exception, which must not leave callers waiting.
+            self._apply(CallFailed("the client failed to process a reply", grpc.StatusCode.INTERNAL))
+            if cause := self.state.cause:
+                self._owner.on_loss(self, cause)
+                self.close(farewell_seconds=0)
+
+    def _wake_observers(self) -> None:
         for box in self._observers.copy():
             box.put(None)
 
 
-def _requests(
-    first: pb.SessionRequest, batches: "queue.SimpleQueue[Iterable[pb.SessionRequest]]"
-) -> Iterator[pb.SessionRequest]:
-    yield first
-    yield from batches.get()  # Once the worker has said which it lacks.
+def _new_thread(target: Callable[[], None]) -> threading.Thread:
+    return threading.Thread(target=target, name="teletensor-link", daemon=True)

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 
 import grpc
 
-from teletensor.common.transport import ERRAND
+from teletensor.common.transport import CALL_ID
 
 
 class Calls:
@@ -19,15 +19,15 @@ class Calls:
         self._has_ended = False
 
     def add(self, call: grpc.ServicerContext) -> None:
-        errand = next((value for key, value in call.invocation_metadata() if key == ERRAND), call)
+        call_id = next((value for key, value in call.invocation_metadata() if key == CALL_ID), call)
         with self._lock:
-            stale = call if self._has_ended else self._open.get(errand)
-            self._open[errand] = call
+            stale = call if self._has_ended else self._open.get(call_id)
+            self._open[call_id] = call
 
         def forget() -> None:
             with self._lock:
-                if self._open.get(errand) is call:
-                    del self._open[errand]
+                if self._open.get(call_id) is call:
+                    del self._open[call_id]
 
         if not call.add_callback(forget):
             forget()

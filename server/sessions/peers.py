@@ -16,10 +16,11 @@ import grpc
 
 from teletensor.common import codec, transfers
 from teletensor.common.addresses import Address
-from teletensor.common.dialing import Broken, Dialer, Errand, Line
+from teletensor.common.dialing import Channel, Dialer, RetryingCall
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import FailedPreconditionError, PermissionDeniedError, UnavailableError
 from teletensor.common.failure import Failure
+from teletensor.common.outages import CallFailed
 from teletensor.common.specs import TensorSpec, spec_of
 from teletensor.common.transport import INLINE_BYTES
 from teletensor.protos.worker_pb2 import Answer, DownloadRequest, ExchangeReply, ExchangeRequest
@@ -103,8 +104,8 @@ class _PeerLink:
         self._waiting: dict[int, list[_Pull]] = {key: [pull]}
         self._failure: Failure | None = None
         self._asks: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # Of the current call, which None ends.
-        self._line, self._bulk_line = Line(consumer.dialer, address), Line(consumer.dialer, address)
-        self._errand = Errand(self._line)
+        self._channel, self._bulk_channel = Channel(consumer.dialer, address), Channel(consumer.dialer, address)
+        self._call = RetryingCall(self._channel)
         self._downloads = ThreadPoolExecutor(2, thread_name_prefix="teletensor-pull")
         threading.Thread(target=self._keep_up, name="teletensor-peer", daemon=True).start()
 
@@ -119,20 +120,20 @@ class _PeerLink:
         with self._lock:
             self._failure = failure = self._failure or failure
             waiting, self._waiting = self._waiting, {}
-        self._errand.cancel()
+        self._call.cancel()
         for pulls in waiting.values():
             self._fail(pulls, failure)
 
     def _keep_up(self) -> None:
         reason = "its session has ended"
         try:
-            self._errand.run(self._connect, self._receive)
-        except Broken as broken:
-            reason = str(broken)
+            self._call.run(self._connect, self._receive)
+        except CallFailed as failed:
+            reason = str(failed)
         finally:
             self.close(self._lost(reason))
-            self._line.close()
-            self._bulk_line.close()
+            self._channel.close()
+            self._bulk_channel.close()
             self._downloads.shutdown()
 
     def _connect(self, channel: grpc.Channel) -> Any:
@@ -140,7 +141,7 @@ class _PeerLink:
             self._asks = queue.SimpleQueue()
             for key in self._waiting:
                 self._asks.put(key)
-        return WorkerStub(channel).Exchange(self._requests(self._asks), metadata=self._errand.metadata)
+        return WorkerStub(channel).Exchange(self._requests(self._asks), metadata=self._call.metadata)
 
     def _requests(self, asks: "queue.SimpleQueue[int | None]") -> Iterator[ExchangeRequest]:
         yield ExchangeRequest(session_id=self._consumer.session_id, task=self._task)
@@ -150,7 +151,7 @@ class _PeerLink:
     def _receive(self, replies: Iterator[ExchangeReply]) -> None:
         try:
             for reply in replies:
-                self._errand.progressed()
+                self._call.note_contact()
                 for key in reply.stalled:
                     with self._lock:
                         pulls = list(self._waiting.get(key, ()))
@@ -180,10 +181,11 @@ class _PeerLink:
     def _download(self, key: int, spec: TensorSpec, pulls: list[_Pull]) -> None:
         request = DownloadRequest(session_id=self._consumer.session_id, key=key, for_peer=True)
         try:
-            array = transfers.download(Errand(self._bulk_line), request, self._consumer.allocate(spec))
+            array = self._consumer.allocate(spec)
+            transfers.download(RetryingCall(self._bulk_channel), request, array)
             self._deliver(key, pulls, array)
-        except Broken as broken:
-            self._fail(pulls, self._failure or self._lost(str(broken)))
+        except CallFailed as failed:
+            self._fail(pulls, self._failure or self._lost(str(failed)))
         except Exception as error:
             self._fail(pulls, Failure.of(error))
 

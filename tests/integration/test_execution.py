@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from teletensor.client.transport import link, pace
+from teletensor.client.transport import batching, link
 from tests.support.helpers import assert_same, describe, eventually, failing, tensor_counts
 
 
@@ -174,7 +174,7 @@ def test_a_control_input_guards_across_workers_and_moves_no_data(session):
 
 
 def test_a_read_releases_the_batches_that_are_held_for_any_worker(connect, cluster, monkeypatch):
-    monkeypatch.setattr(pace, "_INTERVAL_SECONDS", 3600)
+    monkeypatch.setattr(batching, "_INTERVAL_SECONDS", 3600)
     session = connect()
     first, second, _ = session.devices
     x = session.put(0, first)

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import teletensor as tt
-from teletensor.common.dialing import GRACE_SECONDS
+from teletensor.common.outages import GRACE_SECONDS
 from tests.support.helpers import assert_same, eventually, script
 from tests.support.relay import RelayedCluster
 

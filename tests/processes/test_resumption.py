@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from teletensor.common import dialing
+from teletensor.common import outages
 from tests.support.helpers import assert_same, describe, eventually, failing, frozen, tensor_counts
 from tests.support.relay import RelayedCluster
 
@@ -121,7 +121,7 @@ def test_a_connection_that_goes_silent_is_replaced(relayed):
 
 @pytest.mark.slow
 def test_an_upload_that_outlasts_the_grace_period_survives_a_cut_at_each_end(relayed, monkeypatch):
-    monkeypatch.setattr(dialing, "GRACE_SECONDS", 2)
+    monkeypatch.setattr(outages, "GRACE_SECONDS", 2)
     relay, array = relayed.relays[0], np.arange(1 << 20)
     with tt.EagerSession(relayed) as session:
         lifetimes = [3 << 20, 2000]

@@ -163,7 +163,7 @@ def test_work_that_is_issued_while_a_worker_comes_back_is_lost_with_it(relayed):
         relayed.workers[0].start()
         with frozen(relayed.workers[0].pid):
             reopening = pool.submit(session.stats)
-            eventually(lambda: link._newest is not link.stream, "the reopening began")
+            eventually(lambda: link.newest is not link.stream, "the reopening began")
             link.make_room = lambda: None
             late = kept.to_device(first)
             del link.make_room, kept

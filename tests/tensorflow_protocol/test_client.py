@@ -9,7 +9,7 @@ import pytest
 
 import teletensor as tt
 from teletensor import array_api as xp
-from teletensor.client.tensorflow import server, wire
+from teletensor.client.tensorflow import server, transport
 from teletensor.protos import tensorflow_pb2 as tf
 from tests.support.helpers import assert_same, environment, eventually, failing, script, tensor_counts
 
@@ -18,7 +18,7 @@ POLICY = tt.DevicePlacementPolicy
 
 
 def server_of(session, task=0):
-    return session._connection.links[task].stream._server
+    return session._connection.links[task].stream.transport.server
 
 
 def exists(connection, operand):
@@ -33,7 +33,7 @@ def exists(connection, operand):
 
 def operand_of(tensor):
     tensor.numpy()
-    return tensor.device._link.stream.executor.intake.table[tensor._handle.key].value.operand
+    return tensor.device._link.stream.transport.executor.intake.table[tensor._handle.key].value.operand
 
 
 def test_the_client_imports_no_tensorflow_and_does_not_listen(stock):
@@ -125,11 +125,11 @@ def test_closing_ends_the_context(stock):
     with tt.EagerSession(stock) as session:
         x, old = session.put(np.ones(3, "float32")), server_of(session)
         operand = operand_of(x)
-    probe = server.Server(wire.Line(wire.DIALER, session._connection.links[0].address), old.task)
+    probe = server.Server(transport.Channel(transport.DIALER, session._connection.links[0].address), old.task)
     probe.context_id = old.context_id
-    with pytest.raises(server.Broken, match="dropped the session"):
+    with pytest.raises(server.CallFailed, match="dropped the session"):
         exists(probe, operand)
-    probe.line.close()
+    probe.channel.close()
 
 
 def test_ids_go_round_past_those_in_use(on_stock):

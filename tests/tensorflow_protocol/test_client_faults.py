@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from teletensor.client.tensorflow import copies, server, wire
+from teletensor.client.tensorflow import copies, server, transport
 from tests.support.helpers import environment, eventually, frozen, script
 from tests.support.relay import Relay
 
@@ -63,8 +63,8 @@ def test_a_killed_server_fails_its_own_work_and_takes_more_once_it_is_back(stock
 
 
 def test_a_frozen_server_is_given_up_and_holds_up_no_other(stock, victim, monkeypatch):
-    monkeypatch.setattr(wire, "_PING_SECONDS", 0.05)
-    monkeypatch.setattr(wire, "SILENCE_SECONDS", 3)
+    monkeypatch.setattr(transport, "_PING_SECONDS", 0.05)
+    monkeypatch.setattr(transport, "SILENCE_SECONDS", 3)
     with tt.EagerSession([stock[0], victim.address]) as session:
         x = session.put(2.0, "/task:1")
         session.sync()
@@ -134,16 +134,13 @@ def test_a_copy_that_never_arrives_fails_alone_and_is_made_again(on_stock, monke
 
 def test_an_idle_session_renews_its_lease_and_an_expired_one_is_a_loss(stock, monkeypatch):
     monkeypatch.setattr(server, "LEASE_SECONDS", 2)
-    monkeypatch.setattr(wire, "_PING_SECONDS", 0.05)
+    monkeypatch.setattr(transport, "_PING_SECONDS", 0.05)
     with tt.EagerSession(stock[:1]) as renewing, tt.EagerSession(stock[:1]) as lapsing:
         kept, lost = renewing.put(1.0), lapsing.put(1.0)
         renewing.sync(), lapsing.sync()
-        stream = lapsing._connection.links[0].stream
-        stream._renewed_at = float("inf")
-        renewals = set()
-        eventually(
-            lambda: renewals.add(renewing._connection.links[0].stream._renewed_at) or len(renewals) > 7, "two leases"
-        )
+        lapsing._connection.links[0].stream.transport._renewed_at = float("inf")
+        renewals, renewer = set(), renewing._connection.links[0].stream.transport
+        eventually(lambda: renewals.add(renewer._renewed_at) or len(renewals) > 7, "two leases")
         with pytest.raises(tt.errors.UnavailableError, match="dropped the session"):
             lost.numpy()
         assert float(kept) == 1

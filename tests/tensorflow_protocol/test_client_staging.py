@@ -20,7 +20,7 @@ def make_area(request, on_stock, container):
 
 
 def await_stalled(session, count=1):
-    tasks = session._connection.links[0].stream.executor.schedule
+    tasks = session._connection.links[0].stream.transport.executor.schedule
     eventually(lambda: tasks._stalled >= count, "the wait began")
 
 
@@ -86,7 +86,7 @@ def test_a_private_area_goes_with_its_object(on_stock):
     area.put([np.ones(1000)])
     del area
     assert tensor_counts(on_stock) == [0, 0]
-    eventually(lambda: not on_stock._connection.links[0].stream._server._outputs, "the element was released")
+    eventually(lambda: not on_stock._connection.links[0].stream.transport.server._outputs, "the element was released")
 
 
 def test_sessions_share_an_area_and_the_wrong_dtype_leaves_the_element(on_stock, stock, container):

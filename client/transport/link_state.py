@@ -1,0 +1,92 @@
+"""The life of a link, as a pure function of its events. It has no I/O, threads or clock; `Stream` acts on it.
+
+| Phase        | Accepted | ConnectionDropped               | CallFailed | WorkArrived |
+|--------------|----------|---------------------------------|------------|-------------|
+| OPENING      | OPEN     | (the worker may not be up yet)  | LOST       |             |
+| OPEN         |          | RECONNECTING                    | LOST       |             |
+| RECONNECTING | OPEN     | LOST, if `Outage` has a verdict | LOST       |             |
+| LOST         |          |                                 |            | REOPENING   |
+| REOPENING    | OPEN     | LOST                            | LOST       |             |
+
+An event that the table omits keeps the phase. `Closed` leads from every phase to CLOSED, which is final.
+"""
+
+import enum
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from teletensor.common.outages import ONE_TRY, CallFailed, ConnectionDropped, Outage
+
+_NO_OUTAGE = Outage()
+
+
+class Phase(enum.Enum):
+    OPENING = enum.auto()
+    OPEN = enum.auto()
+    RECONNECTING = enum.auto()  # The worker keeps the session, and no caller sees an error.
+    LOST = enum.auto()  # The session's tensors on the worker are gone.
+    REOPENING = enum.auto()  # One quick try to start afresh on a lost worker.
+    CLOSED = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """The worker has opened or resumed the session. `incarnation` identifies its process."""
+
+    incarnation: int
+
+
+class WorkArrived:
+    """A caller has an op for the worker."""
+
+
+class Closed:
+    """The session was closed, or belongs to the parent of this forked process."""
+
+
+Event: TypeAlias = Accepted | ConnectionDropped | CallFailed | WorkArrived | Closed
+
+
+@dataclass(frozen=True, slots=True)
+class LinkState:
+    """
+    Attributes:
+        epoch: Counts the fresh starts. A higher epoch makes the worker drop what is left of a lower one.
+        incarnation: The worker process on which to resume, or 0 until one has accepted this epoch.
+        outage: Says how long to pause before the next connection, and how long that may take to open.
+        cause: Why the worker is lost.
+    """
+
+    phase: Phase = Phase.OPENING
+    epoch: int = 0
+    incarnation: int = 0
+    outage: Outage = _NO_OUTAGE
+    cause: CallFailed | None = None
+
+    @property
+    def wants_connection(self) -> bool:
+        return self.phase not in (Phase.LOST, Phase.CLOSED)
+
+    @property
+    def may_have_moved(self) -> bool:
+        """Whether to look up the address again, in case the worker was restarted elsewhere."""
+        return self.phase is Phase.REOPENING or (self.phase is Phase.OPENING and bool(self.outage.details))
+
+    def after(self, event: Event, now: float) -> "LinkState":
+        match event:
+            case Closed():
+                return LinkState(Phase.CLOSED, self.epoch)
+            case WorkArrived() if self.phase is Phase.LOST:
+                return LinkState(Phase.REOPENING, self.epoch + 1, outage=ONE_TRY)
+            case Accepted(incarnation) if self.wants_connection:
+                return LinkState(Phase.OPEN, self.epoch, incarnation)
+            case CallFailed() if self.wants_connection:
+                return LinkState(Phase.LOST, self.epoch, cause=event)
+            case ConnectionDropped() if self.wants_connection:
+                outage = self.outage.after(event, now)
+                if self.phase is Phase.OPENING:  # Only the caller's `connect_timeout` ends this phase.
+                    return replace(self, outage=replace(outage, give_up_at=float("inf"), refused_since=None))
+                if outage.verdict:
+                    return self.after(CallFailed(outage.verdict), now)
+                return replace(self, phase=Phase.RECONNECTING, outage=outage)
+        return self
