@@ -12,7 +12,7 @@ from teletensor.client.tensorflow.intake import READ, Intake
 from teletensor.client.tensorflow.items import TRUE, Remote, content_of
 from teletensor.client.tensorflow.jobs import IDLE_SECONDS, Job, Waiting
 from teletensor.client.tensorflow.requests import Abandoned, Request
-from teletensor.client.tensorflow.schedule import Schedule, Task
+from teletensor.client.tensorflow.schedule import Schedule, Task, stall
 from teletensor.client.tensorflow.server import Server
 from teletensor.client.tensorflow.staging import Areas
 from teletensor.client.tensorflow.translation import translate
@@ -173,12 +173,12 @@ class Executor:
                 self.schedule.end(task)
 
     def _job(self, task: Task) -> Job:
-        def stall() -> None:
+        def mark_stalled() -> None:
             if not task.is_stalled:
                 with self._session.changing():
-                    self.schedule.stall(task)
+                    stall(task)
 
-        return Job(task, self._request, stall)
+        return Job(task, self._request, mark_stalled)
 
     def _queue_copy(self, task: Task) -> None:
         (entry,) = task.inputs

@@ -105,7 +105,7 @@ class Intake:
             case "drop_graph":
                 self._graphs.pop(item.drop_graph, None)
             case "stop_waiting" if item.stop_waiting == ALL_OPS:
-                self.schedule.stop_all_waits()
+                self.schedule.stop_all_waiting()
             case "stop_waiting":
                 self.schedule.stop_waiting(item.stop_waiting)
             case "cancel":
@@ -171,25 +171,27 @@ class Intake:
         task = Task(schedule, action, inputs, outputs, op_id, source, schedule.sequence, pattern.controls)
         if action.op_type in staging.OPERATIONS:
             if action.op_type == "StageTake":
-                outputs[0].lane, self._receipts[key_of(op_id)] = object(), action
-            schedule.add(task, *staging.lanes(action))
-            return
+                outputs[0].strand, self._receipts[key_of(op_id)] = object(), action
+            task.strands, task.loose_strands = staging.strands(action)
+        else:
+            task.strands = {inputs[position].strand for position in pattern.resources}
         if action.op_type == "VarHandleOp":
-            outputs[0].lane = _variable_lane(action)
+            outputs[0].strand = _variable_strand(action)
         elif action.op_type == "Identity":
-            outputs[0].lane = inputs[0].lane
-        schedule.add(task, {inputs[position].lane for position in pattern.resources})
+            outputs[0].strand = inputs[0].strand
+        schedule.add(task)
 
     def _release(self, key: int) -> None:
         entry = self.table.pop(key, None)
         self._has_released = True
         if entry is not None and (take := self._receipts.pop(key, None)):
             action = dataclasses.replace(take, op_type=staging.SETTLE)
-            task = Task(self.schedule, action, [entry], [], batch=self.schedule.sequence)
-            self.schedule.add(task, [entry.lane], staging.lanes(action)[1])
+            task = Task(self.schedule, action, [entry], [], op_id=-key, batch=self.schedule.sequence)
+            task.strands, task.loose_strands = [entry.strand], staging.strands(action)[1]
+            self.schedule.add(task)
 
 
-def _variable_lane(action: Action) -> Hashable:
+def _variable_strand(action: Action) -> Hashable:
     name = action.attrs["shared_name"]
     return object() if name == ANONYMOUS else (action.device, action.attrs["container"], name)
 

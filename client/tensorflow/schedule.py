@@ -1,9 +1,10 @@
 """Holds each op back until a server can run it without blocking, and says how far a stream's batches have got.
 
-- An ordinary task is ready once what it needs is `QUEUED`: its server then runs them in order, in one request or
-  several. A task that runs aside, in calls of its own, needs it `DONE`.
-- A task is *stalled* once it waits on a staging area, directly or not, on any server. It then counts as settled.
-- Tasks that share a lane take turns in the order of their issue. In a loose lane, a stalled task gives up its turn.
+`common/scheduling.py` has the rules for stalls, strands and progress. Two things differ from a worker:
+
+- An ordinary task is ready once what it needs is `QUEUED`, because its server runs ops in order, in one request or
+  several. A task that runs *aside*, in calls of its own, needs its inputs and turns `DONE`.
+- A task may also be in a *loose* strand, where it gives up its turn as soon as it stalls.
 
 Tasks wait for those of other servers, so one lock guards all the schedules of a session.
 """
@@ -11,18 +12,15 @@ Tasks wait for those of other servers, so one lock guards all the schedules of a
 import enum
 import queue
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from teletensor.common.errors import CancelledError, ResourceExhaustedError
+from teletensor.common.errors import CancelledError, Error
 from teletensor.common.failure import Failure
 from teletensor.common.ops.attrs import Attrs
+from teletensor.common.scheduling import Backlog
 from teletensor.protos import worker_pb2 as pb
-
-MAX_STALLED = 100_000
-CANCELLED = CancelledError("its wait on a staging area was cancelled")
-_TOO_MANY = ResourceExhaustedError(f"{MAX_STALLED:,} of this session's ops are waiting on staging areas already")
 
 
 class Stage(enum.IntEnum):
@@ -33,20 +31,20 @@ class Stage(enum.IntEnum):
 
 @dataclass(slots=True, eq=False)
 class Entry:
-    """An op's output, or a turn. A resource has the `lane` of the ops that use it."""
+    """An op's output, or a turn. A resource has the `strand` of the ops that use it."""
 
     value: Any = None
     failure: Failure | None = None
     stage: Stage = Stage.PENDING
     is_stalled: bool = False
     is_turn: bool = False
-    lane: Hashable = None
+    strand: Hashable = None
     waiters: list["Task"] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Action:
-    """What a task does. One that `waits` is a wait on a staging area, and runs aside."""
+    """What a task does. `waits` marks the ops on staging areas, which all run aside."""
 
     op_type: str
     device: str
@@ -57,7 +55,15 @@ class Action:
 
 @dataclass(slots=True, eq=False)
 class Task:
-    """`inputs` end with the `controls`. A read belongs to no batch, and has its signed key in `read`."""
+    """An op, or a read, which belongs to no batch and is not parked.
+
+    Attributes:
+        op_id: Negative for a task that the client did not issue, which is never aborted or reported.
+        controls: How many of `inputs`, at the end, only order the op.
+        read: For a read, its signed key.
+        blockers: How many inputs and earlier turns it still waits for.
+        is_cause: Whether `failure` is the op's own and must be reported.
+    """
 
     schedule: "Schedule"
     action: Action
@@ -68,8 +74,10 @@ class Task:
     batch: int = 0
     controls: int = 0
     read: int = 0
-    turns: tuple[tuple[Hashable, Entry], ...] = ()
-    loose_turn: tuple[Hashable, Entry] | None = None
+    strands: Collection[Hashable] = ()
+    loose_strands: Collection[Hashable] = ()
+    turn: Entry | None = None
+    loose_turn: Entry | None = None
     earlier_turns: Sequence[Entry] = ()
     blockers: int = 0
     failure: Failure | None = None
@@ -86,60 +94,47 @@ class Task:
         if self.failure is None:
             failure = Failure.of(error, lost_task)
             self.is_cause = self.op_id > 0 and not isinstance(error, CancelledError)
-            self.take_on(failure.blaming(self.op_id, self.action.op_type, self.action.device, self.source))
+            self.inherit(failure.blaming(self.op_id, self.action.op_type, self.action.device, self.source))
 
-    def take_on(self, failure: Failure) -> None:
+    def inherit(self, failure: Failure) -> None:
         self.failure = failure
         for entry in self.outputs:
             entry.failure, entry.value = failure, None
 
     def has_failed(self) -> bool:
-        """First takes on the earliest failure among its inputs."""
+        """Inherits the earliest failure among the inputs, if there is one, and returns whether the task has failed."""
         if not self.is_cause and (failures := [entry.failure for entry in self.inputs if entry.failure is not None]):
-            self.take_on(min(failures, key=lambda failure: failure.op_id))
+            self.inherit(min(failures, key=lambda failure: failure.op_id))
         return self.failure is not None
 
 
-class Schedule:
-    """One server's tasks. Those that are ready go to `ready`, where None only calls for a look at the ones aside."""
+class Schedule(Backlog[Task, Entry]):
+    """One server's tasks. Those that can run go to `ready`, where None only wakes the executor."""
 
     def __init__(self, deliver: Callable[[pb.SessionReply], None]) -> None:
+        super().__init__()
         self.ready: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         self.reply = pb.SessionReply()
         self.sequence = 0
         self._deliver = deliver
-        self._tasks: dict[Task, None] = {}
-        self._by_id: dict[int, Task] = {}
         self._reads: set[int] = set()
-        self._last_turns: dict[Hashable, Entry] = {}
-        self._unsettled: dict[int, int] = {}  # How many tasks each batch has, for batches that have any.
-        self._unfinished: dict[int, int] = {}
         self._reported = (0, 0)
-        self._stalled = 0
-        self._stops_all = False
+        self._cancels_waits = False
 
-    def add(self, task: Task, lanes: Iterable[Hashable] = (), loose_lane: Hashable = None) -> None:
-        if task.read in self._reads:  # One answer serves all, also those who have given up.
+    def add(self, task: Task) -> None:
+        if task.read in self._reads:  # One answer serves every caller, including those who have given up.
             return
-        self._tasks[task] = None
         if task.read:
             self._reads.add(task.read)
-        if task.op_id:
-            self._by_id[task.op_id] = task
-        if task.batch:
-            self._unsettled[task.batch] = self._unsettled.get(task.batch, 0) + 1
-            self._unfinished[task.batch] = self._unfinished.get(task.batch, 0) + 1
-        awaited = task.inputs
-        if lanes or loose_lane:
-            task.turns = tuple((lane, Entry(is_turn=True)) for lane in lanes)
-            task.loose_turn = (loose_lane, Entry(is_turn=True)) if loose_lane else None
-            turns = dict(filter(None, (*task.turns, task.loose_turn)))
-            task.earlier_turns = [self._last_turns[lane] for lane in turns if lane in self._last_turns]
-            awaited = [*awaited, *task.earlier_turns]
-            self._last_turns |= turns
-        task.is_stopped = self._stops_all and task.action.waits
+        else:
+            self._admit(task)
+        if task.strands or task.loose_strands:
+            task.turn, task.loose_turn = Entry(is_turn=True), Entry(is_turn=True)
+            earlier = self._join_strands(task.strands, task.turn)
+            task.earlier_turns = earlier + self._join_strands(task.loose_strands, task.loose_turn)
+        task.is_stopped = self._cancels_waits and task.action.waits
         is_stalled = False
-        for entry in awaited:
+        for entry in (*task.inputs, *task.earlier_turns):
             if entry.stage < _need(task):
                 entry.waiters.append(task)
                 task.blockers += 1
@@ -147,39 +142,12 @@ class Schedule:
         if not task.blockers:
             _start([task])
         elif is_stalled:
-            self.stall(task)
+            stall(task)
 
-    def stall(self, first: Task) -> None:
-        tasks = [first]
-        while tasks:
-            task = tasks.pop()
-            schedule = task.schedule
-            if task.is_stalled or task.has_ended:
-                continue
-            if task.blockers and (task.is_stopped or schedule._stalled >= MAX_STALLED) and task.op_id:
-                schedule._abort(task, CANCELLED if task.is_stopped else _TOO_MANY)
-            else:
-                task.is_stalled = True
-                schedule._stalled += 1
-                _count_down(schedule._unsettled, task.batch)
-            if task.loose_turn:
-                schedule._pass([task.loose_turn])
-            for entry in (*task.outputs, *(turn for _, turn in task.turns)):
-                entry.is_stalled = entry.stage is Stage.PENDING
-                tasks += entry.waiters
-
-    def stop_waiting(self, op_id: int) -> None:
-        if task := self._by_id.get(op_id):
-            self._stop(task, task.is_stalled)
-
-    def cancel(self, op_id: int) -> None:
-        if task := self._by_id.get(op_id):
-            self._stop(task, True)
-
-    def stop_all_waits(self) -> None:
-        """Each still has its turn, since those ahead of it may be about to succeed."""
-        self._stops_all = True
-        for task in self._tasks:
+    def stop_all_waiting(self) -> None:
+        """Each wait still gets its turn, since those ahead of it may be about to succeed."""
+        self._cancels_waits = True
+        for task in self.parked.values():
             task.is_stopped |= task.action.waits
         self.ready.put(None)
 
@@ -187,24 +155,26 @@ class Schedule:
         """A task that ends early keeps its turns until those before them have passed, and is then ended again."""
         if not task.has_ended:
             task.has_ended = True
-            del self._tasks[task]
-            self._reads.discard(task.read)
-            self._by_id.pop(task.op_id, None)
-            if task.is_stalled:
-                self._stalled -= 1
+            if task.read:
+                self._reads.remove(task.read)
             else:
-                _count_down(self._unsettled, task.batch)
-            _count_down(self._unfinished, task.batch)
+                self._retire(task)
             if task.failure is not None and task.is_cause:
                 self.reply.failures.append(task.failure.to_proto())
             _start(_advance(task.outputs, Stage.DONE))
             task.inputs, task.outputs = [], []
-        if not task.blockers and (task.turns or task.loose_turn):
-            self._pass(filter(None, (*task.turns, task.loose_turn)))
+        if not task.blockers:
+            self.pass_turn(task.strands, task.turn)
+            self.pass_turn(task.loose_strands, task.loose_turn)
+
+    def pass_turn(self, strands: Collection[Hashable], turn: Entry | None) -> None:
+        if turn is not None:
+            self._leave_strands(strands, turn)
+            _start(_advance([turn], Stage.DONE))
 
     def abandon(self, failure: Failure, expected: Iterable[Entry]) -> None:
-        """Fails all that other servers' tasks may wait for."""
-        for entry in [*expected, *(entry for task in self._tasks for entry in task.outputs)]:
+        """The server is lost: fails every value that the tasks of other servers may wait for."""
+        for entry in [*expected, *(entry for task in self.parked.values() for entry in task.outputs)]:
             if entry.stage is not Stage.DONE:
                 entry.failure = failure
                 _start(_advance([entry], Stage.DONE))
@@ -213,29 +183,32 @@ class Schedule:
     def report(self) -> None:
         """Tells the stream what has changed."""
         reply = self.reply
-        settled, finished = (next(iter(it), self.sequence + 1) - 1 for it in (self._unsettled, self._unfinished))
+        progress = self.progress(self.sequence)
         reply.notice = int(bool(reply.failures or reply.copied))
-        if reply.notice or reply.answers or (settled, finished) != self._reported:
-            reply.settled, reply.finished = self._reported = settled, finished
+        if reply.notice or reply.answers or progress != self._reported:
+            reply.settled, reply.finished = self._reported = progress
             self.reply = pb.SessionReply()
             self._deliver(reply)
 
-    def _stop(self, task: Task, at_once: bool) -> None:
-        task.is_stopped = True
-        if at_once and task.blockers:
-            self._abort(task, CANCELLED)
-        self.ready.put(None)
+    def _abort(self, task: Task, error: Error) -> None:
+        if task.blockers:
+            task.fail(error)
+            task.blockers = sum(turn.stage < _need(task) for turn in task.earlier_turns)
+            self.end(task)
+        self.ready.put(None)  # A task that runs aside must wake to see that it is stopped.
 
-    def _abort(self, task: Task, error: Exception) -> None:
-        task.fail(error)
-        task.blockers = sum(turn.stage < _need(task) for turn in task.earlier_turns)
-        self.end(task)
 
-    def _pass(self, turns: Iterable[tuple[Hashable, Entry]]) -> None:
-        for lane, turn in turns:
-            if self._last_turns.get(lane) is turn:
-                del self._last_turns[lane]
-            _start(_advance([turn], Stage.DONE))
+def stall(first: Task) -> None:
+    """Marks a task as waiting on a staging area, and likewise everything that depends on the task, on any server."""
+    tasks = [first]
+    while tasks:
+        task = tasks.pop()
+        if not (task.is_stalled or task.has_ended or task.read):
+            task.schedule.mark_stalled(task, may_abort=task.blockers > 0 and task.op_id > 0)
+            task.schedule.pass_turn(task.loose_strands, task.loose_turn)
+            for entry in filter(None, (*task.outputs, task.turn)):
+                entry.is_stalled = entry.stage is Stage.PENDING
+                tasks += entry.waiters
 
 
 def _need(task: Task) -> Stage:
@@ -243,7 +216,7 @@ def _need(task: Task) -> Stage:
 
 
 def _advance(entries: Sequence[Entry], stage: Stage) -> list[Task]:
-    """Gives the tasks that are ready now."""
+    """Moves entries to a later stage, and returns the tasks that this makes ready."""
     ready = []
     for entry in entries:
         if entry.stage < stage:
@@ -268,12 +241,5 @@ def _start(ready: list[Task]) -> None:
         task.schedule.ready.put(task)
         if not task.action.is_aside:
             tasks += _advance(task.outputs, Stage.QUEUED)
-            if task.turns:
-                tasks += _advance([turn for _, turn in task.turns], Stage.QUEUED)
-
-
-def _count_down(counts: dict[int, int], batch: int) -> None:
-    if batch:
-        counts[batch] -= 1
-        if not counts[batch]:
-            del counts[batch]
+            if task.turn:
+                tasks += _advance([task.turn], Stage.QUEUED)

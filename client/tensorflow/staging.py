@@ -17,11 +17,12 @@ import numpy as np
 from teletensor.client.tensorflow.areas import Area, Element, Overtaken, PrivateArea, SharedArea, bytes_of
 from teletensor.client.tensorflow.items import constant
 from teletensor.client.tensorflow.jobs import Job, Waiting
-from teletensor.client.tensorflow.schedule import CANCELLED, Action
+from teletensor.client.tensorflow.schedule import Action
 from teletensor.common import errors
 from teletensor.common.dtypes import name_of
 from teletensor.common.ops import OPS
 from teletensor.common.ops.state import ANONYMOUS
+from teletensor.common.scheduling import CANCELLED
 
 SETTLE = "settle"  # The task that follows the release of a receipt.
 _ENDS = {"Stage": "back", "Unstage": "front", "StageTake": "front"}
@@ -58,10 +59,13 @@ class Areas:
         return outputs
 
 
-def lanes(action: Action) -> tuple[list[Hashable], Hashable]:
-    """Puts keep their order, and so do gets. Other ops come after those, but do not wait on the area with them."""
+def strands(action: Action) -> tuple[list[Hashable], list[Hashable]]:
+    """The op's strict and loose strands.
+
+    Puts keep their order, and so do gets. Any op on the area also follows the earlier ones, unless those have stalled.
+    """
     end = _ENDS.get(action.op_type)
-    return [(end, _key(action))] if end else [], ("area", _key(action))
+    return [(end, _key(action))] if end else [], [("area", _key(action))]
 
 
 def _key(action: Action) -> Hashable:

@@ -97,9 +97,7 @@ class Executor:
             else:
                 scheduler.resume(scheduler.ready.popleft())
         last = self._last_batch
-        progress = (
-            (scheduler.settled.position(last), scheduler.finished.position(last)) if scheduler.parked else (last, last)
-        )
+        progress = scheduler.progress(last) if scheduler.parked else (last, last)
         if progress != self._reported:
             self._reported = progress
             self.report_progress(*progress)
@@ -200,7 +198,7 @@ class Executor:
     def dispatch(self, op: Runnable, op_id: int, source: int, inputs: Sequence[Entry]) -> list[Entry]:
         """Runs an op or parks it. Its outputs get no handles."""
         outcome = None
-        if not (op.is_ordered and self.scheduler.lanes):
+        if not (op.is_ordered and self.scheduler.strands):
             try:
                 outcome = op.run(inputs)
             except Exception as error:

@@ -1,13 +1,7 @@
 """Ops that cannot run at once wait here, and hold no thread.
 
-A parked op waits for its inputs and for its turn in each of its lanes, then runs, and may then wait for a staging
-area. Invariants:
-
-- Every parked op is in `parked` until its outputs are resolved, and holds its batch's `finished` frontier as long.
-- An op is *stalled* once it waits on a staging area, directly or through an input or lane, on any worker. It then
-  stops holding the `settled` frontier, or the op that would free it might never be sent, and counts against
-  `MAX_STALLED` instead. It stays stalled until it ends.
-- A cancelled op passes its turn on as soon as the turns before it have passed, and no sooner.
+A parked op waits for its inputs and for its turn in each of its strands, then runs, and may then wait for a staging
+area. `common/scheduling.py` has the rules for stalls, strands and progress.
 """
 
 from collections import deque
@@ -15,29 +9,24 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from teletensor.common.errors import CancelledError, ResourceExhaustedError
+from teletensor.common.errors import Error, ResourceExhaustedError
 from teletensor.common.failure import Failure
 from teletensor.common.packed import OUTPUT_BITS
+from teletensor.common.scheduling import CANCELLED, Backlog
 from teletensor.server.execution.entries import Entry, Pending, Table
 from teletensor.server.execution.plans import Deferred
-from teletensor.server.execution.progress import Frontier
 from teletensor.server.execution.watches import Watches
 
-MAX_STALLED = 100_000
 MAX_PARKED = 1_000_000
 
 _TURN_PASSED: Entry = (None, None)
-_CANCELLED = Failure.of(CancelledError("its wait on a staging area was cancelled"))
-_TOO_MANY = Failure.of(
-    ResourceExhaustedError(
-        f"too many of this session's ops are waiting (the limits are {MAX_STALLED:,} on staging areas and "
-        f"{MAX_PARKED:,} in all). Let some finish before issuing more"
-    )
+_TOO_MANY_PARKED = ResourceExhaustedError(
+    f"too many of this session's ops are waiting: the limit is {MAX_PARKED:,}. Let some finish first"
 )
 
 
 class Runnable(Protocol):
-    """What is needed of an op. `Prepared` says what each part means."""
+    """What the scheduler needs of an op. `Prepared` documents each member."""
 
     op_type: str
     device_name: str
@@ -68,46 +57,41 @@ class Task:
     inputs: list[Entry]
     outputs: list[Pending]
     missing: int = 0
-    lanes: Collection[Hashable] = ()
+    strands: Collection[Hashable] = ()
     turn: Pending | None = None
     deferred: Deferred | None = None
-    stalled: bool = False
-    impatient: bool = False
+    is_stalled: bool = False
+    is_stopped: bool = False
 
 
-class Scheduler:
+class Scheduler(Backlog[Task, Pending]):
     def __init__(
         self, table: Table, watches: Watches, reporter: Reporter, post: Callable[[Callable[[], None]], None]
     ) -> None:
-        """`post` has a function called on the executor's thread, from any thread."""
-        self.parked: dict[int, Task] = {}
+        """Any thread may call `post`, to have a function called on the executor's thread."""
+        super().__init__()
         self.ready: deque[Task] = deque()
-        self.lanes: dict[Hashable, Pending] = {}  # The turn of the last parked op in each.
-        self.settled = Frontier()
-        self.finished = Frontier()
         self.batch = 0
         self.failure_count = 0
         self._table = table
         self._watches = watches
         self._reporter = reporter
         self._post = post
-        self._stalled_count = 0
-        self._impatient = False
+        self._cancels_waits = False
 
     def park(
         self, op: Runnable, op_id: int, source: int, inputs: Sequence[Entry], deferred: Deferred | None
     ) -> list[Entry]:
-        """Takes on an op that has not run, or whose kernel gave `deferred`, and gives its outputs-to-be."""
-        key, batch = op_id << OUTPUT_BITS, self.batch
+        """Parks an op that has not run, or whose kernel returned `deferred`. Returns its outputs, mostly pending."""
+        key = op_id << OUTPUT_BITS
         outputs = [Pending(key)] if op.output_count == 1 else list(map(Pending, range(key, key + op.output_count)))
-        task = self.parked[op_id] = Task(op, op_id, source, batch, list(inputs), outputs)
+        task = Task(op, op_id, source, self.batch, list(inputs), outputs)
         awaited = _refresh(task.inputs)
-        self.settled.hold(batch)
-        self.finished.hold(batch)
+        self._admit(task)
         if deferred is not None:
             self._await(task, deferred)
         elif len(self.parked) > MAX_PARKED:
-            self._abort(task, _TOO_MANY)
+            self._abort(task, _TOO_MANY_PARKED)
         else:
             self._enqueue(task, awaited)
         return [pending.result or (pending, None) for pending in outputs]
@@ -130,7 +114,7 @@ class Scheduler:
             self._await(task, outcome)
 
     def fail(self, op: Runnable, op_id: int, source: int, failure: Failure) -> list[Entry]:
-        """Gives the outputs of a failed op. A failure that blames no op yet becomes this one's, and is reported."""
+        """Returns the outputs of a failed op. A failure that blames no op yet is blamed on this one, and reported."""
         if not failure.op_id:
             failure = failure.blaming(op_id, op.op_type, op.device_name, source)
             self.failure_count += 1
@@ -150,7 +134,7 @@ class Scheduler:
         pending.dependents.clear()
 
     def stall(self, pending: Pending) -> None:
-        """Marks a value as waiting on a staging area, and with it all that waits for it."""
+        """Marks a value as waiting on a staging area, and likewise everything that depends on the value."""
         spreading = [pending]
         while spreading:
             pending = spreading.pop()
@@ -160,22 +144,12 @@ class Scheduler:
                 for task in list(pending.dependents):
                     spreading += self._stall_task(task)
 
-    def stop_waiting(self, op_id: int) -> None:
-        if task := self.parked.get(op_id):
-            task.impatient = True
-            if task.stalled:
-                self._cancel(task)
-
-    def cancel(self, op_id: int) -> None:
-        if task := self.parked.get(op_id):
-            self._cancel(task)
-
     def stop_all_waiting(self) -> None:
-        """Cancels the waits themselves, now and later. What depends on them fails in turn, and the rest still runs."""
-        self._impatient = True
+        """Cancels all direct waits on staging areas, now and later. Their dependents fail, and other ops still run."""
+        self._cancels_waits = True
         for task in list(self.parked.values()):
             if task.deferred is not None:
-                self._cancel(task)
+                self._abort(task, CANCELLED)
 
     def clear(self) -> None:
         """Breaks the cycles between tasks and values, so that memory goes now and not at some later collection."""
@@ -184,13 +158,12 @@ class Scheduler:
             task.inputs, task.outputs, task.deferred = [], [], None
         self.parked.clear()
         self.ready.clear()
-        self.lanes.clear()
+        self.strands.clear()
 
     def _enqueue(self, task: Task, awaited: list[Pending]) -> None:
-        if task.op.is_ordered and (lanes := task.op.lanes(task.inputs)):
-            task.lanes, task.turn = lanes, Pending()
-            awaited += [self.lanes[lane] for lane in lanes if lane in self.lanes]
-            self.lanes |= dict.fromkeys(lanes, task.turn)
+        if task.op.is_ordered and (strands := task.op.lanes(task.inputs)):
+            task.strands, task.turn = strands, Pending()
+            awaited += self._join_strands(strands, task.turn)
         task.missing = len(awaited)
         is_stalled = False
         for pending in awaited:
@@ -207,7 +180,7 @@ class Scheduler:
             self.ready.append(task)
 
     def _inherited(self, task: Task) -> list[Entry]:
-        """The outputs of an op that gave none: it has none, or it or an input has failed. The earliest cause wins."""
+        """The outputs of an op whose `run` returned nothing: none at all, or the earliest failure that reached it."""
         causes = [value for value, spec in task.inputs if spec is None]
         cause = task.op.failure or min(causes, key=lambda failure: failure.op_id, default=None)
         return [] if cause is None else self.fail(task.op, task.op_id, task.source, cause)
@@ -215,8 +188,8 @@ class Scheduler:
     def _await(self, task: Task, deferred: Deferred) -> None:
         task.deferred = deferred
         deferred.future.add_done_callback(lambda _: self._post(lambda: self._wake(task)))
-        if self._impatient:
-            self._cancel(task)
+        if self._cancels_waits:
+            self._abort(task, CANCELLED)
         else:
             self._spread_stall(task)
 
@@ -234,57 +207,42 @@ class Scheduler:
             self.stall(pending)
 
     def _stall_task(self, task: Task) -> list[Pending]:
-        """Gives what is stalled in turn."""
+        """Returns the values that are now stalled because the task is."""
         if task.op_id in self.parked:
-            if task.impatient:
-                self._cancel(task)
-            elif task.stalled:
+            if task.is_stalled:
                 return []
-            elif self._stalled_count >= MAX_STALLED:
-                self._abort(task, _TOO_MANY)
-            else:
-                task.stalled = True
-                self._stalled_count += 1
-                self.settled.release(task.batch)
+            self.mark_stalled(task)
         return task.outputs + ([task.turn] if task.turn else [])
 
-    def _cancel(self, task: Task) -> None:
-        # Blamed here, so that it is not reported: the client asked for it.
-        self._abort(task, _CANCELLED.blaming(task.op_id, task.op.op_type, task.op.device_name, task.source))
-
-    def _abort(self, task: Task, failure: Failure) -> None:
+    def _abort(self, task: Task, error: Error) -> None:
         if task.deferred is None or task.deferred.future.cancel():
             # Its turn must not go on waiting for inputs that it no longer needs.
             for value, _ in task.inputs if task.missing else ():
                 if isinstance(value, Pending) and value.result is None:
                     value.dependents.remove(task)
                     self._count_arrival(task)
+            failure = Failure.of(error)
+            if error is CANCELLED:  # Blaming the op here keeps `fail` from reporting what the client asked for.
+                failure = failure.blaming(task.op_id, task.op.op_type, task.op.device_name, task.source)
             self._finish(task, self.fail(task.op, task.op_id, task.source, failure))
 
     def _pass_turn(self, task: Task, turn: Pending) -> None:
-        for lane in task.lanes:
-            if self.lanes.get(lane) is turn:
-                del self.lanes[lane]
+        self._leave_strands(task.strands, turn)
         self.resolve(turn, _TURN_PASSED)
         task.turn = None
 
     def _finish(self, task: Task, results: list[Entry]) -> None:
-        del self.parked[task.op_id]
+        self._retire(task)
         if task.op.reads_peers:
             is_large = any(getattr(value, "nbytes", 0) > 4096 for value, _ in task.inputs)
-            self._reporter.copied(task.op_id, urgent=is_large or task.stalled)
+            self._reporter.copied(task.op_id, urgent=is_large or task.is_stalled)
         for number, pending in enumerate(task.outputs):
             self.resolve(pending, results[number])
         task.inputs, task.outputs, task.deferred = [], [], None
-        self.finished.release(task.batch)
-        if task.stalled:
-            self._stalled_count -= 1
-        else:
-            self.settled.release(task.batch)
 
 
 def _refresh(inputs: list[Entry]) -> list[Pending]:
-    """Puts the values that have come in place of their promises, and gives those that are still to come."""
+    """Replaces the inputs that have been resolved by their values, and returns those that are still pending."""
     awaited = []
     for position, (value, _) in enumerate(inputs):
         if type(value) is Pending:

@@ -18,7 +18,7 @@ class Watches:
 
     def __init__(self, table: Table) -> None:
         self.by_key: dict[int, set[tuple[Reader, int]]] = {}
-        self.unissued: list[int] = []  # A heap of keys.
+        self.unissued: list[int] = []  # A heap of the watched keys whose ops have not arrived.
         self._table = table
 
     def add(self, reader: Reader, read: int, last_op_id: int) -> None:
@@ -31,7 +31,7 @@ class Watches:
             heapq.heappush(self.unissued, key)
 
     def review(self, key: int) -> None:
-        """Answers the reads of a handle whose op has been issued, or never will be, unless its value is to come."""
+        """Answers the reads of a handle whose op has been issued or never will be, unless its value is pending."""
         if key in self.by_key:
             self.publish(key, self._table[key])
 

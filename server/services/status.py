@@ -77,7 +77,7 @@ def _largest_tensors(session: int, table: Table, limit: int) -> Iterator[WorkerS
 
 
 def _parked_ops(session: int, parked: dict[int, Task]) -> Iterator[WorkerStatus.ParkedOp]:
-    ahead: dict[Task, list[Task]] = {}  # In its lanes. Those were issued earlier, so they have been seen.
+    ahead: dict[Task, list[Task]] = {}  # The tasks before each in its strands, which the loop has already seen.
     for task in parked.values():
         for later in turn.dependents.copy() if (turn := task.turn) else ():
             ahead.setdefault(later, []).append(task)

@@ -3,7 +3,7 @@
 - Items start in order, and requests are answered in order. The first failure ends the call, since the protocol has no
   other way to tell it, and that cancels what the call has parked.
 - While an op is parked, later ones are read and run: one of them may be what it waits for.
-- But nothing starts while a function runs, whose effects no lane could order.
+- But nothing starts while a function runs, whose effects no strand could order.
 """
 
 from collections import deque

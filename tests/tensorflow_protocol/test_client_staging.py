@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from teletensor.client.tensorflow import areas, schedule
+from teletensor.client.tensorflow import areas
+from teletensor.common import scheduling
 from tests.support.helpers import assert_same, eventually, tensor_counts
 
 pytestmark = pytest.mark.tensorflow
@@ -21,7 +22,7 @@ def make_area(request, on_stock, container):
 
 def await_stalled(session, count=1):
     tasks = session._connection.links[0].stream.transport.executor.schedule
-    eventually(lambda: tasks._stalled >= count, "the wait began")
+    eventually(lambda: tasks.stalled_count >= count, "the wait began")
 
 
 def test_elements_come_in_order_until_the_area_is_closed(on_stock, make_area):
@@ -165,17 +166,17 @@ def test_closing_finishes_the_waits_that_can_end(on_stock, stock, container):
 
 
 def test_waiting_ops_are_limited(on_stock, container, monkeypatch):
-    monkeypatch.setattr(schedule, "MAX_STALLED", 4)
+    monkeypatch.setattr(scheduling, "MAX_STALLED", 4)
     (value,) = on_stock.execute("Unstage", dtypes=["int32"], container=container)
     for _ in range(10):
         with pytest.raises(tt.errors.DeadlineExceededError):
             value.numpy(timeout=0)
-    await_stalled(on_stock, 2)
+    await_stalled(on_stock)
     results = [value + number for number in range(5)]
-    with pytest.raises(tt.errors.ResourceExhaustedError, match="waiting on staging areas"):
+    with pytest.raises(tt.errors.ResourceExhaustedError, match="100,000 on staging areas"):
         results[4].numpy()
     on_stock.execute("Stage", [np.int32(1)], container=container)
-    assert [int(it) for it in results[:2]] == [1, 2]
+    assert [int(it) for it in results[:3]] == [1, 2, 3]
     with pytest.raises(tt.errors.ResourceExhaustedError):
         on_stock.sync()
 

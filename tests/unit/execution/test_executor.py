@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 
-from teletensor.common import codec
+from teletensor.common import codec, scheduling
 from teletensor.common.packed import key_of
 from teletensor.errors import CancelledError, ResourceExhaustedError
 from teletensor.protos.operation_pb2 import AttrValue
 from teletensor.protos.worker_pb2 import SessionRequest
-from teletensor.server.execution import scheduler
 from tests.support import wire
 from tests.support.bare_executor import Worker
 from tests.support.wire import PEER
@@ -73,7 +72,7 @@ def test_a_peers_stall_gives_credit_back_and_is_passed_on(worker):
 
 
 def test_stalled_ops_count_against_a_limit_that_refuses(worker, monkeypatch):
-    monkeypatch.setattr(scheduler, "MAX_STALLED", 2)
+    monkeypatch.setattr(scheduling, "MAX_STALLED", 2)
     first = worker.issue("Unstage", **AREA)
     second, third = worker.issue("Neg", first), worker.issue("Unstage", **AREA)
     assert [(failure.op_id, failure.code) for failure in worker.failures] == [
@@ -92,7 +91,7 @@ def test_a_cancelled_put_does_not_let_later_ones_overtake_earlier_ones(worker):
     worker.event(worker.executor.scheduler.stop_waiting, cancelled)
     worker.arrive(0, 1)
     assert [worker.value(worker.issue("Unstage", **AREA)) for _ in range(2)] == [1, 3]
-    assert (worker.frontiers, worker.failures, worker.executor.scheduler.lanes) == ((5, 5), [], {})
+    assert (worker.frontiers, worker.failures, worker.executor.scheduler.strands) == ((5, 5), [], {})
 
 
 def test_stopping_a_wait_spares_an_op_that_only_waits_for_its_input(worker):

@@ -227,7 +227,8 @@ class ExecutorMachine(RuleBasedStateMachine):
         watches = self.executor._watches
         assert self.worker.frontiers == (self.sent, self.sent)
         assert not any([self.executor.table, watches.by_key, watches.unissued, self.model.area])
-        assert not any([self.scheduler.parked, self.scheduler.lanes, self.scheduler.settled, self.scheduler.finished])
+        scheduler = self.scheduler
+        assert not any([scheduler.parked, scheduler.strands, scheduler.settled, scheduler.finished])
         assert all(resource.staging_area.size == 0 for resource in self.worker.context.resources.describe())
 
     def _check_values(self):
@@ -243,9 +244,9 @@ class ExecutorMachine(RuleBasedStateMachine):
         unfinished, parked = self.model.unfinished(), self.scheduler.parked
         assert list(parked) == [node.op_id for node in unfinished]
         assert not self.cancelled & parked.keys()
-        stalled = {op_id for op_id, task in parked.items() if task.stalled}
+        stalled = {op_id for op_id, task in parked.items() if task.is_stalled}
         assert stalled >= {node.op_id for node in self.model.stalled()}
-        assert self.scheduler._stalled_count == len(stalled)
+        assert self.scheduler.stalled_count == len(stalled)
         assert not self.impatient & stalled
         assert not (self.has_stopped_all and any(node.has_started for node in unfinished))
         settled = min((node.batch - 1 for node in unfinished if node.op_id not in stalled), default=self.sent)
@@ -260,7 +261,7 @@ class ExecutorMachine(RuleBasedStateMachine):
         waiting = [read for read in self.reads if read.entry is None and read.op_id <= self.last_id]
         for op_id in [read.op_id for read in waiting] + [split_key(key)[0] for key in self.awaited_by_client]:
             assert op_id in self.scheduler.parked
-        assert all(read.was_told_of_stall for read in waiting if self.scheduler.parked[read.op_id].stalled)
+        assert all(read.was_told_of_stall for read in waiting if self.scheduler.parked[read.op_id].is_stalled)
 
     def _issue(self, name, given, packed, consumes=False):
         chosen = [self._operand(source) for source in given[: ARITY.get(name, 1)]]
