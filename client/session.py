@@ -9,25 +9,27 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
+
 from teletensor.client.clusters.cluster_spec import are_tensorflow, cluster_from_environment, current_address, tasks_of
 from teletensor.client.clusters.local_cluster import LocalCluster
 from teletensor.client.dispatch.dispatcher import Dispatcher, naming
 from teletensor.client.dispatch.handles import Device
 from teletensor.client.dispatch.notebooks import session_html
+from teletensor.client.dispatch.op_builder import ExecutionEnvironment, Operation, OpRequest
 from teletensor.client.dispatch.placer import DeviceLike, Placer, Scope
 from teletensor.client.graphs.graph import Graph
-from teletensor.client.graphs.graph_runner import GraphRunner
+from teletensor.client.graphs.graph_runner import forget_graphs, runner_of
 from teletensor.client.monitoring.profile import Profile
 from teletensor.client.monitoring.resources import NamedResource, deletion_of, named_resources
 from teletensor.client.monitoring.stats import SessionStats, worker_stats
+from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.support.deadline import Deadline
 from teletensor.client.support.waits import waiting
-from teletensor.client.tensor.eager import EagerEnvironment
-from teletensor.client.tensor.interpreter import TRACE, refuse_in_trace
-from teletensor.client.tensor.open_sessions import OPEN_SESSIONS, claim_grpc
-from teletensor.client.tensor.operand import Operand
-from teletensor.client.tensor.tensor import Tensor
-from teletensor.client.tensor.values import host_array
+from teletensor.client.tensor.eager import Eager
+from teletensor.client.tensor.interpreter import refuse_in_trace
+from teletensor.client.tensor.open_sessions import OPEN_SESSIONS, OpenSession, claim_grpc
+from teletensor.client.tensor.storage import Storage
 from teletensor.client.transport.connection import Connection
 from teletensor.client.transport.grpc_transport import GrpcTransport
 from teletensor.client.transport.stream import Transport
@@ -35,15 +37,20 @@ from teletensor.common.addresses import Address
 from teletensor.common.device_names import parse_device_name
 from teletensor.common.dialing import Dialer
 from teletensor.common.errors import Error, InvalidArgumentError, InvalidTypeError, UnimplementedError
-from teletensor.common.ops import OPS
+from teletensor.common.ops import find_op
+from teletensor.common.ops.binding import convert_attrs
+from teletensor.common.ops.registry import Op
 from teletensor.common.placement import DevicePlacementPolicy
 from teletensor.common.tls import Tls, channel_credentials
 from teletensor.common.transport import clean_token, credentials
 
 log = logging.getLogger("teletensor")
 
+# Attrs of these types are immutable, and equal ones of one type are equally valid. So they can key a cache as they are.
+_PLAIN_ATTRS = (str, bytes, int, float, type, np.dtype, type(None))
 
-class EagerSession(EagerEnvironment):
+
+class EagerSession(ExecutionEnvironment):
     """Runs ops on workers as they are issued. Any number of threads may share one session.
 
     Args:
@@ -101,8 +108,8 @@ class EagerSession(EagerEnvironment):
         self._placer = Placer(self._devices)
         self._dispatcher = Dispatcher(self._connection, self._placer, placement_policy, asynchronous)
         self._closing = threading.RLock()
-        self._graphs = GraphRunner(self._dispatcher)
-        OPEN_SESSIONS[self] = None
+        self._evaluator = Eager(self._dispatcher, Tensor)
+        OPEN_SESSIONS[self] = OpenSession(self._evaluator, self._close, self._disown)
 
     @property
     def devices(self) -> list[Device]:
@@ -118,21 +125,12 @@ class EagerSession(EagerEnvironment):
 
     def put(self, value: Any, device: DeviceLike | None = None) -> Tensor:
         """Uploads `value` as it is now, with the dtype that NumPy gives it."""
-        self._connection.check()
-        target = self._placer.requested(device)
-        if isinstance(value, Operand):
-            (tensor,) = self._checked(OPS["Identity"], [value], {})[1]
-            self._dispatcher.spec(tensor._root._handle)  # Refuses another session's.
-            moved: Tensor = tensor.copy() if target in (None, tensor.device) else tensor.to_device(target)
-            return moved
-        with naming("put"):
-            array = host_array(value)
-        if TRACE.get() is not None:
-            return self._apply_all("Identity", [array], {}, target)[0]
-        handle = self._dispatcher.put(array, target or self._placer.first)
-        if not self._dispatcher.asynchronous:
-            self._dispatcher.wait(handle)
-        return Tensor(handle)
+        return self._evaluator.put(value, device)
+
+    def execute(self, op_type: str, /, *inputs: Any, device: DeviceLike | None = None, **attrs: Any) -> list[Tensor]:
+        """Runs one op and returns its outputs, flat. An input that is a list of tensors is a Python list."""
+        op = find_op(op_type)
+        return self._evaluator.run(op, inputs, _cacheable(op, attrs), device)
 
     def run(
         self, graph: Graph, fetches: Any, feeds: Mapping[Any, Any] | None = None, targets: Any = ()
@@ -148,10 +146,10 @@ class EagerSession(EagerEnvironment):
         if not isinstance(graph, Graph):
             raise InvalidArgumentError(f"run() takes a Graph first, not {graph!r:.80}.")
         refuse_in_trace("run a graph", "Call the code that builds the graph instead")
-        run = self._graphs.prepare(graph, fetches, {} if feeds is None else feeds, targets, self)
+        run = runner_of(self._evaluator).prepare(graph, fetches, {} if feeds is None else feeds, targets)
         handles = run.send()
         run.finish()
-        return list(map(Tensor, handles))
+        return [self._evaluator.tensor(Storage.of(handle)) for handle in handles]
 
     def list_resources(self, timeout: float | None = None) -> list[NamedResource]:
         """The named variables and staging areas on the workers, whichever session made them."""
@@ -162,7 +160,7 @@ class EagerSession(EagerEnvironment):
 
     def delete_resource(self, resource: NamedResource) -> None:
         """Deletes an item of `list_resources()` for every session, and waits until it is gone."""
-        self._dispatcher.wait(deletion_of(resource, self)._done)
+        self._dispatcher.wait(_control_of(deletion_of(resource, self)).handle)
 
     def sync(self, timeout: float | None = None) -> None:
         """Waits for everything issued so far, then raises any failure that no read has reported."""
@@ -216,9 +214,17 @@ class EagerSession(EagerEnvironment):
     def _repr_html_(self) -> str:
         return session_html(self._devices, self._dispatcher.policy.name, self._connection.ended is not None)
 
+    def _build(self, request: OpRequest) -> Operation:
+        evaluator, op, controls = self._evaluator, request.op, list(map(_control_of, request.controls))
+        call, operands = evaluator.checked(op, request.inputs, _cacheable(op, request.attrs), len(controls), True)
+        device = None if request.device is None else self._placer.requested(request.device)
+        outputs, done = evaluator.interpret(call, evaluator.inputs_of(operands), device, controls)
+        return Operation(request.name or op.name, op.name, list(map(evaluator.tensor, outputs)), done and done.read())
+
     def _close(self, finish_work: bool) -> Error | None:
         with self._closing:
             OPEN_SESSIONS.pop(self, None)
+            forget_graphs(self._evaluator)
             try:
                 return self._connection.close(finish_work)
             finally:
@@ -239,6 +245,20 @@ def _transports(tasks: Mapping[str, Address], dialer: Dialer) -> Callable[[Addre
     from teletensor.client.tensorflow.transport import StockCluster  # Other sessions do not pay for loading it.
 
     return StockCluster(tasks).new_transport
+
+
+def _cacheable(op: Op, attrs: Mapping[str, Any]) -> Mapping[str, Any]:
+    if op.name == "Const" or all(isinstance(value, _PLAIN_ATTRS) for value in attrs.values()):
+        return attrs
+    with naming(op.name):
+        return convert_attrs(op, attrs)
+
+
+def _control_of(given: Any) -> Storage:
+    done = given.snapshot() if isinstance(given, Tensor) else given.control if isinstance(given, Operation) else None
+    if not isinstance(done, Storage):
+        raise InvalidArgumentError(f"A control input is an operation or tensor of this session, not {given!r:.80}.")
+    return done
 
 
 def _raise_unless(in_flight: BaseException | None, failure: Error | None) -> None:

@@ -6,12 +6,15 @@ import math
 import operator
 from collections.abc import Sequence
 from types import EllipsisType
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from teletensor.common.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
+from teletensor.common.errors import Error, InvalidArgumentError, InvalidTypeError, OutOfRangeError
 from teletensor.common.specs import Shape
 
 BasicIndex: TypeAlias = Sequence[int | slice | EllipsisType | None]
+BASIC_TYPES = frozenset({int, slice, type(None), EllipsisType})
+
+_new_tuple = tuple.__new__  # A named tuple's own constructor takes twice as long as the arithmetic.
 
 
 class Layout(NamedTuple):
@@ -33,7 +36,7 @@ class Layout(NamedTuple):
 
     @property
     def repeated_axes(self) -> tuple[int, ...]:
-        """Those that broadcasting has stretched."""
+        """The axes that broadcasting has stretched."""
         return tuple(axis for axis, size in enumerate(self.shape) if size > 1 and not self.strides[axis])
 
     @property
@@ -46,35 +49,49 @@ class Layout(NamedTuple):
             span += (size - 1) * stride
         return True
 
-    def indexed(self, index: BasicIndex) -> "Layout":
+    def indexed(self, index: Any) -> "Layout | None":
+        """The layout of `view[index]`. None unless the index is made of Python integers, slices, None and `...`."""
         sizes, steps, offset = self
-        shape: list[int] = []
-        strides: list[int] = []
+        items = index if type(index) is tuple else (index,)
+        shape: Shape = ()
+        strides: Shape = ()
         axis = 0
-        for item in index:
-            if item is None:
-                shape.append(1)
-                strides.append(0)
-            elif item is Ellipsis:
-                end = axis + spanned_by_ellipsis(index, sizes)
-                shape += sizes[axis:end]
-                strides += steps[axis:end]
-                axis = end
-            elif axis == len(sizes):
-                raise _too_many(sizes)
-            elif isinstance(item, slice):
-                start, stop, step = bounds_of(item, sizes[axis])
-                count = len(range(start, stop, step))
-                shape.append(count)
-                strides.append(steps[axis] * step if count > 1 else 0)
-                offset += start * steps[axis]
+        try:
+            for item in items:
+                if type(item) is slice:
+                    start, stop, step = item.indices(sizes[axis])
+                    count = stop - start if step == 1 and stop >= start else len(range(start, stop, step))
+                    shape += (count,)
+                    strides += (steps[axis] * step if count > 1 else 0,)
+                    offset += start * steps[axis]
+                elif type(item) is int:
+                    if not -sizes[axis] <= item < sizes[axis]:
+                        raise OutOfRangeError(f"Index {item} is out of bounds for axis {axis} with size {sizes[axis]}.")
+                    offset += (item if item >= 0 else item + sizes[axis]) * steps[axis]
+                elif item is None:
+                    shape += (1,)
+                    strides += (0,)
+                    continue
+                elif item is Ellipsis and BASIC_TYPES.issuperset(map(type, items)):
+                    end = axis + spanned_by_ellipsis(items, sizes)
+                    shape += sizes[axis:end]
+                    strides += steps[axis:end]
+                    axis = end
+                    continue
+                else:
+                    return None
                 axis += 1
-            elif -sizes[axis] <= item < sizes[axis]:
-                offset += item % sizes[axis] * steps[axis]
-                axis += 1
-            else:
-                raise OutOfRangeError(f"Index {item} is out of bounds for axis {axis} with size {sizes[axis]}.")
-        return Layout((*shape, *sizes[axis:]), (*strides, *steps[axis:]), offset)
+        except Error:
+            raise
+        except IndexError:
+            raise _too_many(sizes) from None
+        except (TypeError, ValueError):
+            bounds_of(item, 0)  # Raises the same mistake as one of our errors.
+            raise
+        if axis < len(sizes):
+            shape += sizes[axis:]
+            strides += steps[axis:]
+        return _new_tuple(Layout, (shape, strides, offset))
 
     def permuted(self, axes: Sequence[int]) -> "Layout":
         shape, strides, offset = self
@@ -133,7 +150,11 @@ class Layout(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def row_major(shape: Shape) -> Layout:
-    return Layout(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), 0)
+    strides: Shape = ()
+    step = 1
+    for size in reversed(shape):
+        strides, step = (step, *strides), step * size
+    return _new_tuple(Layout, (shape, strides, 0))
 
 
 def joins_axes(old: Shape, new: Shape) -> bool:

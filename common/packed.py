@@ -20,6 +20,7 @@ def split_key(key: int) -> tuple[int, int]:
     return divmod(key, 1 << OUTPUT_BITS)
 
 
-def record_layout(inline_sizes: Iterable[int | None]) -> struct.Struct:
-    """Slot, op id, source, then per operand a key (for None) or that many bytes."""
-    return struct.Struct("<Hqq" + "".join("q" if size is None else f"{size}s" for size in inline_sizes))
+def record_layout(inline_sizes: Iterable[int | None], view_ranks: Iterable[int] = ()) -> struct.Struct:
+    """Slot, op id, source, per operand a key (for None) or that many bytes, and then the layouts of the views."""
+    operands = "".join("q" if size is None else f"{size}s" for size in inline_sizes)
+    return struct.Struct(f"<Hqq{operands}{sum(1 + 2 * rank for rank in view_ranks)}q")

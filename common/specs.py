@@ -1,7 +1,6 @@
 """What is known about a tensor without its data."""
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -15,17 +14,22 @@ MAX_RANK = 32
 _MAX_ELEMENTS = 2**59  # The widest dtype has 16 bytes, and a byte count must fit in an int64.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class TensorSpec:
-    """A dtype, a shape (None until it is known) and a full device name.
+    """A dtype, a shape (None until it is known) and a full device name. Treat it as frozen.
 
-    Specs compare by identity, because they key the caches on both hot paths. Make them with `spec_of`.
+    Specs compare by identity, because they key caches on the worker's hot path. Make them with `spec_of`.
+
+    Attributes:
+        nbytes: The size of the payload, or 0 while the shape is unknown.
+        kind: One object for all specs with this dtype and device.
     """
 
     dtype: DType
     shape: Shape | None
     device: str
-    nbytes: int  # Of the payload; 0 while the shape is unknown.
+    nbytes: int
+    kind: object
 
     def __str__(self) -> str:
         return f"{name_of(self.dtype)}{'[?]' if self.shape is None else list(self.shape)}"
@@ -34,19 +38,28 @@ class TensorSpec:
 @functools.lru_cache(maxsize=16384)
 def spec_of(dtype: DType, shape: Shape | None, device: str) -> TensorSpec:
     """Gives equal specs the same identity. Eviction costs a miss in the caches that they key, and nothing else."""
-    if shape is not None:
-        check_shape(shape)
-    return TensorSpec(dtype, shape, device, 0 if shape is None else math.prod(shape) * dtype.itemsize)
+    nbytes = 0 if shape is None else check_shape(shape) * dtype.itemsize
+    return TensorSpec(dtype, shape, device, nbytes, _kind_of(dtype, device))
 
 
-def check_shape(shape: Shape) -> None:
+@functools.lru_cache(maxsize=4096)
+def _kind_of(dtype: DType, device: str) -> object:
+    return object()
+
+
+def check_shape(shape: Shape) -> int:
+    """Returns the number of elements."""
     if len(shape) > MAX_RANK:
         raise InvalidArgumentError(f"a tensor has at most {MAX_RANK} dimensions, but this one has {len(shape)}")
-    if any(size < 0 for size in shape):
-        raise InvalidArgumentError(f"shape {shape} has a negative size")
-    # NumPy refuses an overflowing shape even if another of its sizes is zero.
-    if math.prod(size or 1 for size in shape) >= _MAX_ELEMENTS:
+    count = span = 1
+    for size in shape:
+        if size < 0:
+            raise InvalidArgumentError(f"shape {shape} has a negative size")
+        count *= size
+        span *= size or 1  # NumPy refuses an overflowing shape even if another of its sizes is zero.
+    if span >= _MAX_ELEMENTS:
         raise InvalidArgumentError(f"shape {shape} has more elements than any machine can address")
+    return count
 
 
 def fits(shape: Shape, pattern: PartialShape) -> bool:

@@ -17,6 +17,11 @@ The names of `import teletensor as tt`. [Arrays](arrays.md) covers `tt.array_api
 the [op reference](ops.md) what `execute` runs.
 """
 MADE_BY_USERS = {"EagerSession", "Graph", "LocalCluster", "RayCluster", "StagingArea", "Tls", "Variable"}
+# Members by which the package's own modules use these classes. They may change in any release.
+INTERNAL = {
+    *("as_input", "control", "evaluator", "known_shape", "link", "node", "parsed_name", "rearranged", "ref"),
+    *("resource", "resource_tensor", "types"),
+}
 
 
 class Literal(str):
@@ -48,7 +53,7 @@ def class_lines(name, cls):
         yield f"`{name}{signature(cls)}`\n"
     if not cls.__doc__.startswith(f"{name}("):
         yield f"{prose(cls)}\n"
-    ours = [base for base in cls.__mro__ if base is cls or base.__name__ in tt.__all__]
+    ours = [base for base in cls.__mro__ if base is cls or base.__name__ in (*tt.__all__, "TensorBase")]
     keys = [key for base in ours for key in vars(base)] + [key for key in ("dtype", "shape") if hasattr(cls, key)]
     members = {key: getattr(cls, key) for key in keys if not is_private(key, getattr(cls, key, None))}
     fields = [it.name for it in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
@@ -63,7 +68,7 @@ def class_lines(name, cls):
 
 def is_private(key, member):
     """A private function under a public name only refuses."""
-    return key.startswith("_") or getattr(member, "__name__", "").startswith("_")
+    return key.startswith("_") or key in INTERNAL or getattr(member, "__name__", "").startswith("_")
 
 
 def has_own_doc(member):

@@ -249,9 +249,9 @@ class PreparedOperation(google.protobuf.message.Message):
       uint16  slot
       int64   op id
       int64   source
-      ...     per input: the int64 key of a handle, or all the bytes of an inline tensor.
-              For a view, int64s follow the key: the offset, the sizes, then the strides.
+      ...     per input: the int64 key of a handle, or all the bytes of an inline tensor
       ...     per control input: the int64 key of its output 0
+      ...     per input that is a view: its offset, sizes and strides, each an int64
 
     A handle's key is op_id * 65536 + output_num. A record with slot 0 is a release: the slot, then a key.
     """

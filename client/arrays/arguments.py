@@ -2,13 +2,15 @@
 
 import contextlib
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from teletensor.client.arrays.calls import call
-from teletensor.client.dispatch.placer import DeviceLike
-from teletensor.client.tensor.open_sessions import session_for
+from teletensor.client.dispatch.handles import Device
+from teletensor.client.dispatch.placer import DeviceLike, Scope
+from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.rearrangements import integers as integers
 from teletensor.client.tensor.values import host_array
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
@@ -27,15 +29,6 @@ def integer(value: Any, name: str) -> int:
         raise InvalidTypeError(f"`{name}` takes integers, not {value!r:.80}.") from None
 
 
-def integers(value: Any, name: str) -> tuple[int, ...]:
-    if type(value) is int:
-        return (value,)
-    if isinstance(value, Operand):
-        value = value.tolist()  # One round trip, rather than one per item.
-    is_single = not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0
-    return tuple([integer(item, name) for item in ((value,) if is_single else value)])
-
-
 def one_axis(axis: Any, rank: int) -> int:
     return axis_index(integer(axis, "axis"), rank)
 
@@ -51,20 +44,20 @@ def reduced_axes(x: Array, axis: Axes) -> Any:
     """A reduction's axes input. Where the rank is not known yet, the worker lists them."""
     if axis is not None:
         return integers(axis, "axis")
-    if (shape := x._known_shape) is not None:
+    if (shape := x.known_shape) is not None:
         return tuple(range(len(shape)))
     return call("Range", 0, call("Rank", x), 1)
 
 
 def along(x: Array, axis: int, index: Any) -> Array:
     """`x`, indexed along one axis."""
-    axis = integer(axis, "axis") if x._known_shape is None else one_axis(axis, x.ndim)
+    axis = integer(axis, "axis") if x.known_shape is None else one_axis(axis, x.ndim)
     return x[(*[slice(None)] * axis, index) if axis >= 0 else (..., index, *[slice(None)] * (-1 - axis))]
 
 
 def flattened(x: Array) -> Array:
     """For an op's input: unlike a view, it never waits for the shape."""
-    shape = x._known_shape
+    shape = x.known_shape
     return x if shape is not None and len(shape) == 1 else call("Reshape", x, (-1,))
 
 
@@ -79,10 +72,10 @@ def truth(x: Array) -> Array:
 
 def home_of(x: Array) -> DeviceLike | None:
     """Where to make a tensor that goes with `x`: where the scope says, and otherwise next to `x`."""
-    device = getattr(x, "device", None) if isinstance(x, Operand) else None
-    return device and (device.session._placer.requested(None) or device)
+    device: Device | None = getattr(x, "device", None) if isinstance(x, Operand) else None
+    return device and (evaluator_for(device).placer.requested(None) or device)
 
 
 def placed(device: DeviceLike | None) -> contextlib.AbstractContextManager[Any]:
     """For a function of several ops, which an enclosing scope would otherwise draw away from `device`."""
-    return contextlib.nullcontext() if device is None else session_for(device).device(device)
+    return contextlib.nullcontext() if device is None else Scope(evaluator_for(device).placer, device)

@@ -8,12 +8,14 @@ from teletensor.client.arrays.arguments import Array, placed
 from teletensor.client.arrays.calls import call, cast_together, operand
 from teletensor.client.arrays.data_types import result_type
 from teletensor.client.dispatch.placer import DeviceLike
-from teletensor.client.ndarray.methods import DLPACK_CPU
-from teletensor.client.tensor.open_sessions import session_for
+from teletensor.client.tensor.interpreter import noted
+from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.tensor.operand import Operand
-from teletensor.client.tensor.values import host_array, noted
+from teletensor.client.tensor.values import host_array
 from teletensor.common.dtypes import DType, HostArray, as_dtype
 from teletensor.common.errors import Error, InvalidArgumentError, InvalidTypeError
+
+DLPACK_CPU = (1, 0)
 
 
 def asarray(obj: Any, /, *, dtype: Any = None, device: DeviceLike | None = None, copy: bool | None = None) -> Array:
@@ -35,7 +37,7 @@ def asarray(obj: Any, /, *, dtype: Any = None, device: DeviceLike | None = None,
     if holds_operands(obj):
         with placed(device):
             return _stacked(obj, dtype)
-    return session_for(device).put(on_host(obj, dtype), device)
+    return evaluator_for(device).put(on_host(obj, dtype), device)
 
 
 def astype(x: Array, dtype: Any, /, *, copy: bool = True, device: DeviceLike | None = None) -> Array:

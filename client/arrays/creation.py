@@ -11,7 +11,9 @@ from teletensor.client.arrays.conversion import asarray, on_host
 from teletensor.client.arrays.data_types import result_type
 from teletensor.client.arrays.elementwise import floor, where
 from teletensor.client.dispatch.placer import DeviceLike
-from teletensor.client.tensor.operand import WEAK_TYPES, Operand
+from teletensor.client.tensor.open_sessions import evaluator_for
+from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.values import WEAK_TYPES
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, as_dtype
 from teletensor.common.errors import InvalidArgumentError
@@ -37,10 +39,10 @@ def empty(shape: Ints, *, dtype: Any = None, device: DeviceLike | None = None) -
 def full_like(x: Array, /, fill_value: Any, *, dtype: Any = None, device: DeviceLike | None = None) -> Array:
     x = array_like(x)
     home = home_of(x)
-    is_left_to_worker = isinstance(x, Operand) and (home is None or x._known_shape is None)
+    is_left_to_worker = isinstance(x, Operand) and (home is None or x.known_shape is None)
     shape = call("Shape", x, out_type=dtypes.INT64) if is_left_to_worker else x.shape
     if home is not None and isinstance(device, str):
-        device = x.device.session._placer.requested(device)  # A name means a device of the same session.
+        device = evaluator_for(home).placer.requested(device)  # A name means a device of the same session.
     return _filled(shape, fill_value, as_dtype(x.dtype if dtype is None else dtype), device or home)
 
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from teletensor.client.tensor.operand import WEAK_TYPES, Operand
+from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.values import WEAK_TYPES
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, as_dtype
 from teletensor.common.errors import InvalidArgumentError

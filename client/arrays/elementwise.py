@@ -8,7 +8,7 @@ import numpy as np
 from teletensor.client.arrays.arguments import Array, array_like, integer, truth
 from teletensor.client.arrays.calls import call, cast_together, elementwise, operand
 from teletensor.client.arrays.data_types import finfo, result_type
-from teletensor.client.tensor.operand import WEAK_TYPES
+from teletensor.client.tensor.values import WEAK_TYPES
 from teletensor.common import dtypes
 
 F = TypeVar("F", bound=Callable[..., Array])

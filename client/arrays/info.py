@@ -5,11 +5,12 @@ from typing import Any
 from teletensor.client.arrays.data_types import isdtype
 from teletensor.client.dispatch.handles import Device
 from teletensor.client.dispatch.placer import DeviceLike
-from teletensor.client.tensor.open_sessions import session_for
+from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
 from teletensor.common.specs import MAX_RANK
 
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _STANDARD_DTYPES = [dtype for dtype in dtypes.ALL if dtype not in dtypes.HALVES]
 
 
@@ -18,12 +19,11 @@ class NamespaceInfo:
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_RANK}
 
     def default_device(self) -> Device:
-        placer = session_for(None)._placer
-        device: Device = placer.requested(None) or placer.first
-        return device
+        placer = evaluator_for(None).placer
+        return placer.requested(None) or placer.first
 
     def devices(self) -> tuple[Device, ...]:
-        return tuple(session_for(None).devices)
+        return evaluator_for(None).placer.devices
 
     def default_dtypes(self, *, device: DeviceLike | None = None) -> dict[str, DType]:
         return {

@@ -16,6 +16,7 @@ from teletensor.client.arrays.elementwise import abs, conj, real, sqrt, where
 from teletensor.client.arrays.floating import floating, floating_together
 from teletensor.client.arrays.manipulation import broadcast_to, moveaxis, stack, unstack
 from teletensor.client.arrays.products import matmul
+from teletensor.client.tensor.rearrangements import Diagonal
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError
 
@@ -149,7 +150,7 @@ def matrix_power(x: Array, n: int, /) -> Array:
 
 
 def diagonal(x: Array, /, *, offset: int = 0) -> Array:
-    return operand(x)._diagonal(integer(offset, "offset"))
+    return operand(x).rearranged(Diagonal(integer(offset, "offset")))
 
 
 def trace(x: Array, /, *, offset: int = 0, dtype: Any = None) -> Array:

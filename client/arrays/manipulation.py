@@ -20,6 +20,7 @@ from teletensor.client.arrays.arguments import (
 from teletensor.client.arrays.calls import call, operand
 from teletensor.client.arrays.elementwise import promoted, weak_or_array
 from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.rearrangements import Broadcast
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.ops import rules
@@ -79,13 +80,13 @@ def broadcast_shapes(*shapes: Ints) -> Shape:
 
 
 def broadcast_to(x: Array, /, shape: Ints) -> Array:
-    return operand(x)._broadcast(integers(shape, "shape"))
+    return operand(x).rearranged(Broadcast(integers(shape, "shape")))
 
 
 def broadcast_arrays(*arrays: Array) -> tuple[Array, ...]:
     operands = list(map(operand, arrays))
     shape = rules.broadcast_shapes(*(x.shape for x in operands))
-    return tuple(x if x.shape == shape else x._broadcast(shape) for x in operands)
+    return tuple(x if x.shape == shape else x.rearranged(Broadcast(shape)) for x in operands)
 
 
 def concat(arrays: Sequence[Array], /, *, axis: int | None = 0) -> Array:

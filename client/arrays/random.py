@@ -12,9 +12,9 @@ from teletensor.client.arrays.manipulation import broadcast_shapes
 from teletensor.client.arrays.searching import take
 from teletensor.client.arrays.seeds import Seed, SeedStream
 from teletensor.client.dispatch.placer import DeviceLike
-from teletensor.client.tensor.interpreter import tracing
-from teletensor.client.tensor.operand import WEAK_TYPES, Operand
-from teletensor.client.tensor.tensor import Tensor
+from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.tensor import TensorBase
+from teletensor.client.tensor.values import WEAK_TYPES
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.specs import Shape
@@ -30,7 +30,7 @@ class Generator:
     """
 
     def __init__(self, seed: Seed = None) -> None:
-        self._seeds = SeedStream(seed)
+        self.seeds = SeedStream(seed)
 
     def random(self, size: Size = None, dtype: Any = None, *, device: Where = None) -> Array:
         return self._draw("StatelessRandomUniform", _shape(size), device, dtype=_float(dtype))
@@ -139,13 +139,13 @@ class Generator:
         return self.choice(x, x.shape[axis] if x.ndim else integer(x, "x"), False, axis=axis, device=device)
 
     def shuffle(self, x: Array, axis: int = 0) -> None:
-        if not isinstance(x, Tensor) or not x.ndim:
+        if not isinstance(x, TensorBase) or not x.ndim:
             raise InvalidTypeError(f"shuffle writes to a tensor with at least one axis, not to {x!r:.80}.")
         x[...] = self.permutation(x, axis, device=x.device)
 
     def spawn(self, n_children: int) -> list["Generator"]:
         """Generators whose values are independent of this one's and of each other's."""
-        return [Generator(child) for child in self._seeds.origin.spawn(n_children)]
+        return [Generator(child) for child in self.seeds.origin.spawn(n_children)]
 
     def _sample(
         self,
@@ -163,15 +163,14 @@ class Generator:
         return _stretched(standard, loc, _scale(scale))
 
     def _draw(self, op_type: str, shape: Shape, device: Where, *inputs: Any, **attrs: Any) -> Array:
-        return call(op_type, shape, self._seeds.next(device), *inputs, device=device, **attrs)
+        return call(op_type, shape, self.seeds.next(device), *inputs, device=device, **attrs)
 
 
 def default_rng(seed: Seed | Generator = None) -> Generator:
     return seed if isinstance(seed, Generator) else Generator(seed)
 
 
-with tracing(None):  # A traced function may be the first to import this module.
-    _DEFAULT = Generator()
+_DEFAULT = Generator()
 random, standard_normal = _DEFAULT.random, _DEFAULT.standard_normal
 uniform, normal = _DEFAULT.uniform, _DEFAULT.normal
 choice, permutation, shuffle = _DEFAULT.choice, _DEFAULT.permutation, _DEFAULT.shuffle
@@ -180,7 +179,7 @@ randint = _DEFAULT.integers
 
 def seed(seed: Seed = None) -> None:
     """Restarts the generator behind this module's functions."""
-    _DEFAULT._seeds.restart(seed)
+    _DEFAULT.seeds.restart(seed)
 
 
 def rand(*shape: int, dtype: Any = None, device: Where = None) -> Array:

@@ -20,6 +20,7 @@ from teletensor.client.arrays.data_types import finfo
 from teletensor.client.arrays.elementwise import sqrt
 from teletensor.client.arrays.manipulation import concat
 from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.rearrangements import Broadcast
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError
 
@@ -115,7 +116,7 @@ def _reduce(op_type: str, x: Array, axis: Axes, keepdims: bool, **attrs: Any) ->
 def _extreme(op_type: str, for_bools: str, x: Array, axis: Axes, keepdims: bool) -> Array:
     if x.dtype.kind == "c":
         return _reduce("ArrayReduce", x, axis, keepdims, function=op_type.lower(), Tout=x.dtype)
-    if x._known_shape is None or 0 in x._known_shape:
+    if x.known_shape is None or 0 in x.known_shape:
         x = call("RequireNonEmpty", x, reduced_axes(x, axis))
     return _reduce(for_bools if x.dtype == dtypes.BOOL else op_type, x, axis, keepdims)
 
@@ -128,7 +129,7 @@ def _locate(function: str, x: Array, axis: int | None, keepdims: bool) -> Array:
 def _scan(op_type: str, x: Array, axis: int | None, initial: int | None) -> Array:
     if x.dtype == dtypes.BOOL:
         return truth(_scan(op_type, x.astype(dtypes.INT64), axis, initial))
-    if x._known_shape == ():
+    if x.known_shape == ():
         x = flattened(x)
     if axis is None and x.ndim > 1:
         raise InvalidArgumentError(f"A tensor of shape {x.shape} needs an `axis` to accumulate along.")
@@ -148,4 +149,4 @@ def _edge(part: Any, x: Array, axis: int) -> Array:
         return part
     axis = one_axis(axis, x.ndim)
     shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-    return part._broadcast(shape) if isinstance(part, Operand) else np.broadcast_to(part, shape)
+    return part.rearranged(Broadcast(shape)) if isinstance(part, Operand) else np.broadcast_to(part, shape)

@@ -36,7 +36,7 @@ def sort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: bool 
 
 def argsort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
     x, axis = operand(x), integer(axis, "axis")
-    x = flattened(x) if x._known_shape == () else x
+    x = flattened(x) if x.known_shape == () else x
     return call("ArrayArgSort", x, axis=axis, descending=bool(descending), stable=bool(stable))
 
 

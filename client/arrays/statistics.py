@@ -13,7 +13,8 @@ from teletensor.client.arrays.data_types import result_type
 from teletensor.client.arrays.elementwise import abs, clip, conj, isnan, maximum, promoted, real, sqrt, where
 from teletensor.client.arrays.floating import floating, floating_together
 from teletensor.client.arrays.manipulation import concat, expand_dims, moveaxis, squeeze
-from teletensor.client.tensor.operand import WEAK_TYPES
+from teletensor.client.tensor.rearrangements import Diagonal
+from teletensor.client.tensor.values import WEAK_TYPES
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.ops.families.statistics import PICKING_METHODS
@@ -100,7 +101,7 @@ def corrcoef(x: Array, y: Array = None, rowvar: bool = True) -> Array:
     covariance = cov(x, y, rowvar)
     if not covariance.ndim:
         return covariance / covariance
-    spread = sqrt(real(covariance._diagonal(0)))
+    spread = sqrt(real(covariance.rearranged(Diagonal(0))))
     result = covariance / spread[:, None] / spread
     return result if result.dtype.kind == "c" else clip(result, -1, 1)  # Rounding can pass either end.
 

@@ -1,7 +1,7 @@
 """Building ops one part at a time, in a way that serves sessions and graphs alike."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -9,19 +9,20 @@ from typing import Any, Self
 from teletensor.client.dispatch.placer import DeviceLike
 from teletensor.common.errors import FailedPreconditionError, InvalidArgumentError, OutOfRangeError
 from teletensor.common.ops import find_op
+from teletensor.common.ops.attrs import Attrs
 from teletensor.common.ops.registry import Op
 
 
 class Operation:
     """An op that has been built. In a session it has been issued too, and its outputs are tensors."""
 
-    __slots__ = ("_done", "name", "outputs", "type")
+    __slots__ = ("control", "name", "outputs", "type")
 
-    def __init__(self, name: str, op_type: str, outputs: Sequence[Any], done: Any) -> None:
+    def __init__(self, name: str, op_type: str, outputs: Sequence[Any], control: object) -> None:
         self.name = name
         self.type = op_type
         self.outputs = list(outputs)
-        self._done = done  # What its environment waits for when this op is a control input.
+        self.control = control  # What its environment waits for when this op is a control input.
 
     def output(self, index: int = 0) -> Any:
         """A tensor in a session, and an `Output` in a graph."""
@@ -38,7 +39,7 @@ class OpRequest:
     op: Op
     name: str | None
     inputs: Sequence[Any]
-    attrs: dict[str, Any]
+    attrs: Attrs
     device: DeviceLike | None = None
     controls: Sequence[Any] = field(default_factory=tuple)
 
@@ -48,7 +49,7 @@ class ExecutionEnvironment(ABC):
 
     def op_builder(self, type: str, name: str | None = None) -> "OperationBuilder":
         """Starts an op of a type such as "MatMul". In a graph the name must be unique, and by default is made so."""
-        return OperationBuilder(self, type, name)
+        return OperationBuilder(self._build, type, name)
 
     def execute(self, op_type: str, /, *inputs: Any, device: DeviceLike | None = None, **attrs: Any) -> list[Any]:
         """Builds one op in a single call, and returns its outputs, flat. A list of tensors is a Python list."""
@@ -65,8 +66,8 @@ class ExecutionEnvironment(ABC):
 class OperationBuilder:
     """Collects an op's parts. Every method but `build` returns the builder, and mistakes raise at `build`."""
 
-    def __init__(self, environment: ExecutionEnvironment, op_type: str, name: str | None) -> None:
-        self._environment = environment
+    def __init__(self, build: Callable[[OpRequest], Operation], op_type: str, name: str | None) -> None:
+        self._build = build
         self._type = op_type
         self._name = name
         self._inputs: list[tuple[bool, Any]] = []
@@ -101,7 +102,7 @@ class OperationBuilder:
         return self
 
     def build(self) -> Operation:
-        """Checks the op, and issues it or adds it to the graph. A builder serves once."""
+        """Checks the op, and issues it or adds it to the graph. A builder can be used only once."""
         self._check_open()
         op = find_op(self._type)
         for arg, (is_list, _) in zip(op.inputs, self._inputs, strict=False):
@@ -113,7 +114,7 @@ class OperationBuilder:
             if value is not attrs[name] and not _are_equal(op, name, value, attrs[name]):
                 raise InvalidArgumentError(f"{op.name}: attr {name!r} was set twice, to different values.")
         inputs = [value for _, value in self._inputs]
-        operation = self._environment._build(OpRequest(op, self._name, inputs, attrs, self._device, self._controls))
+        operation = self._build(OpRequest(op, self._name, inputs, attrs, self._device, self._controls))
         self._is_built = True
         self._inputs, self._controls = [], []  # A builder that is kept around must not keep tensors alive.
         return operation

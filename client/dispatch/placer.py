@@ -1,10 +1,11 @@
 """Which device an op runs on: device names, scopes, and the rule that follows the data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import NamedTuple, Protocol, TypeAlias
 
 from teletensor.client.dispatch.handles import Device
+from teletensor.client.support.interrupts import popping
 from teletensor.common import dtypes
 from teletensor.common.device_names import DeviceName, parse_device_name
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
@@ -12,14 +13,30 @@ from teletensor.common.specs import TensorSpec
 
 DeviceLike: TypeAlias = Device | str
 
-_ANYWHERE = DeviceName()
-# A graph belongs to no session, so its ops see the innermost scope of any session or graph.
-GRAPH_SCOPE: ContextVar[DeviceName] = ContextVar("teletensor_graph_device", default=_ANYWHERE)
+ANYWHERE = DeviceName()
+
+
+class Scopes(NamedTuple):
+    """The device scopes that one thread or task is in.
+
+    Attributes:
+        names: What each session's scopes ask for, as spelled, so that an inner one can fill in what is left open.
+        graph_name: The same for graphs. They belong to no session, so they see the innermost scope of any.
+        session: The session of the innermost scope that has one.
+    """
+
+    outer: "Scopes | None"
+    names: Mapping["Placer", DeviceName | None]
+    graph_name: DeviceName
+    session: object
+
+
+SCOPES: ContextVar[Scopes] = ContextVar("teletensor_scopes", default=Scopes(None, {}, ANYWHERE, None))  # noqa: B039
 
 
 def device_name(device: DeviceLike | None) -> DeviceName:
     if isinstance(device, Device):
-        return device._name
+        return device.parsed_name
     if device is None or isinstance(device, str):
         return parse_device_name(device or "")
     raise InvalidTypeError(
@@ -36,89 +53,75 @@ class Placed(Protocol):
 
 
 class Placer:
+    """The one placement rule, for eager ops, traces and graphs."""
+
     def __init__(self, devices: Sequence[Device]) -> None:
-        self._devices = {device._name: device for device in devices}
+        self.devices = tuple(devices)
         self.first = devices[0]
-        # The name as the scopes spell it, so that an inner scope can fill in what an outer one left open.
-        self.scope: ContextVar[DeviceName | None] = ContextVar("teletensor_device", default=None)
+        self._by_name = {device.parsed_name: device for device in devices}
+
+    @property
+    def scope(self) -> DeviceName | None:
+        return SCOPES.get().names.get(self)
 
     def requested(self, device: DeviceLike | None) -> Device | None:
-        """What the call and the scope together ask for, if anything."""
-        name = self.scope.get() if device is None else self.in_scope(device)
+        """The device that the call and the scope together ask for, if any."""
+        name = self.scope if device is None else self.in_scope(device)
         return None if name is None else self.find(name)
 
     def find(self, name: DeviceName) -> Device:
-        return self._devices.get(name) or self._devices[name.first_match(self._devices)]
+        return self._by_name.get(name) or self._by_name[name.first_match(self._by_name)]
 
     def choose(self, inputs: Sequence[Placed], requested: Device | None) -> Device:
-        homes = {handle.device for handle in inputs if handle.spec.dtype == dtypes.RESOURCE}
+        """Where the op's resources are, else where it was asked to run, else where its largest input is."""
+        homes = {given.device for given in inputs if given.spec.dtype is dtypes.RESOURCE}
         if len(homes) > 1:
             names = " and ".join(sorted(map(str, homes)))
             raise InvalidArgumentError(f"its resources must be on one device, but are on {names}")
         if homes:
             return homes.pop()
-        return requested or (max(inputs, key=lambda handle: handle.spec.nbytes).device if inputs else self.first)
+        return requested or (max(inputs, key=lambda given: given.spec.nbytes).device if inputs else self.first)
 
     def in_scope(self, device: DeviceLike) -> DeviceName | None:
         """A name, completed from the scope. None if the two together leave everything open."""
         if isinstance(device, Device):
             if device.session is not self.first.session:
                 raise InvalidArgumentError(f"{device} belongs to another session. Use one of this session's devices.")
-            return device._name
-        name = device_name(device).inside(self.scope.get() or _ANYWHERE)
-        return None if name == _ANYWHERE else name
+            return device.parsed_name
+        name = device_name(device).inside(self.scope or ANYWHERE)
+        return None if name == ANYWHERE else name
+
+    def check_own(self, given: Placed) -> None:
+        if given.device.session is not self.first.session:
+            raise InvalidArgumentError(
+                f"A {given.spec} tensor on {given.device} belongs to another session. Move it over with "
+                "session.put(tensor.numpy())."
+            )
 
 
 class Scope:
-    """What `EagerSession.device` returns. Programs enter one per op, which is too often for a generator's cost."""
+    """A device scope of a session, or without a placer, of graphs. Threads and tasks may share one."""
 
     __slots__ = ("_device", "_placer")
 
-    def __init__(self, placer: Placer, device: DeviceLike | None) -> None:
+    def __init__(self, placer: Placer | None, device: DeviceLike | None) -> None:
         self._placer = placer
         self._device = device
 
     def __enter__(self) -> Device | None:
-        placer = self._placer
-        name = None if self._device is None else placer.in_scope(self._device)
-        chosen = None if name is None else placer.find(name)
-        entered = _Entered(placer, placer.scope.get(), GRAPH_SCOPE.get(), _ENTERED.get())
+        placer, device, outer, chosen = self._placer, self._device, SCOPES.get(), None
+        if placer is None:
+            graph_name = ANYWHERE if device is None else device_name(device).inside(outer.graph_name)
+            inner = outer._replace(outer=outer, graph_name=graph_name)
+        else:
+            name = None if device is None else placer.in_scope(device)
+            chosen = None if name is None else placer.find(name)
+            inner = Scopes(outer, {**outer.names, placer: name}, name or ANYWHERE, placer.first.session)
         try:
-            _ENTERED.set(entered)
-            placer.scope.set(name)
-            GRAPH_SCOPE.set(name or _ANYWHERE)
-        except KeyboardInterrupt:
-            entered.undo()
+            SCOPES.set(inner)
+        except BaseException:  # From a signal handler, so `__exit__` will not be called.
+            SCOPES.set(outer)
             raise
         return chosen
 
-    def __exit__(self, *_: object) -> None:
-        entered = _ENTERED.get()
-        assert entered is not None
-        try:
-            entered.undo()
-        except KeyboardInterrupt:
-            entered.undo()
-            raise
-
-
-class _Entered(NamedTuple):
-    """What a scope replaced. It is kept per thread and task, since they may share one `Scope`."""
-
-    placer: Placer
-    name: DeviceName | None
-    graph_name: DeviceName
-    outer: "_Entered | None"
-
-    def undo(self) -> None:
-        self.placer.scope.set(self.name)
-        GRAPH_SCOPE.set(self.graph_name)
-        _ENTERED.set(self.outer)
-
-
-_ENTERED: ContextVar[_Entered | None] = ContextVar("teletensor_entered", default=None)
-
-
-def session_in_scope() -> object | None:
-    entered = _ENTERED.get()
-    return None if entered is None else entered.placer.first.session
+    __exit__ = staticmethod(popping(SCOPES, "outer"))

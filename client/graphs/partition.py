@@ -10,16 +10,16 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from teletensor.client.dispatch.dispatcher import LITERAL_BYTES, naming
+from teletensor.client.dispatch.dispatcher import naming
 from teletensor.client.dispatch.handles import Device, ResourceSpec
-from teletensor.client.dispatch.placer import Placer
+from teletensor.client.dispatch.placer import ANYWHERE, Placer
+from teletensor.client.dispatch.plans import LITERAL_BYTES
 from teletensor.client.graphs.graph import Node, Ref
+from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.support import callsite
-from teletensor.client.tensor.tensor import Tensor
 from teletensor.client.transport.link import Link
 from teletensor.client.transport.templates import operation_of
 from teletensor.common import codec, dtypes
-from teletensor.common.device_names import DeviceName
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import OPS
@@ -98,9 +98,9 @@ class Partition:
         self.completions = [self._keep(self._done[at]) for at in targets if keep_completions and at in self._done]
 
     def _requested(self, node: Node) -> Device | None:
-        name = node.device.inside(self._placer.scope.get() or DeviceName())
+        name = node.device.inside(self._placer.scope or ANYWHERE)
         with naming(f"{node.type} {node.name!r}"):
-            return None if name == DeviceName() else self._placer.find(name)
+            return None if name == ANYWHERE else self._placer.find(name)
 
     def _place(self, position: int, is_awaited: bool) -> None:
         node = self._nodes[position]
@@ -128,7 +128,7 @@ class Partition:
             self._connect(operation.op_inputs.add(), value, device, node.source)
         operation.control_op_ids.extend(self._signal(done, device, node.source) for done in controls)
         key = self._emit(operation, device, node.source)
-        self.parts[device._link].user_ops += 1
+        self.parts[device.link].user_ops += 1
         outputs = [Value(spec, device, key=key + number, resource=node.resource) for number, spec in enumerate(specs)]
         for number, value in enumerate(outputs):
             self._values.setdefault(Ref(position, number), value)  # What is fed wins.
@@ -141,7 +141,7 @@ class Partition:
         if id(given) not in self._values:
             if isinstance(given, Tensor):
                 self.captures.append(given)
-                self._values[id(given)] = self._outside(given, given._handle.spec, given.device)
+                self._values[id(given)] = self._outside(given, given.resolved().spec, given.device)
             else:
                 self._values[id(given)] = self._outside(given, spec_of(given.dtype, given.shape, ""), None)
         return self._values[id(given)]
@@ -171,18 +171,18 @@ class Partition:
         return value.copies[device]
 
     def _copy(self, value: Value, device: Device, source: int) -> int:
-        nearby = next((key for other, key in value.copies.items() if other._link is device._link), None)
+        nearby = next((key for other, key in value.copies.items() if other.link is device.link), None)
         operation = Operation(name="Identity", device=device.name)
         handle = operation.op_inputs.add().remote_handle
         handle.op_id, handle.output_num = split_key(nearby or value.key)
-        if nearby is None and value.device._link is not device._link:
+        if nearby is None and value.device.link is not device.link:
             handle.device = value.device.name
             self._part(device).crossings.append((self.id_count + 1, self._keep(value)))
         return self._emit(operation, device, source)
 
     def _signal(self, done: Value, device: Device, source: int) -> int:
         """The id of an op on `device`'s worker that ends as `done` does, without moving its value."""
-        if done.device._link is device._link:
+        if done.device.link is device.link:
             return split_key(done.key)[0]
         if done not in self._signals:
             relay = Operation(name="NoOp", device=done.device.name, keep_completion=True)
@@ -202,9 +202,9 @@ class Partition:
         return value
 
     def _part(self, device: Device) -> Part:
-        if device._link not in self.parts:
-            self.parts[device._link] = Part()
-        return self.parts[device._link]
+        if device.link not in self.parts:
+            self.parts[device.link] = Part()
+        return self.parts[device.link]
 
 
 def _completion(device: Device, key: int) -> Value:

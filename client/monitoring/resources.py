@@ -33,7 +33,7 @@ class NamedResource:
 
 def named_resources(links: Sequence[Link], devices: Sequence[Device], deadline: Deadline) -> list[NamedResource]:
     """Leaves out workers that are lost."""
-    names = {(device._link, device._name.local_name): device.name for device in devices}
+    names = {(device.link, device.parsed_name.local_name): device.name for device in devices}
     return [
         _decode(message, names[link, message.device])
         for link in links

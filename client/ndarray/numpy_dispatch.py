@@ -11,6 +11,7 @@ import numpy as np
 from teletensor.client.ndarray.methods import written
 from teletensor.client.ndarray.numpy_functions import counterpart
 from teletensor.client.tensor.operand import Operand, apply_ufunc, evaluator_of
+from teletensor.client.tensor.rearrangements import Broadcast
 from teletensor.client.tensor.ufuncs import FUNCTIONS as UFUNCS
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import InvalidTypeError, UnimplementedError
@@ -18,27 +19,33 @@ from teletensor.common.errors import InvalidTypeError, UnimplementedError
 _NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default
 
 
-def array_function(function: Any, types: Collection[type], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if (ours := counterpart(function)) and all(kind is np.ndarray or issubclass(kind, Operand) for kind in types):
+def array_function(
+    self: Any, function: Any, types: Collection[type], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    ours = counterpart(function)
+    for kind in types:
+        ours = ours if kind is np.ndarray or issubclass(kind, Operand) else None
+    if ours:
         try:
-            return _on_worker(function, ours, args, dict(kwargs))
+            return _on_worker(function, ours, args, kwargs)
         except (UnimplementedError, InvalidTypeError):
             pass  # NumPy has more arguments and dtypes. If it refuses too, its error is the one that callers expect.
     return _on_downloads(function, args, kwargs)
 
 
-def array_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+def array_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     if method == "__call__" and not options and ufunc in UFUNCS:
-        return apply_ufunc(ufunc, inputs)
+        return apply_ufunc(ufunc, inputs, self.evaluator)
     function = ufunc if method == "__call__" else getattr(ufunc, method)
     out, *_ = options.get("out", [None])
     # `array += tensor` ends on the client, so it is cheaper to bring the tensor than to send the array there and back.
     if function in UFUNCS and options.keys() == {"out"} and isinstance(out, Operand) and evaluator_of(inputs):
-        result = apply_ufunc(ufunc, inputs)
-        return written(out, result if ufunc.signature or result.shape == out.shape else result._broadcast(out.shape))
+        result = apply_ufunc(ufunc, inputs, self.evaluator)
+        fits = ufunc.signature or result.shape == out.shape
+        return written(out, result if fits else result.rearranged(Broadcast(out.shape)))
     if "out" in options:
         return _on_downloads(function, inputs, options)
-    return array_function(function, (), inputs, options)
+    return array_function(self, function, (), inputs, options)
 
 
 def _on_downloads(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -80,13 +87,17 @@ class _Downloads:
         return result
 
 
-def _on_worker(function: Any, ours: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _on_worker(function: Any, ours: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     names = _keywords_for(function, ours, len(args), tuple(kwargs))
-    if names is None or any(value is _NOT_GIVEN for value in (*args, *kwargs.values())):
+    for value in (*args, *kwargs.values()):
+        names = None if value is _NOT_GIVEN else names
+    if names is None:
         raise UnimplementedError(f"{function.__name__} does not take these arguments on a worker.")
+    if not (names or kwargs):
+        return ours(*args)
     kept = len(args) - len(names)
-    kwargs.update(zip(names, args[kept:], strict=True))
-    return written(kwargs.pop("out", None), ours(*args[:kept], **kwargs))
+    keywords = dict(zip(names, args[kept:], strict=True), **kwargs)
+    return written(keywords.pop("out", None), ours(*args[:kept], **keywords))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,7 +4,6 @@ They raise `UnimplementedError` for arguments that are left to NumPy.
 """
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,8 +16,9 @@ from teletensor.client.arrays.arguments import Array, along, array_like, home_of
 from teletensor.client.arrays.calls import call, operand
 from teletensor.client.arrays.elementwise import weak_or_array
 from teletensor.client.ndarray.methods import is_stable
-from teletensor.client.tensor.operand import WEAK_TYPES, Operand
-from teletensor.client.tensor.views import Viewable
+from teletensor.client.tensor.eager import Remote
+from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.values import WEAK_TYPES
 from teletensor.common.errors import InvalidArgumentError, UnimplementedError
 
 
@@ -179,12 +179,13 @@ def qr(a: Array, mode: str = "reduced") -> Any:
 
 def shares_memory(a: Array, b: Array, /) -> bool:
     """Whether a write to one could show in the other."""
-    if not (isinstance(a, Viewable) and isinstance(b, Viewable)):
+    if not (isinstance(a, Remote) and isinstance(b, Remote)):
         return a is b
-    layouts = a._settled_layout(), b._settled_layout()
-    if a._root is not b._root:
+    regions = a.resolved(settle=True), b.resolved(settle=True)
+    if regions[0].storage is not regions[1].storage:
         return False
     # NumPy's solver looks at addresses alone, so the elements need not exist.
-    memory = as_strided(np.empty(1, np.int8), (math.prod(a._root.shape),), (1,))
+    memory = as_strided(np.empty(1, np.int8), (regions[0].storage.size,), (1,))
+    layouts = [region.whole() for region in regions]
     first, second = (as_strided(memory[offset:], shape, strides) for shape, strides, offset in layouts)
     return np.shares_memory(first, second)

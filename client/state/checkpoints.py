@@ -14,13 +14,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple, TypeAlias
 
+from teletensor.client.arrays.calls import call, call_all
 from teletensor.client.dispatch.handles import Device
 from teletensor.client.dispatch.placer import DeviceLike
+from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.state.variable import Variable
 from teletensor.client.support import progress
 from teletensor.client.tensor.interpreter import refuse_in_trace
-from teletensor.client.tensor.open_sessions import session_for
-from teletensor.client.tensor.tensor import Tensor
+from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.common import dtypes, errors
 from teletensor.common.ops.families.files import SAVED_DTYPES
 from teletensor.common.specs import TensorSpec, spec_of
@@ -71,7 +72,7 @@ def load(path: FilePath, device: Placement = None, *, names: Iterable[str] | Non
 
     def reads(target: Device) -> Iterator[_Step]:
         for batch in _batches(shares[target]):
-            values = target.session.execute("ArrayFileRead", readers[target], **_declaration(batch))
+            values = call_all("ArrayFileRead", readers[target], **_declaration(batch))
             tensors.update(zip(batch, values, strict=True))
             yield _Step(values[0], _nbytes(batch))
 
@@ -95,21 +96,21 @@ def save(tensors: Mapping[str, Any], path: FilePath, device: DeviceLike | None =
     if path.lower().endswith((".npy", ".npz")):
         raise errors.InvalidArgumentError(f"save writes safetensors, which NumPy would not find in {path!r}.")
     remote = [value for value in tensors.values() if isinstance(value, Tensor | Variable)]
-    session = remote[0].device.session if remote and not isinstance(device, Device) else session_for(device)
+    evaluator = remote[0].evaluator if remote and not isinstance(device, Device) else evaluator_for(device)
     held: Counter[Device] = Counter()
     for value in remote:
         held[value.device] += value.size * value.dtype.itemsize
-    target: Device = session._placer.requested(device) or max(held, key=held.__getitem__, default=session.devices[0])
+    target = evaluator.placer.requested(device) or max(held, key=held.__getitem__, default=evaluator.placer.first)
     values = {name: _snapshot(name, value, target) for name, value in tensors.items()}
     specs = {name: spec_of(value.dtype, value.shape, "") for name, value in values.items()}
 
     def writes() -> Iterator[_Step]:
-        (writer,) = session.execute("ArrayFileCreate", device=target, path=path, **_declaration(specs))
+        writer = call("ArrayFileCreate", device=target, path=path, **_declaration(specs))
         for batch in _batches(specs):
             moved = (values.pop(name).to_device(target) for name in batch)
-            (writer,) = session.execute("ArrayFileWrite", writer, list(moved), names=list(batch))
+            writer = call("ArrayFileWrite", writer, list(moved), names=list(batch))
             yield _Step(writer, _nbytes(batch))
-        yield _Step(session.execute("ArrayFileCommit", writer)[0], 0)
+        yield _Step(call("ArrayFileCommit", writer), 0)
 
     _follow(writes(), 2, f"Saving {PurePath(path).name}", _nbytes(specs))
     return target
@@ -122,21 +123,16 @@ def _as_text(path: FilePath) -> str:
 
 
 def _requested(device: DeviceLike | None) -> Device | None:
-    found: Device | None = session_for(device)._placer.requested(device)
-    return found
+    return evaluator_for(device).placer.requested(device)
 
 
 def _candidates(device: Placement) -> list[Device]:
     """Who may have the file. The names in it must be known before a mapping or function can say who needs it."""
-    if isinstance(device, Mapping):
-        session = session_for(next((given for given in device.values() if isinstance(given, Device)), None))
-    elif callable(device):
-        session = session_for(None)
-    elif only := _requested(device):
+    if not (isinstance(device, Mapping) or callable(device)) and (only := _requested(device)):
         return [only]
-    else:
-        session = session_for(None)
-    return list(dict.fromkeys([session._placer.requested(None) or session.devices[0], *session.devices]))
+    named = device.values() if isinstance(device, Mapping) else ()
+    placer = evaluator_for(next((given for given in named if isinstance(given, Device)), None)).placer
+    return list(dict.fromkeys([placer.requested(None) or placer.first, *placer.devices]))
 
 
 def _placement(device: Placement, stored: Mapping[str, Any]) -> Callable[[str], DeviceLike | None]:
@@ -155,7 +151,7 @@ def _placement(device: Placement, stored: Mapping[str, Any]) -> Callable[[str], 
 
 
 def _open(path: str, device: Device) -> _OpenFile:
-    reader, index = device.session.execute("ArrayFileOpen", device=device, path=path)
+    reader, index = call_all("ArrayFileOpen", device=device, path=path)
     return _OpenFile(reader, json.loads(index.numpy().tobytes()))
 
 
@@ -213,7 +209,11 @@ def _snapshot(name: object, value: Any, target: Device) -> Tensor:
         raise errors.InvalidTypeError(f"{name!r} is a dict, but a file is flat. Join the keys, as in '{name}.weight'.")
     try:
         value = value.read_value() if isinstance(value, Variable) else value
-        tensor: Tensor = value._snapshot() if isinstance(value, Tensor) else target.session.put(value, target)
+        tensor: Tensor = (
+            Tensor(value.snapshot(), value.evaluator)
+            if isinstance(value, Tensor)
+            else evaluator_for(target).put(value, target)
+        )
     except errors.InvalidArgumentError as error:
         raise type(error)(f"Cannot save {name!r}: {error}") from None
     if tensor.dtype not in SAVED_DTYPES:
@@ -234,7 +234,7 @@ def _batches(specs: Mapping[str, TensorSpec]) -> Iterator[dict[str, TensorSpec]]
         yield batch
 
 
-def _declaration(specs: Mapping[str, TensorSpec]) -> dict[str, list[Any]]:
+def _declaration(specs: Mapping[str, TensorSpec]) -> dict[str, Any]:
     values = specs.values()
     return {"names": list(specs), "dtypes": [it.dtype for it in values], "shapes": [it.shape for it in values]}
 
@@ -260,8 +260,8 @@ def _follow(steps: Iterator[_Step], ahead: int, label: str, total: int) -> None:
         raise
     finally:
         for step in issued:  # A traceback can keep a writer's handle, and so its draft, for a long time.
-            step.output._handle.release()
+            step.output.root.handle.release()
 
 
 def _wait(tensor: Tensor) -> None:
-    tensor._dispatcher.wait(tensor._handle)
+    tensor.evaluator.dispatcher.wait(tensor.root.handle)

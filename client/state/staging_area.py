@@ -7,12 +7,11 @@ from typing import Any
 
 from teletensor.client.dispatch.handles import Device, Handle
 from teletensor.client.dispatch.placer import DeviceLike
-from teletensor.client.session import EagerSession
+from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.support.deadline import NEVER, Deadline
 from teletensor.client.support.interrupts import uninterrupted
 from teletensor.client.tensor.interpreter import refuse_in_trace
-from teletensor.client.tensor.open_sessions import session_for
-from teletensor.client.tensor.tensor import Tensor
+from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.common.dtypes import DType, as_dtype
 from teletensor.common.errors import (
     CancelledError,
@@ -54,7 +53,8 @@ class StagingArea:
         shared_name: str | None = None,
         device: DeviceLike | None = None,
     ) -> None:
-        self._session: EagerSession = session_for(device)
+        self._evaluator = evaluator_for(device)
+        self._dispatcher = self._evaluator.dispatcher
         self.dtypes: tuple[DType, ...] = tuple(map(as_dtype, dtypes if isinstance(dtypes, list | tuple) else [dtypes]))
         if not self.dtypes:
             raise InvalidArgumentError("An element has one or more tensors, so `dtypes` cannot be empty.")
@@ -65,9 +65,8 @@ class StagingArea:
             "container": container,
             "shared_name": f"{ANONYMOUS}/{secrets.token_hex(16)}" if shared_name is None else shared_name,
         }
-        self._keeper: Tensor
-        (self._keeper,) = self._session.execute("StagingAreaHandle", device=device, **self._attrs)
-        self._session._dispatcher.wait(self._keeper._handle)
+        self._keeper: Handle = self._evaluator.run(OPS["StagingAreaHandle"], (), self._attrs, device)[0].root.handle
+        self._dispatcher.wait(self._keeper)
 
     @property
     def device(self) -> Device:
@@ -79,7 +78,7 @@ class StagingArea:
         values = values if isinstance(values, list | tuple) else [values]
         if len(values) != len(self.dtypes):
             raise InvalidArgumentError(f"An element is a list of {len(self.dtypes)} tensors, not of {len(values)}.")
-        self.device._link.make_room(deadline)
+        self.device.link.make_room(deadline)
         self._await([self._issue("Stage", values)[1]], deadline, "room in", can_abandon=False)
 
     def get(self, timeout: float | None = None) -> list[Tensor]:
@@ -90,17 +89,17 @@ class StagingArea:
             UnimplementedError: There is a timeout, and the area is on a stock TensorFlow server.
         """
         deadline = Deadline(timeout)
-        if timeout is not None and self._session._connection.is_tensorflow:
+        if timeout is not None and self._dispatcher.connection.is_tensorflow:
             raise UnimplementedError(
                 "A TensorFlow server cannot call off a get, so one with a timeout could lose an element. Wait with "
                 "peek(timeout=...), and then get() without one."
             )
-        self.device._link.make_room(deadline)
+        self.device.link.make_room(deadline)
         receipt, was_served = None, False
         try:
             with uninterrupted():
                 (receipt, *values), done = self._issue("StageTake")
-            self._await([done, *(value._handle for value in values)], deadline, "an element from")
+            self._await([done, *(value.root.handle for value in values)], deadline, "an element from")
             was_served = True
             self._keep(receipt, True)
             return values  # This drops the receipt, which makes the get final. Until then it can be undone.
@@ -109,16 +108,16 @@ class StagingArea:
                 with uninterrupted(), contextlib.suppress(Error):
                     if was_served:
                         self._keep(receipt, False)
-                    done.device._link.stop_waiting(done.key)
+                    done.device.link.stop_waiting(done.key)
                     done.release()
             raise
 
     def peek(self, i: int = 0, timeout: float | None = None) -> list[Tensor]:
         """The element at position `i` from the oldest, waiting for it. It stays in the area."""
         deadline = Deadline(timeout)
-        self.device._link.make_room(deadline)
+        self.device.link.make_room(deadline)
         values, _ = self._issue("StagePeek", i)
-        self._await([value._handle for value in values], deadline, f"element {i} of")
+        self._await([value.root.handle for value in values], deadline, f"element {i} of")
         return values
 
     def size(self) -> int:
@@ -127,11 +126,11 @@ class StagingArea:
 
     def clear(self) -> None:
         """Drops all elements, which lets waiting producers go on."""
-        self._session._dispatcher.wait(self._issue("StageClear")[1])
+        self._dispatcher.wait(self._issue("StageClear")[1])
 
     def close(self) -> None:
         """For every session: puts fail from now on, and gets drain the area and then raise `OutOfRangeError`."""
-        self._session._dispatcher.wait(self._issue("StageClose")[1])
+        self._dispatcher.wait(self._issue("StageClose")[1])
 
     def __iter__(self) -> Iterator[list[Tensor]]:
         """Gets elements until the area is closed and empty."""
@@ -148,21 +147,19 @@ class StagingArea:
 
     def _issue(self, op_type: str, *inputs: Any) -> tuple[list[Tensor], Handle]:
         refuse_in_trace("wait on a staging area", "Pass the element in, or use the ops Stage and Unstage")
-        self.device._link.make_room()
-        if self._keeper._handle.key < self.device._link.first_key:
-            self._session._dispatcher.wait(self._keeper._handle)  # Raises the loss. By name, ops would find a new area.
-        outputs, done = self._session._run(
-            OPS[op_type], inputs, self._attrs, self.device, keep_completion=True, may_wait=False
-        )
+        self.device.link.make_room()
+        if self._keeper.key < self.device.link.first_key:
+            self._dispatcher.wait(self._keeper)  # Raises the loss. By name, ops would find a new area.
+        outputs, done = self._evaluator.start(OPS[op_type], inputs, self._attrs, self.device)
         assert done is not None
-        return outputs, done
+        return list(map(self._evaluator.tensor, outputs)), done.handle
 
     def _keep(self, receipt: Tensor, keep: bool) -> None:
-        self._session._run(OPS["StageKeep"], [receipt], {"keep": keep}, None, may_wait=False)
+        self._evaluator.start(OPS["StageKeep"], [receipt], {"keep": keep})
 
     def _await(self, outputs: list[Handle], deadline: Deadline, what: str, can_abandon: bool = True) -> None:
         """Waits for one op. The worker decides a timeout, so one of 0 still succeeds if the area is ready."""
-        link, key = self.device._link, outputs[0].key
+        link, key = self.device.link, outputs[0].key
         try:
             if self._ends_within(outputs, deadline):
                 return
@@ -178,7 +175,7 @@ class StagingArea:
             raise
         except UnavailableError:
             # The worker may have told of the op's own failure just before, but the caller has had its one error.
-            self._session._connection.failures.dismiss(split_key(key)[0])
+            self._dispatcher.connection.failures.dismiss(split_key(key)[0])
             raise
         except CancelledError:
             if deadline.remaining() != 0:
@@ -187,7 +184,7 @@ class StagingArea:
 
     def _ends_within(self, outputs: list[Handle], deadline: Deadline) -> bool:
         try:
-            self._session._dispatcher.wait(*outputs, deadline=deadline)
+            self._dispatcher.wait(*outputs, deadline=deadline)
         except DeadlineExceededError:
             return False
         return True

@@ -7,21 +7,24 @@ from typing import Any, NoReturn, Self
 from teletensor.client.dispatch.handles import Device
 from teletensor.client.dispatch.notebooks import tensor_html
 from teletensor.client.dispatch.placer import DeviceLike
-from teletensor.client.session import EagerSession
-from teletensor.client.tensor.interpreter import STAND_INS, refuse_in_trace
-from teletensor.client.tensor.open_sessions import session_for
-from teletensor.client.tensor.operand import Evaluator, Operand
-from teletensor.client.tensor.tensor import Tensor
+from teletensor.client.ndarray.protocols import NumpyProtocols
+from teletensor.client.ndarray.tensor import Tensor
+from teletensor.client.tensor import tape
+from teletensor.client.tensor.eager import Eager
+from teletensor.client.tensor.interpreter import RECORDERS, refuse_in_trace
+from teletensor.client.tensor.open_sessions import evaluator_for
+from teletensor.client.tensor.operand import Evaluator, Operand, run_op
+from teletensor.client.tensor.rearrangements import Broadcast, Rearrangement
 from teletensor.client.tensor.values import fitted, host_array, is_python_value
 from teletensor.common.dtypes import DType, HostArray, as_dtype
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
-from teletensor.common.layout import BasicIndex, row_major
+from teletensor.common.ops import OPS
 from teletensor.common.ops.state import ANONYMOUS
 from teletensor.common.specs import Shape
 from teletensor.protos.tensor_pb2 import RemoteTensorHandle
 
 
-class Variable(Operand):
+class Variable(Operand, NumpyProtocols):
     """Updates are atomic, whichever sessions make them, and never change a value that was read earlier.
 
     As an operand a variable is its value at that moment, and as an op's resource input it is itself.
@@ -34,25 +37,25 @@ class Variable(Operand):
             is deleted; if it exists already, it keeps its value, which must have the dtype and shape of `value`.
     """
 
-    __slots__ = ("_dtype", "_session", "_shape", "_tensor")
+    __slots__ = ("_dtype", "_shape", "evaluator", "resource_tensor")
+    evaluator: Eager[Tensor]
 
     def __init__(
         self, value: Any, *, device: DeviceLike | None = None, container: str = "", shared_name: str | None = None
     ) -> None:
         refuse_in_trace("make a variable", "Make it outside, and use it inside")
         is_remote = isinstance(value, Tensor | Variable) and not isinstance(device, Device)
-        self._session: EagerSession = session_for(value.device if is_remote else device)
-        first: Tensor = self._session.put(value, device)
+        self.evaluator = evaluator = evaluator_for(value.device if is_remote else device)
+        first: Tensor = evaluator.put(value, device)
         self._dtype, self._shape = first.dtype, first.shape
         names = {"container": container, "shared_name": ANONYMOUS if shared_name is None else shared_name}
-        self._tensor: Tensor
-        (self._tensor,) = self._session.execute(
-            "VarHandleOp", device=first.device, dtype=first.dtype, shape=first.shape, **names
+        self.resource_tensor: Tensor = run_op(
+            evaluator, "VarHandleOp", device=first.device, dtype=first.dtype, shape=first.shape, **names
         )
-        initialized = self._session.op_builder("InitializeVariable").add_input(self._tensor).add_input(first).build()
-        if shared_name is not None:
+        initialized = evaluator.start(OPS["InitializeVariable"], [self.resource_tensor, first], {}).done
+        if initialized and (shared_name is not None or not evaluator.dispatcher.asynchronous):
             # So that other sessions find it from now on, and a mismatch raises here.
-            self._session._dispatcher.wait(initialized._done)
+            evaluator.dispatcher.wait(initialized.handle)
 
     @property
     def dtype(self) -> DType:
@@ -68,15 +71,15 @@ class Variable(Operand):
 
     @property
     def device(self) -> Device:
-        return self._tensor.device
+        return self.resource_tensor.device
 
     @property
     def handle(self) -> RemoteTensorHandle:
-        return self._tensor.handle
+        return self.resource_tensor.handle
 
     def read_value(self) -> Tensor:
         """The value now, on the variable's device. It copies nothing."""
-        value: Tensor = self._as_input(self._session, False)
+        value: Tensor = self.as_input(self.evaluator, False)
         return value
 
     def numpy(self, timeout: float | None = None) -> HostArray:
@@ -139,40 +142,24 @@ class Variable(Operand):
         return f"<Variable {self._dtype}{list(self._shape)} on {self.device}>"
 
     def _repr_html_(self) -> str | None:
-        return tensor_html("Variable", self._dtype, self._shape, self._tensor._handle)
+        is_closed = self.evaluator.dispatcher.connection.ended is not None
+        return tensor_html("Variable", self._dtype, self._shape, self.resource_tensor.root.handle, is_closed)
 
     @property
-    def _known_shape(self) -> Shape:
+    def known_shape(self) -> Shape:
         return self._shape
 
-    @property
-    def _evaluator(self) -> Evaluator:
-        return self._session
-
-    def _as_input(self, evaluator: Evaluator, is_resource: bool) -> Any:
-        resource = self._tensor
-        if (stand_ins := STAND_INS.get()) is not None:
-            resource = stand_ins.setdefault(resource._handle, resource._snapshot())
+    def as_input(self, evaluator: Evaluator, is_resource: bool) -> Any:
+        resource = (
+            Tensor(tape.stand_in(self.resource_tensor.root), self.evaluator) if RECORDERS else self.resource_tensor
+        )
         if is_resource:
             return resource
-        return evaluator._apply("ReadVariable", resource, dtype=self._dtype, shape=self._shape)
+        return run_op(evaluator, "ReadVariable", resource, dtype=self._dtype, shape=self._shape)
 
-    def _slice(self, index: BasicIndex) -> Any:
-        return self._read_only()._slice(index)
-
-    def _pick(self, index: BasicIndex) -> Any:
-        return self._read_only()._pick(index)
-
-    def _permute(self, axes: Shape | None) -> Any:
-        return self._read_only()._permute(axes)
-
-    def _reshape(self, shape: Shape, may_copy: bool = True) -> Any:
-        return self._read_only()._reshape(shape, may_copy)
-
-    def _read_only(self) -> Tensor:
-        """What would be a view of an array. A write to it could not reach the variable, so it raises."""
-        value = self.read_value()
-        return value._viewing(value._view_at(row_major(self._shape), is_writable=False))
+    def rearranged(self, step: Rearrangement, device: Device | None = None) -> Any:
+        """A write to a view could not reach the variable, so views are of a read-only broadcast of its value."""
+        return self.read_value().rearranged(Broadcast(self._shape)).rearranged(step)
 
     def _update(self, op_type: str, value: Any, **attrs: Any) -> Self:
         if not isinstance(value, Operand):
@@ -180,8 +167,8 @@ class Variable(Operand):
             value = host_array(value) if array is None else array
         if value.dtype != self._dtype and as_dtype(value.dtype) != self._dtype:
             raise InvalidTypeError(f"{op_type}: the variable is {self._dtype}, but the value is {value.dtype}.")
-        shape = value._known_shape if isinstance(value, Operand) else value.shape
+        shape = value.known_shape if isinstance(value, Operand) else value.shape
         if shape not in (None, self._shape):
             raise InvalidArgumentError(f"{op_type}: the variable has shape {self._shape}, but the value has {shape}.")
-        self._session.execute(op_type, self._as_input(self._session, True), value, **attrs)
+        self.evaluator.run(OPS[op_type], (self, value), attrs)
         return self

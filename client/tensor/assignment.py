@@ -1,96 +1,131 @@
-"""`x[index] = value`, and the in-place operators."""
+"""`x[index] = value`, and the in-place operators.
+
+Most writes are one op that updates a view. The rest go through `ArrayWrite`: those with index arrays, those that are
+traced or taped, and those on older workers.
+"""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from teletensor.client.tensor.indexing import items_of, select
-from teletensor.client.tensor.interpreter import TRACE
-from teletensor.client.tensor.operand import WEAK_TYPES, Operand
-from teletensor.client.tensor.values import host_array
-from teletensor.client.tensor.views import Viewable
+from teletensor.client.dispatch.plans import Call, call_of
+from teletensor.client.tensor.eager import Remote
+from teletensor.client.tensor.indexing import IndexArray, items_of, known_shape_of, select
+from teletensor.client.tensor.interpreter import TRACE, adopted, is_tracing
+from teletensor.client.tensor.operand import Operand, cast, run_op
+from teletensor.client.tensor.rearrangements import Index
+from teletensor.client.tensor.storage import Region, Storage, View
+from teletensor.client.tensor.ufuncs import CALLS
+from teletensor.client.tensor.values import WEAK_TYPES, host_array
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
+from teletensor.common.ops import OPS
 from teletensor.common.specs import Shape
 
+_ASSIGN = Call(OPS["ArrayAssign"], updates=True)
 
-def assign(x: Viewable, index: Any, value: Any) -> None:
-    items, is_basic = items_of(index)
-    x = x._traced()
-    layout = x._settled_layout()
-    if is_basic:
-        view, indices, axis = x._view_at(layout.indexed(items)), [], 0
+
+def assign(x: Remote, index: Any, value: Any) -> None:
+    region = x.region
+    if region.shape is None:
+        x = _standing_for(x)
+        region = x.resolved(settle=True)
+    indices: list[IndexArray] = []
+    axis = 0
+    if layout := (region.layout or region.whole()).indexed(index):
+        target = View(region.storage, layout, region.is_writable)
     else:
-        for item in () if TRACE.get() else items:
-            getattr(item, "shape", None)  # The write would wait for one that is unknown in any case.
-        selection = select(x, items)
-        view, indices, axis = selection.part._view_at(selection.part._layout()), selection.indices, selection.axis
-    if not view.is_writable:
+        target, indices, axis = _selected(x, index)
+    if not target.is_writable:
         raise InvalidArgumentError(
             "This view is read-only, as is any of a broadcast, a diagonal or a variable. Use copy()."
         )
-    value = _source(value, x)
-    if isinstance(value, Viewable) and value._root is view.base:
-        if is_basic and value._view == view:
-            return  # The last step of `x[i] += y`, whose view has been written through already.
-        value = value.copy()
-    shape, strides, offset = view.layout
-    if _needs_worker(shape, axis, value, indices):
-        value, indices = _checked(x, shape, axis, value, indices)
-    view.base._overwrite(
-        "ArrayWrite", (np.int64(offset), value, indices), {"shape": shape, "strides": strides, "axis": axis}
-    )
+    if type(value) is not type(x):
+        value = _source(value, x)
+    elif type(written := value.region) is View and written.storage is target.storage and written.layout == layout:
+        return  # The last step of `x[i] += y`, whose view has been written through already.
+    evaluator = x.evaluator
+    if indices or evaluator.apply(_ASSIGN, (type(x)(target, evaluator), value), target.type.device) is NotImplemented:
+        _write_by_op(x, target, value, indices, axis)
 
 
-def update(x: Viewable, ufunc: np.ufunc, other: Any) -> bool:
-    """`x = ufunc(x, other)` in place, keeping dtype, shape and device. False if the operator does not take `other`."""
-    x = x._traced()
-    with x._evaluator.device(x._device):
-        result = x._operate(ufunc, other, False)
+def update_in_steps(x: Remote, ufunc: np.ufunc, other: Any) -> Any:
+    """`x = ufunc(x, other)` as an op and a write, keeping dtype, shape and device. Returns `x` or NotImplemented."""
+    target, evaluator, device = _standing_for(x), x.evaluator, x.region.type.device
+    with target.root.lock:
+        result = evaluator.apply(CALLS[ufunc], (target, other), device)
         if result is NotImplemented:
-            return False
-        if not isinstance(result, Viewable):
+            return result
+        if not isinstance(result, Remote):
             raise InvalidTypeError(f"{other!r:.80} belongs to a graph, so it cannot update a tensor.")
         # With a scalar the shape cannot change, so one that depends on data need not be waited for.
-        may_grow = _shape_if_known(other) != ()
-        is_checked_later = may_grow and TRACE.get() is not None and result._known_shape is None
-        if is_checked_later and x._known_shape is None:  # The op fails if the result has grown.
-            result, is_checked_later = _with_shape_of(x, result), False
-        elif may_grow and not is_checked_later and result.shape != x.shape:
-            raise InvalidArgumentError(f"A result of shape {result.shape} does not fit in place of {x.shape}.")
-        if result.dtype != x.dtype:
-            if not np.can_cast(result.dtype, x.dtype, "same_kind"):
-                raise InvalidTypeError(f"A {result.dtype} result does not fit in place of {x.dtype}.")
-            result = result.astype(x.dtype)
-    if is_checked_later:
-        assign(x, ..., result)
-    else:
-        replace(x, result)
-    return True
+        may_grow = isinstance(other, list | tuple) or known_shape_of(other) != ()
+        is_checked_later = may_grow and is_tracing() and result.known_shape is None
+        if is_checked_later and target.known_shape is None:  # This op fails if the result has grown.
+            shape = run_op(evaluator, "Shape", target, out_type=dtypes.INT64, device=device)
+            result, is_checked_later = run_op(evaluator, "BroadcastTo", result, shape, device=device), False
+        elif may_grow and not is_checked_later and result.shape != target.shape:
+            raise InvalidArgumentError(f"A result of shape {result.shape} does not fit in place of {target.shape}.")
+        if not np.can_cast(result.dtype, x.dtype, "same_kind"):
+            raise InvalidTypeError(f"A {result.dtype} result does not fit in place of {x.dtype}.")
+        result = cast(result, x.dtype, evaluator, device)
+        if is_checked_later:
+            assign(target, ..., result)
+        else:
+            replace(target, result)
+    return x
 
 
-def replace(x: Viewable, value: Viewable) -> None:
+def replace(x: Remote, value: Remote) -> None:
     """`x[...] = value`, for a value with the dtype, shape and device of `x`."""
-    if x._view is None:
-        x._rebind(value)
+    if isinstance(x.region, Storage):
+        adopted(x.region).storage.rebind(value.snapshot())
     else:
         assign(x, ..., value)
 
 
-def _with_shape_of(x: Viewable, value: Viewable) -> Any:
-    return x._evaluator._apply("BroadcastTo", value, x._evaluator._apply("Shape", x, out_type=dtypes.INT64))
+def overwrite(op_type: str, x: Remote, *inputs: Any, **attrs: Any) -> None:
+    """Binds a whole tensor to the output of an op that overwrites its first input."""
+    evaluator = x.evaluator
+    call, operands = evaluator.checked(OPS[op_type], (x, *inputs), attrs)
+    evaluator.interpret(call, evaluator.inputs_of(operands), x.region.type.device, writes=True)
 
 
-def _source(value: Any, x: Viewable) -> Any:
+def _standing_for(x: Remote) -> Remote:
+    """In a trace, the tensor that takes the writes to a real one."""
+    return type(x)(adopted(x.resolved()), x.evaluator) if is_tracing() and x.root.is_real else x
+
+
+def _selected(x: Remote, index: Any) -> tuple[View, list[IndexArray], int]:
+    """The view to write to, the index arrays within it, and their first axis."""
+    items, is_basic = items_of(index)
+    if is_basic:
+        return x.rearranged(Index(items)).region, [], 0
+    for item in () if is_tracing() else items:
+        getattr(item, "shape", None)  # The write would wait for an unknown shape in any case.
+    part, indices, axis = select(x, items)
+    region: Region = part.region
+    return View(region.storage, region.whole(), region.is_writable), indices, axis
+
+
+def _write_by_op(x: Remote, target: View, value: Any, indices: list[IndexArray], axis: int) -> None:
+    if isinstance(value, Remote) and adopted(value.root).storage is adopted(target.storage).storage:
+        value = value.copy()  # Or the op would have to copy all of the storage.
+    shape, strides, offset = target.layout
+    if _may_fail_on_worker(shape, axis, value, indices):
+        value, indices = _checked_on_worker(x, shape, axis, value, indices)
+    whole = type(x)(target.storage, x.evaluator)
+    overwrite("ArrayWrite", whole, np.int64(offset), value, indices, shape=shape, strides=strides, axis=axis)
+
+
+def _source(value: Any, x: Remote) -> Any:
     if isinstance(value, Operand):
-        value = value._as_input(x._evaluator, False)
-        return value._traced() if isinstance(value, Viewable) else value
+        return value.as_input(x.evaluator, False)
     if type(value) in WEAK_TYPES or isinstance(value, list | tuple):
-        if not _holds_operands(value):
-            return _converted(value, x.dtype)
-        return x.__array_namespace__().asarray(value, device=x._device)
+        return _stacked(value, x) if _holds_operands(value) else _converted(value, x.dtype)
     return host_array(value)
 
 
@@ -98,8 +133,18 @@ def _holds_operands(value: Any) -> bool:
     return any(map(_holds_operands, value)) if isinstance(value, list | tuple) else isinstance(value, Operand)
 
 
+def _stacked(items: Sequence[Any], x: Remote) -> Any:
+    evaluator, device = x.evaluator, x.region.type.device
+    parts = [_source(item, x) for item in items]
+    if any(part.dtype.kind == "c" for part in parts) and x.dtype.kind not in "bc":
+        raise InvalidTypeError(f"A complex value would lose its imaginary part in a {x.dtype} tensor.")
+    return run_op(evaluator, "Pack", [cast(part, x.dtype, evaluator, device) for part in parts], device=device)
+
+
 def _converted(value: Any, dtype: DType) -> Any:
     try:
+        if type(value) in WEAK_TYPES and (dtype is dtypes.FLOAT64 or dtype.kind in "biu"):
+            return dtype.type(value)  # It cannot overflow to infinity, and `errstate` costs as much as the write.
         with np.errstate(over="ignore"):
             return np.asarray(value, dtype)
     except (TypeError, ValueError, OverflowError) as error:
@@ -107,36 +152,33 @@ def _converted(value: Any, dtype: DType) -> Any:
         raise kind(f"{value!r:.80} cannot be stored as {dtype}: {error}") from None
 
 
-def _shape_if_known(value: Any) -> Any:
-    return () if type(value) in WEAK_TYPES else value._known_shape if isinstance(value, Operand) else np.shape(value)
-
-
-def _needs_worker(shape: Shape, axis: int, value: Any, indices: list[Any]) -> bool:
-    """Whether the write could still fail once the client has passed it."""
-    value_shape = _shape_if_known(value)
+def _may_fail_on_worker(shape: Shape, axis: int, value: Any, indices: list[IndexArray]) -> bool:
+    value_shape = known_shape_of(value)
     remote = [index for index in indices if isinstance(index, Operand)]
     if value_shape is None or not remote:
         return value_shape is None
     mask = remote[0]
-    if len(indices) > 1 or mask.dtype != dtypes.BOOL or mask._known_shape is None:
+    if len(indices) > 1 or mask.dtype != dtypes.BOOL or mask.known_shape is None:
         return True
     trailing = len(shape) - axis - mask.ndim
     return math.prod(value_shape[: len(value_shape) - trailing][-1:]) != 1 and len(value_shape) > trailing
 
 
-def _checked(x: Viewable, shape: Shape, axis: int, value: Any, indices: list[Any]) -> tuple[Any, list[Any]]:
-    """Has the worker check a write first, so that a bad one leaves the tensor as it is. Gives its inputs as tensors."""
-    session, device = x._evaluator, x._device
-    value, *indices = (item if isinstance(item, Operand) else session.put(item, device) for item in (value, *indices))
+def _checked_on_worker(x: Remote, shape: Shape, axis: int, value: Any, indices: list[Any]) -> tuple[Any, list[Any]]:
+    """Has the worker check a write first, so that a bad one leaves the tensor as it is. Returns the inputs."""
+    evaluator, device, trace = x.evaluator, x.region.type.device, TRACE.get()
+    value, *indices = (item if isinstance(item, Operand) else evaluator.put(item, device) for item in (value, *indices))
     checked = value
-    if TRACE.get() is not None and value._known_shape is not None:
+    if trace and value.known_shape is not None:
         # Only the shape counts. Without the value, the check may be able to run ahead of the function.
-        checked = session._apply_all("BroadcastTo", (np.False_, np.array(value.shape, np.int64)), {}, device)[0]
-    (check,) = session._apply_all("ArrayCheckWrite", (checked, indices), {"shape": shape, "axis": axis}, device)
-    if trace := TRACE.get():
-        trace.checks.append(check)
-        # The write then fails with the check, and is no second failure for `sync()` to raise.
-        value = session.op_builder("Identity").add_input(value).add_control_input(check).build().output()
-    else:
-        session._dispatcher.wait(check._handle)
-    return value, indices
+        checked = run_op(evaluator, "BroadcastTo", np.False_, np.array(value.shape, np.int64), device=device)
+    check: Storage = run_op(
+        evaluator, "ArrayCheckWrite", checked, indices, shape=shape, axis=axis, device=device
+    ).region
+    if not trace:
+        evaluator.dispatcher.wait(check.handle)
+        return value, indices
+    trace.checks.append(check)
+    # The write then fails with the check, and is no second failure for `sync()` to raise.
+    (value,) = evaluator.interpret(call_of(OPS["Identity"], 1), [value.resolved()], controls=[check]).outputs
+    return evaluator.tensor(value), indices

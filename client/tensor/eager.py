@@ -1,180 +1,445 @@
-"""The side of a session that runs ops. Every op comes through here, to be issued or traced, and taped."""
+"""The one way in which a session's ops are issued, traced or taped.
 
+`Eager.apply` looks up the call's plan. If the plan is direct and nothing is recording, the op goes straight to
+`Storage.write`. Every other call takes `Eager.interpret`, which prepares the inputs and ends in the same place.
+"""
+
+import contextlib
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 
-from teletensor.client.dispatch.dispatcher import Dispatcher, Input, Plan, named
-from teletensor.client.dispatch.handles import Device, Handle, resource_made_by
-from teletensor.client.dispatch.op_builder import ExecutionEnvironment, Operation, OpRequest
-from teletensor.client.dispatch.placer import DeviceLike
+import numpy as np
+
+from teletensor.client.dispatch.dispatcher import Dispatcher, named, naming
+from teletensor.client.dispatch.handles import Device, ResourceSpec, resource_made_by
+from teletensor.client.dispatch.placer import SCOPES, DeviceLike
+from teletensor.client.dispatch.plans import LITERAL_BYTES, Call, InputType, Plan, PlanKey, call_of, make_plan
 from teletensor.client.support import callsite
 from teletensor.client.tensor import tape
 from teletensor.client.tensor.inputs import constant_value, flatten_inputs
-from teletensor.client.tensor.interpreter import TRACE
-from teletensor.client.tensor.operand import Operand
-from teletensor.client.tensor.repeats import describe_attrs, describe_inputs
-from teletensor.client.tensor.tape import OPEN_TAPES
-from teletensor.client.tensor.tensor import Tensor
+from teletensor.client.tensor.interpreter import RECORDERS, TRACE, adopted, is_tracing
+from teletensor.client.tensor.operand import Operand, as_operand, evaluator_of, lower_and_run, suits_operators
+from teletensor.client.tensor.storage import Input, Region, Storage, View
+from teletensor.client.tensor.ufuncs import lower
+from teletensor.client.tensor.values import SCALAR_TYPES, WEAK_TYPES, host_array
+from teletensor.client.tensor.views import PendingView
 from teletensor.common import dtypes
+from teletensor.common.dtypes import DType
 from teletensor.common.errors import Error, InvalidArgumentError
-from teletensor.common.ops import OPS, find_op
+from teletensor.common.ops import OPS
 from teletensor.common.ops.attrs import Attrs
 from teletensor.common.ops.binding import convert_attrs
 from teletensor.common.ops.registry import Op
-from teletensor.common.packed import OUTPUT_BITS
+from teletensor.common.placement import PlacementWarning, judge
+from teletensor.common.specs import Shape, TensorSpec, spec_of
+
+T = TypeVar("T", bound="Remote")
+
+MAX_PLANS = 8192
+COPY = Call(OPS["ArrayCopy"])
+_SHARE = Call(OPS["ArrayCopy"], {"may_share": True})
+# A small part of a tensor is copied when it needs a handle. Then whatever keeps that handle (a tape, a transfer, a
+# variable) does not make the next write copy the whole tensor.
+_SMALL_PART_BYTES = 256 << 10
+_SMALL_PART_SHARE = 8
 
 
-class EagerEnvironment(ExecutionEnvironment):
-    _defers = False
-    _dispatcher: Dispatcher
+class Remote(Operand):
+    """The state of a tensor: the region of a worker's memory that it stands for."""
 
-    def execute(self, op_type: str, /, *inputs: Any, device: DeviceLike | None = None, **attrs: Any) -> list[Tensor]:
-        """Runs one op and returns its outputs, flat. An input that is a list of tensors is a Python list."""
-        return self._run(find_op(op_type), inputs, attrs, device, describe_attrs(attrs))[0]
+    __slots__ = ("__weakref__", "evaluator", "region")
+    evaluator: "Eager[Self]"
 
-    def _build(self, request: OpRequest) -> Operation:
-        controls = list(map(_control, request.controls))
-        outputs, done = self._run(request.op, request.inputs, request.attrs, request.device, None, controls, True)
-        return Operation(request.name or request.op.name, request.op.name, outputs, done)
+    def __init__(self, region: Region | PendingView, evaluator: "Eager[Any]") -> None:
+        self.region = region
+        self.evaluator = evaluator
 
-    def _apply(self, op_type: str, *inputs: Any, **attrs: Any) -> Tensor:
-        return self._run(OPS[op_type], inputs, attrs, None, tuple(attrs.items()))[0][0]
+    @property
+    def dtype(self) -> DType:
+        return self.region.type.dtype
 
-    def _apply_all(self, op_type: str, inputs: Sequence[Any], attrs: Attrs, device: Any = None) -> list[Tensor]:
-        return self._run(OPS[op_type], inputs, attrs, device, tuple(attrs.items()))[0]
+    @property
+    def shape(self) -> Shape:
+        """Known at once, unless it depends on data. Then the first use waits for the op."""
+        shape = self.region.shape
+        return self.evaluator.learn_shape(self.resolved()) if shape is None else shape
 
-    def _colocate(self, op_type: str, operands: list[Any]) -> list[Any]:
-        if TRACE.get() is not None:
-            return operands
-        tensors = [item for item in operands if isinstance(item, Tensor)]
-        handles = iter(self._dispatcher.colocate(op_type, [tensor._handle for tensor in tensors]))
-        return [item._as_copy(next(handles)) if isinstance(item, Tensor) else item for item in operands]
+    @property
+    def known_shape(self) -> Shape | None:
+        shape = self.region.shape
+        return self.resolved().shape if shape is None else shape
 
-    def _run(
-        self,
-        op: Op,
-        given: Sequence[Any],
-        attrs: Attrs,
-        device: DeviceLike | None,
-        attrs_key: Hashable | None = None,
-        controls: Sequence[Handle] = (),
-        keep_completion: bool = False,
-        may_wait: bool = True,
-    ) -> tuple[list[Tensor], Handle | None]:
-        """Gives the outputs, and a handle that succeeds or fails with the op, if there is one.
+    @property
+    def resource(self) -> ResourceSpec | None:
+        return self.region.handle.resource if type(self.region) is Storage else None
 
-        Args:
-            attrs_key: Stands for `attrs` in recognizing a repeat. Without it, the call is checked in full.
+    @property
+    def root(self) -> Storage:
+        """The storage that this tensor is, or may be a view of."""
+        return self.region.root if isinstance(self.region, PendingView) else self.region.storage
+
+    def resolved(self, settle: bool = False) -> Region:
+        """The region as far as it is known. With `settle` it has a layout, which may take a wait."""
+        region = self.region
+        if isinstance(region, PendingView):
+            # A trace cannot leave a real view pending, since its replays would miss later writes.
+            if settle or region.is_due or (is_tracing() and region.root.is_real):
+                region = self.region = region.settled(self.evaluator.learn_shape)
+            else:
+                region = region.value
+        if region.shape is None and region.storage.refresh() is None and settle:
+            self.evaluator.learn_shape(region)
+        return region
+
+    def snapshot(self) -> Storage:
+        """The value now, which later writes do not reach."""
+        return self.evaluator.read(self.resolved())
+
+
+class Issued(NamedTuple):
+    """`done` succeeds or fails with the op. An op without outputs has one only if its call keeps the completion."""
+
+    outputs: list[Storage]
+    done: Storage | None
+
+
+class Eager(Generic[T]):
+    """The evaluator of one session. Its results are of the class `tensor_class`."""
+
+    defers = False
+
+    def __init__(self, dispatcher: Dispatcher, tensor_class: type[T]) -> None:
+        self.dispatcher = dispatcher
+        self.placer = dispatcher.placer
+        self._tensor_class = tensor_class
+        self._plans: dict[PlanKey, Plan] = {}
+
+    def apply(self, call: Call, operands: Sequence[Any], device: Device | None = None) -> Any:
+        """The hot path. Gives the one output of a call on flat operands, or for an update, the first operand.
+
+        Returns NotImplemented if an operator does not take an operand, or if the worker cannot do an update in one op.
         """
-        dispatcher = self._dispatcher
-        if (trace := TRACE.get()) is not None:
-            traced: tuple[list[Tensor], Handle] = trace.record(self, *self._checked(op, given, attrs), device, controls)
-            return traced
-        wait = may_wait and not dispatcher.asynchronous
-        plan, operands = self._plan(op, given, attrs, device, attrs_key, len(controls), keep_completion or wait)
-        done: Handle | None
-        if plan.is_direct and not controls:
-            done = _issue_direct(plan, operands)
-            outputs = [Tensor(done)]
-        else:
-            handles, done = dispatcher.issue(plan, _unwrapped(operands), controls)
-            outputs = list(map(Tensor, handles))
-            if done is not None and done.spec.dtype is dtypes.RESOURCE:
-                done.resource = resource_made_by(op, plan.bound.attrs, operands)
-        if wait and done is not None:
-            dispatcher.wait_for_op(done)
-        if OPEN_TAPES:
-            tape.record(plan.bound, plan.device, operands, outputs)
-        return outputs, done
-
-    def _overwrite(self, op_type: str, base: Tensor, inputs: Sequence[Any], attrs: Attrs) -> None:
-        """Binds `base` to the op's output in one step, so that threads which write to one tensor lose nothing."""
-        op, given, dispatcher = OPS[op_type], (base, *inputs), self._dispatcher
-        if TRACE.get() is not None:
-            base._rebind(self._run(op, given, attrs, base._device)[0][0])
-            return
-        plan, operands = self._plan(op, given, attrs, base._device, tuple(attrs.items()), 0, False)
-        others = dispatcher.bring(plan, _unwrapped(operands[1:]))
-        plan.device._link.make_room()
-        with base._lock:
-            self._swap(plan, base, others)
-            if OPEN_TAPES:
-                tape.record(plan.bound, plan.device, operands, [base])
-        if not dispatcher.asynchronous:
-            dispatcher.wait(base._handle)
-
-    def _swap(self, plan: Plan, base: Tensor, others: Sequence[Handle | bytes]) -> None:
-        """Issues an op that overwrites `base`, and binds that to the output. Make room first."""
-        with plan.device._link.issuer.lock:
-            box = [base._value or base._handle]
-            try:
-                self._dispatcher.overwrite(plan, box, base._surrender(box), others)
-            finally:
-                base._value = box[0]
-
-    def _plan(
-        self,
-        op: Op,
-        given: Sequence[Any],
-        attrs: Attrs,
-        device: DeviceLike | None,
-        attrs_key: Hashable | None,
-        controls: int,
-        keep_completion: bool,
-    ) -> tuple[Plan, list[Any]]:
-        """Gives the inputs too, flat: tensors and NumPy values."""
-        dispatcher = self._dispatcher
-        key = None
-        if attrs_key is not None and (device is None or isinstance(device, (Device, str))):
-            signature = [op, attrs_key, device, dispatcher.placer.scope.get(), keep_completion]
-            if (operands := describe_inputs(op, given, signature)) is not None:
-                try:
-                    if plan := dispatcher.shortcuts.get(key := tuple(signature)):
-                        return plan, operands
-                except TypeError:
-                    key = None  # An attr is a list, say.
-        dispatcher.connection.check()
-        checked, operands, attrs = self._checked(op, given, attrs)
-        requested = dispatcher.placer.requested(device)
-        plan = dispatcher.plan(checked, _unwrapped(operands), attrs, requested, controls, keep_completion)
-        if key is not None and checked is op:
-            dispatcher.remember(key, plan)
-        return plan, operands
-
-    def _checked(self, op: Op, given: Sequence[Any], attrs: Attrs) -> tuple[Op, list[Any], Attrs]:
+        tensor_class = self._tensor_class
+        key: list[Hashable] = [call, device or SCOPES.get().names.get(self.placer)]
+        inputs: list[Any] = []
+        for operand in operands:
+            if type(operand) is tensor_class:
+                inputs.append(region := operand.region)
+                key.append(region.type)
+            else:
+                inputs.append(operand)
+                key.append(_host_key(operand))
+        plan = self._plans.get(tuple(key))
+        if plan is None or not plan.is_direct or RECORDERS:
+            return self._apply_indirectly(call, operands, device)
         try:
-            if op.name == "Const" and not given:
-                # As an attr the value would have to fit one message.
-                op, given, attrs = OPS["Identity"], [constant_value(op, attrs)], {}
-            attrs = convert_attrs(op, attrs)
-            operands = flatten_inputs(self, op, given, attrs)
+            for position, convert in plan.conversions:
+                inputs[position] = convert(inputs[position])
+            shape = plan.rule(*inputs)
+        except (Error, OverflowError):
+            return self._apply_indirectly(call, operands, device)  # It explains the mistake.
+        if call.updates:
+            target = inputs[0]
+            if shape != target.shape:
+                return NotImplemented
+            with (storage := target.storage).lock:
+                storage.write(plan, inputs)
+            return operands[0]
+        storage = Storage(plan.outputs[0][None if shape is None else len(shape)], shape)
+        storage.write(plan, inputs)
+        return tensor_class(storage, self)
+
+    def run(self, op: Op, inputs: Sequence[Any], attrs: Attrs, device: DeviceLike | None = None) -> list[T]:
+        call, operands = self.checked(op, inputs, attrs)
+        target = None if device is None else self.placer.requested(device)
+        if len(op.outputs) == 1 and not op.outputs[0].is_list:
+            return [self.apply(call, operands, target)]
+        return list(map(self.tensor, self.interpret(call, self.inputs_of(operands), target).outputs))
+
+    def start(self, op: Op, inputs: Sequence[Any], attrs: Attrs, device: Device | None = None) -> Issued:
+        """Issues an op that keeps its completion, and does not wait for it even in a synchronous session."""
+        call, operands = self.checked(op, inputs, attrs, keeps_completion=True)
+        return self.interpret(call, self.inputs_of(operands), device, may_wait=False)
+
+    def checked(
+        self, op: Op, inputs: Sequence[Any], attrs: Attrs, controls: int = 0, keeps_completion: bool = False
+    ) -> tuple[Call, Sequence[Any]]:
+        """An op's call, and its inputs as a flat list of tensors and NumPy values."""
+        try:
+            if op.name == "Const" and not inputs:  # As an attr, the value would have to fit one message.
+                op, inputs, attrs = OPS["Identity"], [constant_value(op, attrs)], {}
+            try:
+                call = call_of(op, controls, keeps_completion, **attrs)
+            except TypeError:  # An attr is a list, say.
+                call = call_of(op, controls, keeps_completion, **convert_attrs(op, attrs))
+            if op.has_plain_inputs and len(inputs) == len(op.inputs) and self._need_no_conversion(inputs):
+                return call, inputs
+            completed = dict(call.attrs)
+            inputs = flatten_inputs(self, op, inputs, completed)
         except Error as error:
             raise named(error, op.name) from None
-        for item in operands:
-            if isinstance(item, Operand) and not isinstance(item, Tensor):
+        for item in inputs:
+            if type(item) is not self._tensor_class and isinstance(item, Operand):
                 raise InvalidArgumentError(f"{item!r} has no value here. Fetch it with session.run().")
-        return op, operands, attrs
+        return call if len(completed) == len(call.attrs) else call_of(
+            op, controls, keeps_completion, **completed
+        ), inputs
+
+    def interpret(
+        self,
+        call: Call,
+        inputs: list[Any],
+        device: Device | None = None,
+        controls: Sequence[Storage] = (),
+        writes: bool = False,
+        may_wait: bool = True,
+    ) -> Issued:
+        """Issues or traces a call, and shows it to the open tapes. With `writes`, the first input gets the result."""
+        trace, is_taped = TRACE.get(), False
+        if RECORDERS:
+            inputs = [adopted(given) if isinstance(given, Storage | View) else given for given in inputs]
+            is_taped = any(tape.is_marked(given.storage) for given in inputs if isinstance(given, Storage | View))
+        first: Any = inputs[0] if inputs else None
+        if call in (COPY, _SHARE) and (trace or is_taped or not first.device.link.takes_views):
+            shape, strides, offset = first.layout
+            call = call_of(OPS["ArrayView"], shape=shape, strides=strides, copy=call is COPY)
+            inputs = [first.storage, np.int64(offset)]
+        if trace or is_taped:  # Both work on values, and need each view to be an op.
+            inputs[writes:] = [self.read(it) if isinstance(it, Storage | View) else it for it in inputs[writes:]]
+        if trace:
+            assert isinstance(call.function, Op)
+            bound, device, outputs = trace.record(
+                call.function, inputs, call.attrs, device, controls, self.placer.first
+            )
+            results = outputs if bound.output_dtypes else []
+            tape.record(bound, device, inputs, results)
+            if writes:
+                first.rebind(outputs[0])
+            return Issued(results, outputs[0])
+        plan = self._plan(call, inputs, device)
+        inputs = self._prepared(plan, inputs)
+        controls = [Storage.of(self.dispatcher.completion_on(done.handle, plan.device)) for done in controls]
+        with (
+            first.storage.lock if writes else _NO_LOCK,
+            plan.device.link.issuer.lock if writes and is_taped else _NO_LOCK,
+        ):
+            outputs = self._issue(plan, inputs, controls, writes)
+            results = outputs if plan.bound.output_dtypes else []
+            if is_taped:
+                tape.record(plan.bound, plan.device, inputs, results)
+        if outputs and may_wait and not self.dispatcher.asynchronous:
+            self.dispatcher.wait_for_op(outputs[0].handle)
+        return Issued(results, outputs[0] if outputs else None)
+
+    def read(self, region: Region) -> Storage:
+        """A region's value now, with a handle of its own. A view keeps that until its storage is written to."""
+        region = adopted(region)
+        if isinstance(region, Storage):  # A resource never changes, and tapes follow its variable by this storage.
+            return region if region.type.dtype is dtypes.RESOURCE else region.read()
+        if taken := region.current_value():
+            return taken.read()
+        whole = region.storage.read()
+        if region.layout == whole.whole():
+            return whole
+        is_small = (
+            region.size * region.dtype.itemsize <= _SMALL_PART_BYTES and region.size * _SMALL_PART_SHARE <= whole.size
+        )
+        part = self._tensor_class(View(whole, region.layout), self)
+        value: Storage = self.apply(COPY if is_small else _SHARE, (part,), region.device).region
+        region.storage.add_reader(region, whole.handle, value)
+        return value.read()
+
+    def tensor(self, storage: Storage) -> T:
+        """Wraps a storage that is new."""
+        if RECORDERS and not is_tracing():
+            adopted(storage, is_new=True)
+        return self._tensor_class(storage, self)
+
+    def inputs_of(self, operands: Sequence[Any]) -> list[Any]:
+        return [item.resolved() if isinstance(item, Remote) else item for item in operands]
+
+    def put(self, value: Any, device: DeviceLike | None = None) -> T:
+        self.dispatcher.connection.check()
+        target = self.placer.requested(device)
+        if isinstance(value, Operand):
+            (tensor,) = self.checked(OPS["Identity"], [value], {})[1]
+            self.placer.check_own(tensor.root)
+            result: T = tensor.copy() if target in (None, tensor.root.device) else self.move(tensor, target)
+            return result
+        with naming("put"):
+            array = host_array(value)
+        if is_tracing():
+            return self.run(OPS["Identity"], [array], {}, target)[0]
+        return self._arrived(Storage.of(self.dispatcher.put(array, target or self.placer.first)))
+
+    def move(self, tensor: Any, device: Device | None, explicit: bool = True) -> T:
+        """The tensor's value on `device`. No placement policy applies."""
+        if device is None or device is tensor.region.type.device:
+            return cast(T, tensor)
+        if is_tracing():
+            return self.run(OPS["Identity"], [tensor], {}, device)[0]
+        source = tensor.snapshot()
+        copy = Storage.of(self.dispatcher.copy(source.handle, device, explicit=explicit))
+        if RECORDERS:
+            tape.record_copy(source, copy)
+        return self._arrived(copy)
+
+    def colocate(self, op_type: str, operands: list[Any], device: Device | None) -> list[Any]:
+        regions = [item.resolved() for item in operands if isinstance(item, Remote)]
+        device = self.placer.requested(device)
+        if is_tracing() or all(region.device is (device or regions[0].device) for region in regions):
+            return operands
+        with naming(op_type):
+            device = self._place(regions, device)
+            for name, region in zip("xy" if len(regions) < 3 else map(str, range(len(regions))), regions, strict=False):
+                if text := judge(self.dispatcher.policy, op_type, name, region.dtype, region.device.name, device.name):
+                    callsite.warn(PlacementWarning(text))
+        return [self.move(item, device, explicit=False) if isinstance(item, Remote) else item for item in operands]
+
+    def learn_shape(self, region: Region) -> Shape:
+        """Waits for a shape that depends on data."""
+        while (shape := region.shape if region.shape is not None else region.storage.refresh()) is None:
+            self.dispatcher.wait(region.storage.read().handle)
+        return shape
+
+    def _arrived(self, storage: Storage) -> T:
+        if not self.dispatcher.asynchronous:
+            self.dispatcher.wait(storage.handle)
+        return self.tensor(storage)
+
+    def _apply_indirectly(self, call: Call, operands: Sequence[Any], device: Device | None) -> Any:
+        ufunc = call.function if isinstance(call.function, np.ufunc) else None
+        if not self._need_no_conversion(operands, WEAK_TYPES):
+            evaluator = evaluator_of(operands) or self
+            if not all(map(suits_operators, operands)) or (call.updates and evaluator.defers):
+                return NotImplemented
+            return evaluator.apply(call, [as_operand(item, evaluator) for item in operands], device)
+        inputs = self.inputs_of(operands)
+        if call.updates and not self._can_update(call, inputs):
+            return NotImplemented
+        try:
+            if ufunc is None or not is_tracing():
+                (output,) = self.interpret(call, inputs, device, writes=call.updates).outputs
+                return operands[0] if call.updates else self.tensor(output)
+        except OverflowError:  # A Python integer does not fit the other operand's dtype.
+            if ufunc is None:
+                raise
+        return NotImplemented if call.updates else lower_and_run(ufunc, operands, self, device)
+
+    def _need_no_conversion(self, operands: Sequence[Any], also: frozenset[type] = frozenset()) -> bool:
+        for operand in operands:
+            kind = type(operand)
+            if not (kind is self._tensor_class or kind is np.ndarray or kind in SCALAR_TYPES or kind in also):
+                return False
+            if kind is np.ndarray:
+                host_array(operand)  # Refuses a dtype that tensors lack, and tells a trace of the array.
+        return True
+
+    def _can_update(self, call: Call, inputs: list[Any]) -> bool:
+        """Whether one op can both compute the result and write it. If not, the caller takes two."""
+        target, regions = inputs[0], [given for given in inputs if isinstance(given, Storage | View)]
+        if is_tracing() or not (target.device.link.takes_views and self.dispatcher.asynchronous):
+            return False
+        if any(region.shape is None or tape.is_marked(region.storage) for region in regions):
+            return False
+        op, _, input_dtypes, output_dtype = _lowered(call, inputs)
+        if not op.is_elementwise or not target.dtype == input_dtypes[0] == (output_dtype or target.dtype):
+            return False
+        return output_dtype is None or all(_fits_within(getattr(it, "shape", ()), target.shape) for it in inputs[1:])
+
+    def _plan(self, call: Call, inputs: list[Any], device: Device | None) -> Plan:
+        """The plan under the key that `apply` uses, unless the device depends on which input is largest."""
+        types = [given.type if isinstance(given, Storage | View) else _host_key(given) for given in inputs]
+        if plan := self._plans.get(key := (call, device or self.placer.scope, *types)):
+            return plan
+        self.dispatcher.connection.check()
+        regions = [given for given in inputs if isinstance(given, Storage | View)]
+        op, attrs, input_dtypes, _ = _lowered(call, inputs)
+        try:
+            requested = self.placer.requested(device)
+            chosen = self._place(regions, requested)
+            if requested is None and any(region.device is not chosen for region in regions):
+                return self._plan(call, inputs, chosen)
+            given: list[InputType] = [
+                it.type if isinstance(it, Storage | View) else spec_of(dtype, np.shape(it), "")
+                for it, dtype in zip(inputs, input_dtypes, strict=True)
+            ]
+            policy, asynchronous = self.dispatcher.policy, self.dispatcher.asynchronous
+            plan = make_plan(call, op, attrs, given, input_dtypes, chosen, policy, asynchronous)
+        except Error as error:
+            raise (error if str(error).startswith(f"{op.name}: ") else named(error, op.name)) from None
+        if len(self._plans) >= MAX_PLANS:
+            self._plans.clear()
+        self._plans[key] = plan
+        return plan
+
+    def _place(self, regions: list[Region], requested: Device | None) -> Device:
+        for region in regions:
+            self.placer.check_own(region)
+        return self.placer.choose(regions, requested)
+
+    def _prepared(self, plan: Plan, inputs: list[Any]) -> list[Any]:
+        """The inputs as the plan takes them: converted, uploaded, copied to its device and cast."""
+        inputs, device = inputs.copy(), plan.device
+        for position, convert in plan.conversions:
+            inputs[position] = convert(inputs[position])
+        for warning in plan.warnings:
+            callsite.warn(PlacementWarning(warning))
+        for position, wanted in enumerate(plan.inputs):
+            given = inputs[position]
+            if isinstance(wanted, TensorSpec) or (isinstance(given, Storage | View) and given.type is wanted):
+                continue
+            if not isinstance(given, Storage | View):
+                given = Storage.of(self.dispatcher.put(np.asarray(given), device))
+            elif given.device is not device:
+                source = self.read(given)
+                given = Storage.of(self.dispatcher.copy(source.handle, device), source.tracked)
+            if given.dtype != wanted.dtype:
+                conversion = call_of(OPS["Cast"], DstT=wanted.dtype)
+                given = self.apply(conversion, (self._tensor_class(given, self),), device).region
+            inputs[position] = self.read(given) if isinstance(given, View) else given
+        return inputs
+
+    def _issue(self, plan: Plan, inputs: list[Any], controls: list[Storage], writes: bool) -> list[Storage]:
+        bound = plan.bound
+        operands: list[Input | None] = [None if given.shape is None else given for given in inputs]
+        for position in bound.const_positions:
+            if isinstance(given := inputs[position], Storage):
+                operands[position] = given.handle.constant
+        try:
+            shapes = bound.shapes(operands) or [()]
+        except Error as error:
+            raise named(error, bound.op.name) from None
+        outputs = [Storage(types.of(shape), shape) for types, shape in zip(plan.outputs, shapes, strict=False)]
+        if writes:
+            outputs = [inputs[0].storage]
+        first, *others = outputs or [Storage(plan.device.types(dtypes.BOOL)[0], ())]
+        first.write(plan, inputs + controls, others)
+        if first.dtype is dtypes.RESOURCE:
+            given = inputs[0] if inputs else None
+            declared = given.handle.resource if isinstance(given, Storage) else None
+            first.handle.resource = resource_made_by(bound.op, bound.attrs, declared)
+        return outputs
 
 
-def _issue_direct(plan: Plan, operands: Sequence[Any]) -> Handle:
-    """`Dispatcher.issue` for the commonest ops, in a third of its time."""
-    held, wire = [], []  # Held, or a write in another thread could release them before the op is queued.
-    for item in operands:
-        if type(item) is Tensor:
-            held.append(handle := item._value or item._handle)
-            wire.append(handle.key)
-        else:
-            wire.append(item.tobytes())
-    device = plan.device
-    return Handle(device, device._link.issue(plan.template, callsite.caller(4), wire) << OUTPUT_BITS, plan.outputs[0])
+_NO_LOCK = contextlib.nullcontext()
 
 
-def _unwrapped(operands: Sequence[Any]) -> list[Input]:
-    return [item._value or item._handle if type(item) is Tensor else item for item in operands]
+def _host_key(value: Any) -> Any:
+    """What a plan depends on. An array's shape matters only if the array can be a literal."""
+    if type(value) is np.ndarray:
+        return value.dtype, value.shape if value.size <= LITERAL_BYTES else value.ndim
+    return type(value)
 
 
-def _control(control: Any) -> Handle:
-    done = control._traced()._handle if isinstance(control, Tensor) else getattr(control, "_done", None)
-    if not isinstance(done, Handle):
-        raise InvalidArgumentError(f"A control input is an operation or tensor of this session, not {control!r:.80}.")
-    return done
+def _lowered(call: Call, inputs: list[Any]) -> tuple[Op, Attrs, Sequence[DType], DType | None]:
+    """The op, its attrs and its input dtypes, and for a ufunc, the dtype of the result."""
+    if isinstance(call.function, Op):
+        return call.function, call.attrs, [dtypes.as_dtype(given.dtype) for given in inputs], None
+    kinds = [type(given) if type(given) in WEAK_TYPES else dtypes.as_dtype(given.dtype) for given in inputs]
+    shapes = [getattr(given, "shape", ()) for given in inputs]
+    return lower(call.function, kinds, [None if shape is None else len(shape) for shape in shapes])
+
+
+def _fits_within(shape: Shape, target: Shape) -> bool:
+    return len(shape) <= len(target) and all(a in (1, b) for a, b in zip(shape[::-1], target[::-1], strict=False))

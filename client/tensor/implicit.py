@@ -1,4 +1,4 @@
-"""The warning about a large tensor that NumPy downloads although nobody asked for it."""
+"""Downloads that NumPy makes although the user did not ask for one."""
 
 import os
 import site
@@ -7,9 +7,14 @@ import sysconfig
 import traceback
 import warnings
 import weakref
+from collections.abc import Callable
 from types import FrameType
 
+from teletensor.client.tensor import tape
+from teletensor.client.tensor.interpreter import RECORDERS, adopted
+from teletensor.client.tensor.storage import Storage
 from teletensor.common.dtypes import HostArray
+from teletensor.common.errors import InvalidTypeError
 
 LARGE_BYTES = 8 << 20
 
@@ -21,8 +26,17 @@ class DownloadWarning(UserWarning):
     """A large tensor was turned into a NumPy array, so the work on it goes on in this process."""
 
 
-def noting_download(array: HostArray, session: object) -> HostArray:
-    """Gives `array` back, and warns if it is the session's first large one."""
+def download_implicitly(storage: Storage, download: Callable[[], HostArray]) -> HostArray:
+    """Refuses to lose a gradient, and warns of the session's first large download."""
+    if RECORDERS and tape.is_marked(current := adopted(storage).storage):
+        if tape.is_tracked(current):
+            raise InvalidTypeError(
+                "NumPy is about to download a tensor that is being differentiated, which would lose its gradient. "
+                "Use a function of teletensor.array_api, or call numpy() if the value is meant as a constant."
+            )
+        message = "Another thread is differentiating by a variable behind this download, which counts as a constant."
+        warnings.warn(DownloadWarning(f"{message} Call numpy() if that is meant."), stacklevel=_user_level())
+    array, session = download(), storage.device.session
     if array.nbytes >= LARGE_BYTES and session not in _warned:
         message = (
             f"This line downloaded a tensor of shape {array.shape} ({array.nbytes / 2**20:,.0f} MiB), because it was "

@@ -1,44 +1,79 @@
 """NumPy's rules for what stands between the brackets."""
 
 import operator
-from typing import Any, NamedTuple
+from abc import abstractmethod
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from teletensor.client.tensor.rearrangements import Index, Permute, Rearrangement
 from teletensor.client.tensor.values import host_array
 from teletensor.common import dtypes
-from teletensor.common.errors import InvalidArgumentError, OutOfRangeError
-from teletensor.common.layout import spanned_by_ellipsis
+from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.errors import FailedPreconditionError, InvalidArgumentError, OutOfRangeError
+from teletensor.common.layout import BASIC_TYPES, spanned_by_ellipsis
+from teletensor.common.specs import Shape
 
-_BASIC_TYPES = frozenset({int, slice, type(None), type(...)})
 _ALL = slice(None)
+
+
+class Indexable:
+    """What indexing needs of an operand. It is not an `ABC`, whose `isinstance` would cost each op a microsecond."""
+
+    __slots__ = ()
+
+    @property
+    @abstractmethod
+    def dtype(self) -> DType: ...
+
+    @property
+    @abstractmethod
+    def shape(self) -> Any: ...
+
+    @property
+    @abstractmethod
+    def known_shape(self) -> Shape | None:
+        """The shape, if that takes no waiting."""
+
+    @abstractmethod
+    def rearranged(self, step: Rearrangement) -> Any:
+        """A view of a tensor, and an op on anything else."""
+
+    @property
+    def ndim(self) -> int:
+        if (shape := self.shape) is None:
+            raise FailedPreconditionError(f"The rank of {self!r} is not known. It depends on what is fed.")
+        return len(shape)
+
+
+IndexArray: TypeAlias = Indexable | HostArray
 
 
 class Selection(NamedTuple):
     """An index with arrays in it, as `part[:, ..., *indices]` with `axis` colons. `part` is a view."""
 
     part: Any
-    indices: list[Any]
+    indices: list[IndexArray]
     axis: int
 
 
 def items_of(index: Any) -> tuple[tuple[Any, ...], bool]:
-    """Gives the items, with NumPy arrays and operands for all that is not basic, and whether all are basic."""
+    """Returns the items, with NumPy arrays and operands for those that are not basic, and whether all are basic."""
     items = index if isinstance(index, tuple) else (index,)
-    if _BASIC_TYPES.issuperset(map(type, items)):
+    if BASIC_TYPES.issuperset(map(type, items)):
         return items, True
     items = tuple(map(_item, items))
-    return items, _BASIC_TYPES.issuperset(map(type, items))
+    return items, BASIC_TYPES.issuperset(map(type, items))
 
 
-def select(x: Any, items: tuple[Any, ...]) -> Selection:
-    if len(items) == 1 and _known_shape(items[0]) != ():
+def select(x: Indexable, items: tuple[Any, ...]) -> Selection:
+    if len(items) == 1 and known_shape_of(items[0]) != ():
         return _with_positions(Selection(x, list(items), 0))  # Needs no ranks, so it never waits for one.
     basic: list[Any] = []
     indices = []
     places: list[int] = []  # Of the indexed axes, in `basic`.
     for item in items:
-        if type(item) in _BASIC_TYPES:
+        if type(item) in BASIC_TYPES:
             basic.append(item)
             continue
         is_mask = item.dtype == dtypes.BOOL
@@ -47,7 +82,7 @@ def select(x: Any, items: tuple[Any, ...]) -> Selection:
         indices.append(item.reshape(1) if stand_ins == [None] else item)
         places += range(len(basic), len(basic) + len(stand_ins))
         basic += stand_ins
-    part = x._slice(tuple(basic))
+    part = x.rearranged(Index(basic))
     widths = [spanned_by_ellipsis(basic, x.shape) if item is ... else int(type(item) is not int) for item in basic]
     axes = [sum(widths[:place]) for place in places]
     # Integers count as arrays here. If anything else stands between arrays, the axes that they select come first.
@@ -55,13 +90,18 @@ def select(x: Any, items: tuple[Any, ...]) -> Selection:
     if advanced[-1] - advanced[0] < len(advanced):
         return _with_positions(Selection(part, indices, axes[0]))
     rest = [axis for axis in range(part.ndim) if axis not in axes]
-    return _with_positions(Selection(part.transpose(axes + rest), indices, 0))
+    return _with_positions(Selection(part.rearranged(Permute((*axes, *rest))), indices, 0))
+
+
+def known_shape_of(value: Any) -> Shape | None:
+    """For an operand, a NumPy value or a Python number."""
+    return value.known_shape if isinstance(value, Indexable) else getattr(value, "shape", ())
 
 
 def _item(item: Any) -> Any:
-    if type(item) in _BASIC_TYPES:
+    if type(item) in BASIC_TYPES:
         return item
-    if not hasattr(item, "_known_shape"):
+    if not isinstance(item, Indexable):
         if hasattr(item, "__index__") and not isinstance(item, bool | np.bool_ | np.ndarray):
             return operator.index(item)
         try:
@@ -80,16 +120,12 @@ def _not_an_index(item: Any) -> OutOfRangeError:
     )
 
 
-def _known_shape(index: Any) -> Any:
-    return index.shape if isinstance(index, np.ndarray) else index._known_shape
-
-
 def _with_positions(selection: Selection) -> Selection:
-    """Checks the arrays that are on the host, and turns its masks into positions, so that the result has a shape."""
+    """Checks the arrays that are on the host, and turns host masks into positions, so that the result has a shape."""
     part, given, first = selection
-    if not any(isinstance(index, np.ndarray) for index in given) or (shape := part._known_shape) is None:
+    if np.ndarray not in map(type, given) or (shape := part.known_shape) is None:
         return selection
-    indices: list[Any] = []
+    indices: list[IndexArray] = []
     axis = first
     for index in given:
         is_mask = index.dtype == dtypes.BOOL
@@ -101,7 +137,7 @@ def _with_positions(selection: Selection) -> Selection:
     return Selection(part, indices, first)
 
 
-def _check(index: Any, sizes: tuple[int, ...], shape: tuple[int, ...]) -> None:
+def _check(index: HostArray, sizes: Shape, shape: Shape) -> None:
     if len(sizes) < (index.ndim if index.dtype == dtypes.BOOL else 1):
         raise OutOfRangeError(f"Too many indices for a tensor of shape {shape}.")
     if index.dtype == dtypes.BOOL:

@@ -30,7 +30,7 @@ def flatten_inputs(
             raise InvalidArgumentError(f"input {arg.name!r} takes a list of tensors, not one {type(value).__name__}")
         for item in value if arg.is_list else (value,):
             if isinstance(item, Operand):
-                item = item._as_input(evaluator, arg.dtype is dtypes.RESOURCE)
+                item = item.as_input(evaluator, arg.dtype is dtypes.RESOURCE)
             elif not is_python_value(item):
                 item = host_array(item)
                 item = item.astype(dtypes.as_dtype(item.dtype), copy=False)
@@ -42,9 +42,9 @@ def flatten_inputs(
                 untyped.append(len(flat))
             args.append(arg)
             flat.append(item)
-    if len(op.inputs) > 1 and len({len(it) for arg, it in zip(op.inputs, given, strict=True) if arg.is_list}) > 1:
+    if op.has_list_inputs and len({len(it) for arg, it in zip(op.inputs, given, strict=True) if arg.is_list}) > 1:
         raise InvalidArgumentError("its lists of inputs must be equally long")
-    if flat and args[0].dtype is dtypes.RESOURCE and (resource := getattr(flat[0], "_resource", None)):
+    if flat and args[0].dtype is dtypes.RESOURCE and isinstance(flat[0], Operand) and (resource := flat[0].resource):
         for name in op.attrs.keys() & {"dtype", "T"}:
             attrs.setdefault(name, op.attrs[name].convert(name, resource.dtype))
     for position in untyped:
@@ -53,7 +53,7 @@ def flatten_inputs(
 
 
 def constant_value(op: Op, attrs: Attrs) -> HostArray:
-    """What a `Const` op stands for, in an array of its own."""
+    """The value of a `Const` op."""
     if "value" not in attrs:
         raise InvalidArgumentError("attr 'value' (tensor) has no default, so it must be set")
     value = attrs["value"]

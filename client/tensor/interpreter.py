@@ -1,32 +1,103 @@
-"""What this thread or task is in the middle of: tracing a function, or differentiating one."""
+"""Whether ops are being issued, traced or taped. `Eager.interpret` acts on it.
 
-import contextlib
-from collections.abc import Iterator
+A trace belongs to one thread or task. A tape follows the data into any thread. Both are in `RECORDERS` while they are
+open, so an empty set is all that an op has to see to know that it is plainly eager.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import TypeVar
 
+from teletensor.client.dispatch.handles import Device
+from teletensor.client.tensor.storage import Input, Region, Storage
+from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import FailedPreconditionError
+from teletensor.common.ops.attrs import Attrs
+from teletensor.common.ops.binding import BoundOp
+from teletensor.common.ops.registry import Op
 
-# The `Trace` that takes ops down in place of their being issued.
-TRACE: ContextVar[Any] = ContextVar("teletensor_trace", default=None)
+T = TypeVar("T")
 
-# Inside `grad`, a variable's resource tensor has a stand-in, by its handle, so that each thread tracks it on its own.
-STAND_INS: ContextVar[dict[Any, Any] | None] = ContextVar("teletensor_stand_ins", default=None)
+
+class Recorder:
+    """A trace or a tape."""
+
+    def note_outside_use(self, storage: Storage, is_new: bool) -> None:
+        """An op that is not being traced has used or made this storage."""
+
+
+class Tracer(Recorder):
+    """Takes down ops in place of their being issued.
+
+    Attributes:
+        arrays: The NumPy arrays whose values it has taken, by id.
+        checks: Values that fail if a write would, and that a call waits for before it writes.
+    """
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.arrays: dict[int, HostArray] = {}
+        self.checks: list[Storage] = []
+
+    def adopt(self, region: Region) -> Region:
+        """What stands for a tensor in the trace."""
+        raise NotImplementedError
+
+    def record(
+        self,
+        op: Op,
+        inputs: Sequence[Input],
+        attrs: Attrs,
+        device: Device | None,
+        controls: Sequence[Storage],
+        on: Device,
+    ) -> tuple[BoundOp, Device, list[Storage]]:
+        """Returns the op's outputs, or if it has none, its completion. `on` is any device of the session."""
+        raise NotImplementedError
+
+    def note_reshape(self, source: Storage, result: Storage) -> None:
+        """A reshape has joined axes, so whether it made a view depends on the strides of `source`."""
+        raise NotImplementedError
+
+
+RECORDERS: set[Recorder] = set()
+TRACE: ContextVar[Tracer | None] = ContextVar("teletensor_trace", default=None)
 
 
 class Untraceable(BaseException):
     """Abandons a trace, in favour of calling the function as it is. The function's own handlers must not catch it."""
 
 
-@contextlib.contextmanager
-def tracing(trace: Any) -> Iterator[None]:
-    """None steps out of the trace."""
+def is_tracing() -> bool:
+    return TRACE.get() is not None
+
+
+def with_trace(trace: Tracer | None, function: Callable[[], T]) -> T:
+    """Calls `function` in a trace, or for None, outside of the current one."""
     outer = TRACE.get()
     try:
         TRACE.set(trace)
-        yield
+        return function()
     finally:
         TRACE.set(outer)
+
+
+def adopted(region: Region, is_new: bool = False) -> Region:
+    """What the current interpreter works on in place of `region`."""
+    if RECORDERS:
+        if trace := TRACE.get():
+            return trace.adopt(region)
+        for recorder in RECORDERS.copy():
+            recorder.note_outside_use(region.storage, is_new)
+    return region
+
+
+def noted(array: HostArray) -> HostArray:
+    """Tells the function that is being traced, if any, that it depends on the array's values."""
+    if trace := TRACE.get():
+        trace.arrays[id(array)] = array
+    return array
 
 
 def refuse_in_trace(what: str, remedy: str) -> None:

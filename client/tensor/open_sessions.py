@@ -4,22 +4,33 @@ import atexit
 import logging
 import os
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from teletensor.client.dispatch.handles import Device
-from teletensor.client.dispatch.placer import DeviceLike, session_in_scope
-from teletensor.common.errors import FailedPreconditionError
+from teletensor.client.dispatch.placer import SCOPES, DeviceLike
+from teletensor.client.tensor.eager import Eager
+from teletensor.common.errors import Error, FailedPreconditionError
 
 log = logging.getLogger("teletensor")
 
-OPEN_SESSIONS: dict[Any, None] = {}  # Each is an `EagerSession`. Oldest first.
+
+class OpenSession(NamedTuple):
+    """`close` takes whether to finish the queued work, and returns a failure that nobody has seen."""
+
+    evaluator: Eager[Any]
+    close: Callable[[bool], Error | None]
+    disown: Callable[[], None]
+
+
+OPEN_SESSIONS: dict[object, OpenSession] = {}  # By `EagerSession`, oldest first.
 _process_with_grpc: int | None = None
 
 
 def claim_grpc() -> None:
-    """Call it before a session first uses gRPC, which does not survive a fork.
+    """Call this before a session first uses gRPC, which does not survive a fork.
 
-    Its handlers try to revive it in the child, and now and then abort or hang one that would never have used it.
+    gRPC's fork handlers try to revive it in the child, and now and then abort or hang a child that would never use it.
     """
     global _process_with_grpc
     _process_with_grpc = _process_with_grpc or os.getpid()
@@ -31,28 +42,31 @@ def claim_grpc() -> None:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 
-def session_for(device: DeviceLike | None) -> Any:
-    """The device's own session, else that of the innermost device scope, else the newest open one."""
+def evaluator_for(device: DeviceLike | None) -> Eager[Any]:
+    """That of the device's own session, else of the innermost device scope, else of the newest open session."""
+    session = device.session if isinstance(device, Device) else SCOPES.get().session
+    if session is None and (sessions := list(OPEN_SESSIONS.values())):
+        return sessions[-1].evaluator
+    if found := OPEN_SESSIONS.get(session):
+        return found.evaluator
     if isinstance(device, Device):
-        return device.session
-    if scoped := session_in_scope():
-        return scoped
-    if not (sessions := list(OPEN_SESSIONS)):
-        raise FailedPreconditionError("No session is open. Open an EagerSession first.")
-    return sessions[-1]
+        device.link.stream.check()  # Says whether the session was closed, or left behind by a fork.
+    raise FailedPreconditionError(
+        f"{'No session is open' if session is None else 'The session is closed'}. Open an EagerSession first."
+    )
 
 
 @atexit.register
 def close_all_sessions() -> None:
     was_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
-    for session in list(OPEN_SESSIONS):
-        if failure := session._close(finish_work=not was_interrupted):
+    for session in list(OPEN_SESSIONS.values()):
+        if failure := session.close(not was_interrupted):
             log.error("Closing the session at exit brought a failure to light: %s", failure)
 
 
 def _disown_all() -> None:
-    for session in OPEN_SESSIONS:
-        session._disown()
+    for session in OPEN_SESSIONS.values():
+        session.disown()
     OPEN_SESSIONS.clear()
 
 

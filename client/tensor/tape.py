@@ -1,52 +1,51 @@
 """Records the ops that a gradient will have to pass back through.
 
-A tensor that depends on what is being differentiated carries a `Tracked`, which names the tapes that care. An op on
-such a tensor goes on each of those that is still open. So tapes nest, and follow the data into any thread. A step keeps
-only the values that its gradient asks for by name, and a closed tape has no steps.
+A value that depends on what is being differentiated has a `Tracked`, which names the tapes that care. An op on such a
+value goes on each of those tapes that is still open. So tapes nest, and follow the data into any thread. An entry keeps
+only the values that its gradient asks for by name, and a closed tape has no entries.
 """
 
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from teletensor.client.dispatch.handles import Device
+from teletensor.client.dispatch.handles import Device, Handle
 from teletensor.client.support import callsite
+from teletensor.client.tensor.interpreter import RECORDERS, Recorder
+from teletensor.client.tensor.storage import Input, Storage, Tracked
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
 from teletensor.common.ops import OPS
 from teletensor.common.ops.binding import BoundOp, bind_flat
 from teletensor.common.specs import Shape
 
+StandIns: TypeAlias = dict[Handle, Storage]
+
 _INEXACT = frozenset(dtypes.INEXACT)
 
-
-@dataclass(slots=True, eq=False)
-class Tape:
-    steps: list["Step"] = field(default_factory=list)
+# Inside `grad`, a variable's resource has a stand-in, by its handle, so that each thread tracks it on its own.
+STAND_INS: ContextVar[StandIns | None] = ContextVar("teletensor_stand_ins", default=None)
 
 
-# Testing this is all that an op pays while nothing is being differentiated.
-OPEN_TAPES: set[Tape] = set()
+class Tape(Recorder):
+    """The ops of one call of `grad`.
 
+    Attributes:
+        variables: The handles of the variables that it differentiates by.
+        elsewhere: Marks what other threads compute from those variables. They may have nothing to do with this call,
+            so nothing is recorded, but the call's result must not depend on it.
+    """
 
-class LateShape(NamedTuple):
-    """A shape that depends on data, and is not waited for until the way back."""
-
-    tensor: Any
-
-
-@dataclass(slots=True, eq=False)
-class Tracked:
-    """One value of a tensor or variable, as tapes know it."""
-
-    tapes: tuple[Tape, ...]
-    dtype: DType
-    shape: Shape | LateShape
-    device: Device
+    def __init__(self, stand_ins: StandIns) -> None:
+        self.entries: list[Entry] = []
+        self.stand_ins = stand_ins
+        self.variables: set[Handle] = set()
+        self.elsewhere = Recorder()
 
 
 class Partial(NamedTuple):
@@ -58,8 +57,8 @@ class Partial(NamedTuple):
 
 
 @dataclass(slots=True)
-class Step:
-    """`partials` is None if the op has no gradient."""
+class Entry:
+    """One op on a tape. `partials` is None if the op has no gradient."""
 
     bound: BoundOp
     device: Device
@@ -70,73 +69,110 @@ class Step:
     saved: dict[str, Any]
 
 
-def is_tracked(tensor: Any) -> bool:
-    """Ask after the tensor's value has been taken, since a view learns both from its base at once."""
-    return tensor._node is not None and not OPEN_TAPES.isdisjoint(tensor._node.tapes)
+def is_marked(storage: Storage) -> bool:
+    """Whether ops on this value have to go through `record`."""
+    return storage.tracked is not None and not RECORDERS.isdisjoint(storage.tracked.tapes)
 
 
-def record(bound: BoundOp, device: Device, operands: Sequence[Any], outputs: Sequence[Any]) -> None:
-    """Notes an op that has been issued. Operands are flat, and are tensors or NumPy values."""
-    inputs = [item._node if hasattr(item, "_node") and is_tracked(item) else None for item in operands]
-    if not any(inputs):
+def is_tracked(storage: Storage) -> bool:
+    """Whether an open tape holds the ops that made this value."""
+    return storage.tracked is not None and any(
+        type(tape) is Tape and tape in RECORDERS for tape in storage.tracked.tapes
+    )
+
+
+def tapes_by(variable: Handle) -> list[Tape]:
+    """The open tapes that differentiate by a variable."""
+    return [tape for tape in RECORDERS.copy() if type(tape) is Tape and variable in tape.variables]
+
+
+def stand_in(resource: Storage) -> Storage:
+    """What an op on a variable takes as its resource while tapes are open."""
+    own, handle = STAND_INS.get(), resource.handle
+    resource = resource.read() if own is None else own.get(handle) or own.setdefault(handle, resource.read())
+    if marks := [tape.elsewhere for tape in tapes_by(handle) if tape.stand_ins is not own]:
+        if resource.tracked is None:
+            resource.tracked = tracking(resource, tuple(marks))
+        else:
+            resource.tracked.tapes = tuple(RECORDERS.intersection((*resource.tracked.tapes, *marks)))
+    return resource
+
+
+def record(bound: BoundOp, device: Device, inputs: Sequence[Input], outputs: Sequence[Storage]) -> None:
+    """Notes an op that has been issued. The remote inputs that its gradient needs must be snapshots."""
+    nodes = [given.tracked if type(given) is Storage and is_marked(given) else None for given in inputs]
+    if not any(nodes):
         return
     if not outputs and bound.input_dtypes[0] is dtypes.RESOURCE:
         # What an update gives is the next value of each of its variables.
-        outputs = operands[: bound.input_dtypes.count(dtypes.RESOURCE)]
+        outputs = [given for given in inputs if type(given) is Storage and given.dtype is dtypes.RESOURCE]
     partials = _partials_of(bound)
     if partials is not None:
-        partials = [partial for partial in partials if any(listed(inputs[partial.place]))]
-    flowing = inputs if partials is None else [node for partial in partials for node in listed(inputs[partial.place])]
-    tapes = tuple({tape: None for node in flowing if node for tape in node.tapes if tape in OPEN_TAPES})
+        partials = [partial for partial in partials if any(listed(nodes[partial.place]))]
+    flowing = nodes if partials is None else [node for partial in partials for node in listed(nodes[partial.place])]
+    marks = tuple({tape: None for node in flowing if node for tape in node.tapes if tape in RECORDERS})
     for output in outputs:
-        output._node = tracked(output, tapes) if tapes else None
-    nodes = [output._node for output in outputs]
-    if any(nodes):
-        needs = {name for partial in partials or () for name in partial.needs if name != "reached"}
-        saved = {name: _saved(name, bound, operands, outputs) for name in needs}
-        step = Step(bound, device, callsite.caller(), inputs, nodes, partials, saved)
+        output.tracked = tracking(output, marks) if marks else None
+    results = [output.tracked for output in outputs]
+    if any(results) and (tapes := [tape for tape in marks if type(tape) is Tape]):
+        savers = _savers_of(bound)
+        saved = {name: savers[name](inputs, outputs) for it in partials or () for name in it.needs if name in savers}
+        entry = Entry(bound, device, callsite.caller(), nodes, results, partials, saved)
         for tape in tapes:
-            tape.steps.append(step)
+            tape.entries.append(entry)
 
 
-def record_copy(source: Any, copy: Any) -> None:
+def record_copy(source: Storage, copy: Storage) -> None:
     record(_identity_of(source.dtype), copy.device, [source], [copy])
 
 
-def tracked(tensor: Any, tapes: tuple[Tape, ...]) -> Tracked | None:
-    """None if the tensor's dtype has no gradients."""
-    dtype = (tensor._handle.resource or tensor).dtype
-    return Tracked(tapes, dtype, _shape_of(tensor), tensor.device) if dtype in _INEXACT else None
+def tracking(storage: Storage, tapes: tuple[object, ...]) -> Tracked | None:
+    """None if the value's dtype has no gradients."""
+    dtype = (storage.handle.resource or storage.type).dtype
+    return Tracked(tapes, dtype, _shape_of(storage), storage.device) if dtype in _INEXACT else None
 
 
 def listed(items: Any) -> list[Any]:
     return items if isinstance(items, list) else [items]
 
 
-def _shape_of(item: Any) -> Shape | LateShape:
-    if isinstance(item, np.ndarray | np.generic):
-        return item.shape
-    handle = item._handle
-    shape = (handle.resource or handle.spec).shape
-    return LateShape(type(item)(handle)) if shape is None else shape
+def _shape_of(given: Any) -> Shape | Storage:
+    """A shape that depends on data is not waited for until the backward pass."""
+    shape: Shape | None = (
+        given.handle.resource.shape if given.dtype is dtypes.RESOURCE and given.handle.resource else given.shape
+    )
+    return Storage.of(given.handle) if shape is None else shape
 
 
-def _saved(name: str, bound: BoundOp, operands: Sequence[Any], outputs: Sequence[Any]) -> Any:
-    places = {arg.name: place for arg, place in zip(bound.op.inputs, bound.places, strict=True)}
-    if (argument := name if name in places else name.removesuffix("_shape")) in places:
-        keep, place = _frozen if argument == name else _shape_of, places[argument]
-        return list(map(keep, operands[place])) if isinstance(place, slice) else keep(operands[place])
-    rest = iter(outputs)
-    for arg in bound.op.outputs:
-        group = [next(rest) for _ in arg.dtypes(bound.attrs)]
-        if name == arg.name:
-            return list(map(_frozen, group)) if arg.is_list else _frozen(group[0])
-    return bound.attrs if name == "all_attrs" else bound.attrs[name]
-
-
-def _frozen(item: Any) -> Any:
+def _frozen(given: Any) -> Any:
     """The value as it is now, whatever is written to it later."""
-    return np.array(item) if isinstance(item, np.ndarray | np.generic) else item._snapshot()
+    return Storage.of(given.handle, given.tracked) if type(given) is Storage else np.array(given)
+
+
+_Saver: TypeAlias = Callable[[Sequence[Input], Sequence[Storage]], Any]
+
+
+@functools.lru_cache(maxsize=4096)
+def _savers_of(bound: BoundOp) -> dict[str, _Saver]:
+    """For each name that a gradient may ask for, how to keep it from an op's flat inputs and outputs."""
+
+    def constant(value: Any) -> _Saver:
+        return lambda inputs, outputs: value
+
+    def keeping(keep: Callable[[Any], Any], side: int, place: int | slice) -> _Saver:
+        if isinstance(place, slice):
+            return lambda *sides: list(map(keep, sides[side][place]))
+        return lambda *sides: keep(sides[side][place])
+
+    savers = {name: constant(value) for name, value in {**bound.attrs, "all_attrs": bound.attrs}.items()}
+    start = 0
+    for arg in bound.op.outputs:
+        end = start + len(arg.dtypes(bound.attrs))
+        savers[arg.name], start = keeping(_frozen, 1, slice(start, end) if arg.is_list else start), end
+    savers |= {
+        f"{arg.name}_shape": keeping(_shape_of, 0, at) for arg, at in zip(bound.op.inputs, bound.places, strict=True)
+    }
+    return savers | {arg.name: keeping(_frozen, 0, at) for arg, at in zip(bound.op.inputs, bound.places, strict=True)}
 
 
 @functools.lru_cache(maxsize=4096)

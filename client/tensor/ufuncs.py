@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from teletensor.client.dispatch.plans import Call
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
 from teletensor.common.errors import InvalidTypeError
 from teletensor.common.ops import OPS
 from teletensor.common.ops.attrs import Attrs
 from teletensor.common.ops.families.numpy_like import BINARY_FUNCTIONS, UNARY_FUNCTIONS
+from teletensor.common.ops.registry import Op
 
 FUNCTIONS: dict[np.ufunc, str] = {getattr(np, name): name for name in (*UNARY_FUNCTIONS, *BINARY_FUNCTIONS, "matmul")}
 COMPARISONS = frozenset({np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal})
@@ -48,9 +49,12 @@ _SAME_AS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Lowering:
-    op_type: str
+CALLS = {ufunc: Call(ufunc) for ufunc in FUNCTIONS}
+UPDATES = {ufunc: Call(ufunc, updates=True) for ufunc in FUNCTIONS}
+
+
+class Lowering(NamedTuple):
+    op: Op
     attrs: Attrs
     input_dtypes: tuple[DType, ...]
     output_dtype: DType
@@ -73,11 +77,13 @@ def _lower(ufunc: np.ufunc, ranks: tuple[int | None, ...], *kinds: Any) -> Lower
     if ufunc is np.matmul:
         are_matrices = all(rank is not None and rank >= 2 for rank in ranks)
         op_type = "MatMul" if ranks == (2, 2) else "BatchMatMulV2" if are_matrices else None
-        return Lowering(op_type if op_type and _takes(op_type, inputs) else "ArrayMatMul", {}, tuple(inputs), output)
+        return Lowering(
+            OPS[op_type if op_type and _takes(op_type, inputs) else "ArrayMatMul"], {}, tuple(inputs), output
+        )
     if function in _SAME_AS and _takes(_SAME_AS[function], inputs):
-        return Lowering(_SAME_AS[function], {}, tuple(inputs), output)
+        return Lowering(OPS[_SAME_AS[function]], {}, tuple(inputs), output)
     op_type = "ArrayUnary" if len(inputs) == 1 else "ArrayBinary"
-    return Lowering(op_type, {"function": function, "Tout": output}, tuple(inputs), output)
+    return Lowering(OPS[op_type], {"function": function, "Tout": output}, tuple(inputs), output)
 
 
 def _dtype_or_weak(kind: Any) -> Any:

@@ -4,10 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from teletensor.client.tensor.interpreter import TRACE
+from teletensor.client.tensor.interpreter import noted
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.errors import Error, InvalidArgumentError, InvalidTypeError
+
+# Python's numbers are weak: they take the dtype of the array that they meet.
+WEAK_TYPES = frozenset({bool, int, float, complex})
+SCALAR_TYPES = frozenset(dtype.type for dtype in dtypes.ALL)
 
 _KIND_ORDER = {"b": 0, "u": 1, "i": 1, "f": 2, "V": 2, "c": 3}  # NumPy files bfloat16 under "V".
 _PYTHON_TYPES = (bool, int, float, complex, list, tuple, range)
@@ -36,13 +40,6 @@ def host_array(value: Any) -> HostArray:
             f"{', '.join(map(dtypes.name_of, dtypes.ALL))}"
         ) from None
     return noted(array)
-
-
-def noted(array: HostArray) -> HostArray:
-    """Tells the function that is being traced, if any, that it depends on the array's values."""
-    if (trace := TRACE.get()) is not None:
-        trace.arrays[id(array)] = array
-    return array
 
 
 def fitted(value: Any, dtype: DType) -> HostArray | None:

@@ -9,7 +9,7 @@ import bisect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from teletensor.client.dispatch.dispatcher import LITERAL_BYTES
+from teletensor.client.dispatch.plans import LITERAL_BYTES
 from teletensor.client.tensorflow.items import TRUE, Remote, constant, item_of, plan_of, template_of
 from teletensor.client.tensorflow.schedule import Task
 from teletensor.client.tensorflow.server import Server

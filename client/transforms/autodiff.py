@@ -1,36 +1,34 @@
 """`grad` and `value_and_grad`: reverse mode, over the tape of one call.
 
-The way back is ordinary ops, each on the device where its forward op ran. So it never waits either, and can be
+The backward pass is ordinary ops, each on the device where its forward op ran. So it never waits either, and can be
 differentiated again or traced.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType, SimpleNamespace
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from teletensor import array_api
 from teletensor.client.arrays.calls import call, call_all, operand
 from teletensor.client.dispatch.handles import Device
+from teletensor.client.dispatch.placer import Scope
+from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.state.variable import Variable
 from teletensor.client.support import callsite, trees
-from teletensor.client.tensor.interpreter import STAND_INS, TRACE, Untraceable
-from teletensor.client.tensor.tape import (
-    OPEN_TAPES,
-    LateShape,
-    Step,
-    Tape,
-    Tracked,
-    is_tracked,
-    listed,
-    record_copy,
-    tracked,
-)
-from teletensor.client.tensor.tensor import Tensor
+from teletensor.client.tensor.assignment import overwrite
+from teletensor.client.tensor.interpreter import RECORDERS, Untraceable, is_tracing
+from teletensor.client.tensor.storage import Storage, Tracked
+from teletensor.client.tensor.tape import STAND_INS, Entry, Tape, is_marked, listed, record_copy, tracking
 from teletensor.common import dtypes
-from teletensor.common.errors import InvalidArgumentError, InvalidTypeError, UnimplementedError
+from teletensor.common.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    InvalidTypeError,
+    UnimplementedError,
+)
 from teletensor.common.ops.gradients import AddInto
 from teletensor.common.specs import Shape
 
@@ -49,15 +47,24 @@ def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[
     def differentiated(argument: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         leaves: list[Any] = []
         structure = trees.flatten(argument, leaves)
-        tape = Tape()
+        outer = STAND_INS.get()
+        tape = Tape({} if outer is None else outer)
+        recorders = {tape, tape.elsewhere}
         try:
-            with _recording(tape):
+            try:
+                RECORDERS.update(recorders)
+                STAND_INS.set(tape.stand_ins)
                 watched = [_watch(leaf, tape) for leaf in leaves]
                 result = f(trees.unflatten(structure, (leaf for leaf, _ in watched)), *args, **kwargs)
-                value = _value_in(result, has_aux)
-            gradients = _Backward(value).gradients(tape, [node for _, node in watched])
+                value = _value_in(result, has_aux, tape)
+            finally:
+                try:
+                    RECORDERS.difference_update(recorders)
+                finally:  # A Ctrl-C can come between any two calls.
+                    STAND_INS.set(outer)
+            gradients = _Backward(value).gradients(tape, [tracked for _, tracked in watched])
         finally:
-            tape.steps.clear()
+            tape.entries.clear()
         return result, trees.unflatten(structure, iter(gradients))
 
     return differentiated
@@ -75,36 +82,31 @@ def grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
     return differentiated
 
 
-@contextlib.contextmanager
-def _recording(tape: Tape) -> Iterator[None]:
-    outer = STAND_INS.get()
-    try:
-        OPEN_TAPES.add(tape)
-        STAND_INS.set({} if outer is None else outer)
-        yield
-    finally:
-        OPEN_TAPES.discard(tape)
-        STAND_INS.set(outer)
+def stop_gradient(x: Any) -> Any:
+    """The value of `x`, as a constant for `grad`."""
+    return call("StopGradient", x)
 
 
 def _watch(leaf: Any, tape: Tape) -> tuple[Any, Tracked]:
-    """Gives what `f` gets in place of the leaf. Other references to a tensor stay constants."""
+    """Returns what `f` gets in place of the leaf. Other references to a tensor stay constants."""
     if isinstance(leaf, Variable):
-        tensor = leaf._as_input(leaf._evaluator, True)
+        storage = leaf.as_input(leaf.evaluator, True).root
+        tape.variables.add(storage.handle)
     elif isinstance(leaf := operand(leaf), Tensor):
-        leaf = tensor = leaf._snapshot()
+        leaf = Tensor(storage := leaf.snapshot(), leaf.evaluator)
     else:
         raise InvalidTypeError(f"grad differentiates by tensors and variables, not {leaf!r:.80}. See tt.function.")
-    if is_tracked(tensor):
-        record_copy(tensor._snapshot(), tensor)  # Outer tapes see a copy, which this one starts from.
-    tensor._node = node = tracked(tensor, (tape,)) if not is_tracked(tensor) else tensor._node
-    if node is None:
+    if is_marked(storage):
+        record_copy(storage.read(), storage)  # Outer tapes see a copy, which this one starts from.
+    else:
+        storage.tracked = tracking(storage, ())
+    if (tracked := storage.tracked) is None:
         raise InvalidTypeError(f"A gradient needs floats or complex numbers, but got {leaf!r}. Convert with astype().")
-    node.tapes = tuple({*node.tapes, tape})
-    return leaf, node
+    tracked.tapes = tuple({*tracked.tapes, tape})
+    return leaf, tracked
 
 
-def _value_in(result: Any, has_aux: bool) -> Tensor:
+def _value_in(result: Any, has_aux: bool, tape: Tape) -> Tensor:
     if has_aux and not (isinstance(result, list | tuple) and len(result) == 2):
         raise InvalidTypeError(f"With has_aux, the function must return a pair, not {result!r:.80}.")
     value = result[0] if has_aux else result
@@ -112,101 +114,105 @@ def _value_in(result: Any, has_aux: bool) -> Tensor:
     if not isinstance(value, Tensor) or value.dtype not in dtypes.FLOATS:
         hint = " Pass has_aux=True to return more." if isinstance(value, list | tuple) else ""
         raise InvalidTypeError(f"grad needs a function that returns a tensor of floats, not {value!r:.80}.{hint}")
-    if value._known_shape is None and TRACE.get() is not None:
+    if value.known_shape is None and is_tracing():
         raise Untraceable
     if value.shape:
         raise InvalidArgumentError(f"grad needs a scalar result, but its shape is {value.shape}. Sum it, for example.")
-    return value._snapshot()
+    storage = value.snapshot()
+    if storage.tracked and tape.elsewhere in storage.tracked.tapes:
+        raise FailedPreconditionError(
+            "The result depends on a variable that another thread has read, and grad cannot follow that read. Call "
+            "read_value() on the calling thread and hand the tensor over, or mark it with tt.stop_gradient()."
+        )
+    return Tensor(storage, value.evaluator)
 
 
 class _Backward:
     """Each sum is a tensor of its own, which may be overwritten, on the device of the value that it belongs to."""
 
     def __init__(self, value: Tensor) -> None:
-        self._xp = _gradient_namespace(value.__array_namespace__())
-        self._session = value.device.session
+        self._evaluator = value.evaluator
         self._sums: dict[Tracked, Tensor] = {}
-        if value._node is not None:
-            self._sums[value._node] = self._session.put(np.ones((), value.dtype), value.device)
+        if tracked := value.root.tracked:
+            self._sums[tracked] = self._evaluator.put(np.ones((), value.dtype), value.device)
 
     def gradients(self, tape: Tape, leaves: Sequence[Tracked]) -> list[Tensor]:
         kept = set(leaves)
         with np.errstate(all="ignore"):  # For what gradients compute from the host's scalars.
-            while tape.steps:
-                self._undo(tape, tape.steps.pop(), kept)
+            while tape.entries:
+                self._pass_back(tape, tape.entries.pop(), kept)
         sums = [self._sums[leaf] if leaf in self._sums else self._zeros(leaf) for leaf in leaves]
         return [call("Conj", total, device=total.device) if total.dtype.kind == "c" else total for total in sums]
 
-    def _undo(self, tape: Tape, step: Step, kept: set[Tracked]) -> None:
-        reached = [node in self._sums for node in step.outputs]
+    def _pass_back(self, tape: Tape, entry: Entry, kept: set[Tracked]) -> None:
+        reached = [output in self._sums for output in entry.outputs]
         if not any(reached):
             return
-        values = (*step.inputs, *step.outputs)
-        if TRACE.get() is not None and any(node and isinstance(node.shape, LateShape) for node in values):
+        if is_tracing() and any(it and isinstance(it.shape, Storage) for it in (*entry.inputs, *entry.outputs)):
             raise Untraceable
-        if step.partials is None:
-            function = step.bound.attrs.get("function")
+        if entry.partials is None:
+            function = entry.bound.attrs.get("function")
             raise UnimplementedError(
-                f"{step.bound.op.name}{f' ({function})' if function else ''}, issued at "
-                f"{callsite.describe(step.source)}, has no gradient. If its result should count as a constant, "
+                f"{entry.bound.op.name}{f' ({function})' if function else ''}, issued at "
+                f"{callsite.describe(entry.source)}, has no gradient. If its result should count as a constant, "
                 "pass it through tt.stop_gradient()."
             )
-        with self._session.device(step.device):
-            flat = [self._take(node, kept) for node in step.outputs]
-            g = flat[0] if step.bound.has_bare_output or not step.bound.op.outputs else flat
-            for place, function, needs in step.partials:
-                nodes = [node if node and tape in node.tapes else None for node in listed(step.inputs[place])]
-                if any(nodes):
-                    named = {name: reached if name == "reached" else self._recall(step, name) for name in needs}
-                    result = function(self._xp, g, **named)
-                    for node, gradient in zip(nodes, result if isinstance(place, slice) else [result], strict=True):
-                        if node is not None and gradient is not None:
-                            self._add(node, gradient() if callable(gradient) else gradient)
+        with Scope(self._evaluator.placer, entry.device):
+            flat = [self._take(output, kept) for output in entry.outputs]
+            g = flat[0] if entry.bound.has_bare_output or not entry.bound.op.outputs else flat
+            for place, function, needs in entry.partials:
+                inputs = [it if it and tape in it.tapes else None for it in listed(entry.inputs[place])]
+                if any(inputs):
+                    named = {name: reached if name == "reached" else self._recall(entry, name) for name in needs}
+                    result = function(_NAMESPACE, g, **named)
+                    for given, gradient in zip(inputs, result if isinstance(place, slice) else [result], strict=True):
+                        if given is not None and gradient is not None:
+                            self._add(given, gradient() if callable(gradient) else gradient)
 
-    def _take(self, node: Tracked | None, kept: set[Tracked]) -> Tensor | None:
-        if node is None or node not in self._sums:
-            return self._zeros(node) if node else None
-        return self._sums[node]._snapshot() if node in kept else self._sums.pop(node)
+    def _take(self, output: Tracked | None, kept: set[Tracked]) -> Tensor | None:
+        if output is None or output not in self._sums:
+            return self._zeros(output) if output else None
+        return self._sums[output].copy() if output in kept else self._sums.pop(output)
 
-    def _recall(self, step: Step, name: str) -> Any:
-        is_const = any(arg.is_const and arg.name == name for arg in step.bound.op.inputs)
-        saved = step.saved[name]
+    def _recall(self, entry: Entry, name: str) -> Any:
+        arg = next((arg for arg in entry.bound.op.inputs if arg.name == name), None)
+        saved = entry.saved[name]
+        if name.endswith("_shape") and not arg and name not in entry.bound.attrs:
+            return list(map(self._shape, saved)) if isinstance(saved, list) else self._shape(saved)
+        is_const = arg is not None and arg.is_const
         if isinstance(saved, list):
-            return [self._restored(item, step.device, is_const) for item in saved]
-        return self._restored(saved, step.device, is_const)
+            return [self._restored(item, entry.device, is_const) for item in saved]
+        return self._restored(saved, entry.device, is_const)
 
     def _restored(self, saved: Any, device: Device, is_const: bool) -> Any:
-        if isinstance(saved, Tensor):
-            known = saved._handle.constant
-            return saved.to_device(device) if not is_const else saved.numpy() if known is None else known
+        if isinstance(saved, Storage):
+            tensor, known = Tensor(saved, self._evaluator), saved.handle.constant
+            return tensor.to_device(device) if not is_const else tensor.numpy() if known is None else known
         if isinstance(saved, np.ndarray) and not is_const:
-            return self._session.put(saved, device) if saved.ndim else saved[()]
-        return _known(saved)
+            return self._evaluator.put(saved, device) if saved.ndim else saved[()]
+        return saved
 
-    def _add(self, node: Tracked, gradient: Any) -> None:
-        total = self._sums.get(node)
+    def _add(self, given: Tracked, gradient: Any) -> None:
+        total = self._sums.get(given)
         if isinstance(gradient, AddInto):
-            total = self._sums[node] = self._zeros(node) if total is None else total
+            total = self._sums[given] = self._zeros(given) if total is None else total
             gradient.add(total)
             return
-        gradient = _summed_to(gradient, _known(node.shape))
-        if gradient.dtype.kind == "c" and node.dtype.kind != "c":
-            gradient = self._xp.real(gradient)
-        gradient = gradient.astype(node.dtype, copy=False).to_device(node.device)
-        self._sums[node] = gradient._snapshot() if total is None else call("AddV2", total, gradient, device=node.device)
+        gradient = _summed_to(gradient, self._shape(given.shape))
+        if gradient.dtype.kind == "c" and given.dtype.kind != "c":
+            gradient = array_api.real(gradient)
+        gradient = gradient.astype(given.dtype, copy=False).to_device(given.device)
+        if total is None:
+            self._sums[given] = Tensor(gradient.snapshot(), self._evaluator)
+        else:
+            self._sums[given] = call("AddV2", total, gradient, device=given.device)
 
-    def _zeros(self, node: Tracked) -> Tensor:
-        zeros: Tensor = self._xp.zeros(_known(node.shape), dtype=node.dtype, device=node.device)
+    def _zeros(self, given: Tracked) -> Tensor:
+        zeros: Tensor = array_api.zeros(self._shape(given.shape), dtype=given.dtype, device=given.device)
         return zeros
 
-
-def stop_gradient(x: Any) -> Any:
-    """The value of `x`, as a constant for `grad`."""
-    return call("StopGradient", x)
-
-
-def _known(shape: Any) -> Any:
-    return shape.tensor.shape if isinstance(shape, LateShape) else shape
+    def _shape(self, shape: Shape | Storage) -> Shape:
+        return self._evaluator.learn_shape(shape) if isinstance(shape, Storage) else shape
 
 
 def _summed_to(gradient: Any, shape: Shape) -> Any:
@@ -219,10 +225,4 @@ def _summed_to(gradient: Any, shape: Shape) -> Any:
     return total if total.shape == shape else total.reshape(shape)
 
 
-@functools.cache
-def _gradient_namespace(array_api: ModuleType) -> SimpleNamespace:
-    def overwrite(op_type: str, target: Tensor, *inputs: Any, **attrs: Any) -> None:
-        target._overwrite(op_type, inputs, attrs)
-
-    names = {name: getattr(array_api, name) for name in array_api.__all__}
-    return SimpleNamespace(**vars(array_api) | names, op=call, op_all=call_all, overwrite=overwrite, sum_to=_summed_to)
+_NAMESPACE = SimpleNamespace(**vars(array_api), op=call, op_all=call_all, overwrite=overwrite, sum_to=_summed_to)

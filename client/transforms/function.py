@@ -4,15 +4,16 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from teletensor.client.dispatch.placer import GRAPH_SCOPE
+from teletensor.client.dispatch.placer import SCOPES
+from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.support import trees
-from teletensor.client.tensor.interpreter import STAND_INS, TRACE, Untraceable
-from teletensor.client.tensor.open_sessions import session_for
-from teletensor.client.tensor.tensor import Tensor
+from teletensor.client.tensor import tape
+from teletensor.client.tensor.interpreter import RECORDERS, Untraceable, is_tracing
+from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.transforms.guards import Guard, Surroundings
-from teletensor.client.transforms.traced_call import Replay, is_fed
+from teletensor.client.transforms.traced_call import TracedCall, is_fed
 from teletensor.client.transforms.tracing import Trace
 from teletensor.common.errors import FailedPreconditionError, InvalidTypeError
 
@@ -33,75 +34,94 @@ def function(f: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(f)
     def traced(*args: P.args, **kwargs: P.kwargs) -> R:
         # Inside another trace or a gradient, the ops have to be seen one by one.
-        if TRACE.get() is None and STAND_INS.get() is None:
+        if not is_tracing() and tape.STAND_INS.get() is None:
             leaves: list[Any] = []
             structure = trees.flatten((args, kwargs), leaves)
-            replay = traces.find(structure, leaves)
-            if replay is not None and replay.fits(leaves):
-                result: R = replay.run((args, kwargs), leaves)
+            call = traces.find(structure, leaves)
+            if call is not None and call.fits(leaves) and not (RECORDERS and any(map(tape.tapes_by, call.resources))):
+                result: R = call.run((args, kwargs), leaves)
                 return result
         return f(*args, **kwargs)
 
     return traced
 
 
+class _Known(NamedTuple):
+    """What is kept for one signature.
+
+    Attributes:
+        call: None if the function has to be called as it is.
+        guard: None if the function kept a tensor, so that the next call must be traced to see whether it reads that.
+        objects: Those in the signature, or weak references to them, so that no other object can take their ids.
+    """
+
+    call: TracedCall | None
+    guard: Guard | None
+    objects: list[Any]
+
+
 class _Traces:
     """The most recent traces of one function. Each goes when an object in its signature does."""
 
+    __slots__ = ("__del__", "_f", "_known", "_lock")
+
     def __init__(self, f: Callable[..., Any]) -> None:
         self._f = f
-        self._replays: dict[Hashable, tuple[Replay | None, Guard | None, list[Any]]] = {}
+        self._known: dict[Hashable, _Known] = {}
+        self.__del__ = self._known.clear  # The callbacks of `_watch` form a cycle, which would keep captured tensors.
         self._lock = threading.RLock()
 
-    def find(self, structure: trees.Branch | None, leaves: list[Any]) -> Replay | None:
+    def find(self, structure: trees.Branch | None, leaves: list[Any]) -> TracedCall | None:
         has_tensors = any(type(leaf) is Tensor for leaf in leaves)
-        key = (structure, GRAPH_SCOPE.get(), has_tensors or session_for(None), *map(_signature_of, leaves))
+        key = (structure, SCOPES.get().graph_name, has_tensors or evaluator_for(None), *map(_signature_of, leaves))
         with self._lock:
-            known = self._replays.pop(key, None)
-            if known is None or known[1] is None or not known[1].holds([self._f, *leaves]):
-                is_repeat = known is not None and known[1] is None
-                known = *self._trace(structure, leaves, is_repeat), self._watch(key, leaves)
-            if len(self._replays) >= MAX_TRACES:
-                del self._replays[next(iter(self._replays))]
-            self._replays[key] = known
-        return known[0]
+            known = self._known.pop(key, None)
+            if known is None or known.guard is None or not known.guard.holds([self._f, *leaves]):
+                call, guard, can_be_kept = self._trace(structure, leaves, known is not None and known.guard is None)
+                if not can_be_kept:
+                    return call
+                known = _Known(call, guard, self._watch(key, leaves))
+                for oldest in list(self._known)[: 1 - MAX_TRACES]:
+                    self._known.pop(oldest, None)
+            self._known[key] = known
+        return known.call
 
     def _trace(
         self, structure: trees.Branch | None, leaves: list[Any], is_repeat: bool
-    ) -> tuple[Replay | None, Guard | None]:
-        """Without a guard, the trace is good for one call."""
+    ) -> tuple[TracedCall | None, Guard | None, bool]:
+        """Also returns whether the trace can serve later calls."""
         roots = [self._f, *leaves]
         before, trace = Surroundings(roots), Trace()
         try:
-            replay = Replay(trace, self._f, structure, leaves)
+            call = TracedCall(trace, self._f, structure, leaves)
         except Untraceable:
-            return None, Guard({}, {}, [])
+            return None, Guard({}, {}, []), True
+        if trace.used_elsewhere and not trace.used_elsewhere.isdisjoint(
+            before.identities() | set(map(id, trace.captures))
+        ):
+            trace.check_order(call.written(leaves))
+            return call, None, False  # The function may have asked for that work, which a replay would leave out.
         guard = before.guard(trace)
         if not Surroundings(roots).hold_tensor_of(trace):
-            return replay, guard
+            return call, guard, True
         if not guard.holds(roots):
             raise FailedPreconditionError(
                 "A tt.function runs its Python code only once, so it cannot bind an outer name, attribute or item that "
                 "it reads to a new tensor. Update the tensor in place: `self.m += g`, or `self.m[...] = new`."
             )
         # The function has kept a tensor. If that is state for the next call to read, tracing that call will raise.
-        return replay, guard if is_repeat else None
+        return call, guard if is_repeat else None, True
 
     def _watch(self, key: Hashable, leaves: Sequence[Any]) -> list[Any]:
-        """Keeps another object from taking the id of one in the signature."""
-        owner = weakref.ref(self)
-
-        def forget(_: object) -> None:
-            if traces := owner():
-                traces._replays.pop(key, None)
-
+        # The callback is `pop(key, reference)`. It has no Python code in it, which would swallow a Ctrl-C.
+        forget = functools.partial(self._known.pop, key)
         objects = [leaf for leaf in leaves if not is_fed(leaf) and _goes_by_identity(leaf)]
         return [weakref.ref(leaf, forget) if hasattr(leaf, "__weakref__") else leaf for leaf in objects]
 
 
 def _signature_of(leaf: Any) -> object:
     if type(leaf) is Tensor and is_fed(leaf):
-        return leaf.dtype, leaf.shape, leaf._device
+        return leaf.dtype, leaf.shape, leaf.device
     if is_fed(leaf):
         return leaf.dtype, leaf.shape
     if isinstance(leaf, float | complex | slice):

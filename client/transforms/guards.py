@@ -1,4 +1,4 @@
-"""What a function can reach without being given it, and whether that is still what its trace took it for.
+"""Guards: checks that the objects which a function reaches by name are still those that its trace captured.
 
 A trace holds the tensors that it captured and the values of NumPy arrays, not the names that led to them. So those
 names are found by a search before the trace, and looked up again on each call.
@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.state.variable import Variable
-from teletensor.client.tensor.tensor import Tensor
-from teletensor.client.transforms.tracing import Trace, Traced
+from teletensor.client.transforms.tracing import Trace
 from teletensor.common.dtypes import HostArray
 
 _MAX_LINKS = 50_000  # Some 50 ms. The nearest objects come first.
@@ -53,11 +53,18 @@ class Surroundings:
                 self._objects.append(found)
 
     def hold_tensor_of(self, trace: Trace) -> bool:
-        handles = (found._root._handle for found in self._objects if type(found) is Tensor)
-        return any(isinstance(handle, Traced) and trace.owns(handle) for handle in handles)
+        return any(trace.owns(found.root.handle) for found in self._objects if type(found) is Tensor)
+
+    def identities(self) -> set[int | None]:
+        """Those of the tensors, variables and arrays within reach."""
+        return set(map(_identity, self._objects))
 
     def guard(self, trace: Trace) -> "Guard":
-        used = {*map(id, trace.captures), *trace.resources, *(id(_owner(array)) for array in trace.arrays.values())}
+        used = {
+            *map(id, trace.captures),
+            *map(id, trace.resources),
+            *(id(_owner(array)) for array in trace.arrays.values()),
+        }
         ends = {number: self._objects[number] for number in self._links if _identity(self._objects[number]) in used}
         needed = set()
         for number in ends:
@@ -73,12 +80,12 @@ class Surroundings:
         for number, holder in enumerate(self._objects):  # It grows meanwhile.
             if id(holder) not in seen:
                 seen.add(id(holder))
-                for get, key in _ways_out_of(holder):
+                for get, key in _references_of(holder):
                     yield _Link(number, get, key), _follow(get, holder, key)
 
 
 class Guard:
-    """It keeps none of the objects on the way, so that a trace can go when its owner does."""
+    """A guard keeps none of the objects on the way, so that a trace can go when its owner does."""
 
     def __init__(self, links: dict[int, _Link], ends: dict[int, Any], arrays: list[HostArray]) -> None:
         self._links, self._ends = links, ends
@@ -95,8 +102,11 @@ class Guard:
         )
 
 
-def _ways_out_of(holder: Any) -> Iterator[tuple[Callable[[Any, Any], Any], Any]]:
-    """None of them runs the program's own code, as a property or `__missing__` would."""
+def _references_of(holder: Any) -> Iterator[tuple[Callable[[Any, Any], Any], Any]]:
+    """The references that lead out of an object.
+
+    Following them runs none of the program's code, as a property or `__missing__` would.
+    """
     kind = type(holder)
     if issubclass(kind, dict):
         yield from ((dict.get, key) for key in list(itertools.islice(dict.keys(holder), _MAX_LINKS)))
@@ -144,11 +154,11 @@ def _names_in(code: Any) -> set[str]:
 
 
 def _identity(found: Any) -> int | None:
-    """As a trace knows a tensor, a variable or an array."""
+    """The id by which a trace knows a tensor, a variable or an array."""
     kind = type(found)
     if issubclass(kind, Variable):
-        return id(found._tensor._handle)
-    return id(found._root) if kind is Tensor else id(_owner(found)) if issubclass(kind, np.ndarray) else None
+        return id(found.resource_tensor.root.handle)
+    return id(found.root) if kind is Tensor else id(_owner(found)) if issubclass(kind, np.ndarray) else None
 
 
 def _owner(array: Any) -> Any:

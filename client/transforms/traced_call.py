@@ -1,7 +1,10 @@
-"""One trace of a function, and how a call of it feeds the graph, takes its results and passes on its writes."""
+"""One trace of a function, and how a call of it feeds the graph, takes its results and passes on its writes.
+
+A call takes effect in one uninterrupted step: its run is sent, the tensors that it writes to are rebound, and the lists
+and dicts among its arguments are refilled. So Ctrl-C, a signal handler or a thread sees all of the call or none.
+"""
 
 import collections
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,20 +12,23 @@ import numpy as np
 
 from teletensor.client.dispatch.handles import Device, Handle
 from teletensor.client.graphs.graph import Graph, Output, Ref
-from teletensor.client.graphs.graph_runner import Run
+from teletensor.client.graphs.graph_runner import Run, runner_of
+from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.support import trees
-from teletensor.client.support.interrupts import uninterrupted
+from teletensor.client.support.interrupts import call_holding, uninterrupted
 from teletensor.client.tensor.assignment import replace
-from teletensor.client.tensor.interpreter import tracing
-from teletensor.client.tensor.open_sessions import session_for
-from teletensor.client.tensor.tensor import Tensor
+from teletensor.client.tensor.interpreter import adopted
+from teletensor.client.tensor.open_sessions import evaluator_for
+from teletensor.client.tensor.operand import run_op
+from teletensor.client.tensor.storage import Storage, View
 from teletensor.client.tensor.values import host_array
-from teletensor.client.tensor.views import View
 from teletensor.client.transforms.tracing import Trace, Traced
 from teletensor.common import dtypes
+from teletensor.common.errors import Error, FailedPreconditionError
 from teletensor.common.layout import Layout, row_major
 
 _COPIED_BYTES = 256 << 10  # Copying that much takes less time than another run.
+_AGAIN = object()
 
 
 class _Result(NamedTuple):
@@ -33,7 +39,7 @@ class _Result(NamedTuple):
     is_writable: bool
 
 
-class _Part(NamedTuple):
+class _Container(NamedTuple):
     """One of the lists and dicts among the arguments, where the function returns or stores it."""
 
     number: int
@@ -46,53 +52,47 @@ def is_fed(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray | np.number | np.bool_ | dtypes.BFLOAT16.type)
 
 
-class Replay:
+class TracedCall:
     """Its *inputs* are the arguments that are fed, and then the captured tensors."""
 
     def __init__(
         self, trace: Trace, f: Callable[..., Any], structure: trees.Branch | None, leaves: Sequence[Any]
     ) -> None:
         home = _home_of(leaves)
-        returned: list[Any] = []
-        self._fetches: list[Any] = []
-        self._fetched: dict[int, int] = {}
-        with tracing(trace):
-            args, kwargs = trees.unflatten(structure, (_proxy_for(leaf, trace, home) for leaf in leaves))
-            trace.arrays.clear()  # Those are fed.
-            parts = trees.mutable_parts((args, kwargs))
-            before = list(map(trees.contents, parts))
-            result = f(*args, **kwargs)
-            refills = {
-                n: trees.contents(part) for n, part in enumerate(parts) if not trees.has_contents(part, before[n])
-            }
-            numbered = {id(part): _Part(number) for number, part in enumerate(parts)}
-            self._structure = trees.flatten((result, refills), returned, numbered)
-            self._needs_parts = bool(refills) or any(id(leaf) in numbered for leaf in returned)
-            returned = [numbered.get(id(leaf), leaf) for leaf in returned]
-            returned = [trace.adopt(leaf) if isinstance(leaf, Tensor) else leaf for leaf in returned]
-            self._sources = {id(proxy.tensor): number for number, proxy in enumerate(trace.proxies)}
-            self._results = [self._result(leaf) if isinstance(leaf, Tensor) else leaf for leaf in returned]
+        self._fetches: list[Output] = []
+        self._fetched: dict[Storage, int] = {}
+        trace.call(lambda: self._trace(trace, f, structure, [_proxy_for(leaf, trace, home) for leaf in leaves]))
         self._writes = {
-            number: self._fetch(proxy.tensor)
+            number: self._fetch(proxy.storage)
             for number, proxy in enumerate(trace.proxies)
-            if proxy.tensor._value is not proxy.placeholder
+            if proxy.storage.handle is not proxy.placeholder
         }
         # The trace took its arguments as row-major. For others a reshape may copy where it did not, or the reverse.
         self._row_major = {
             number
             for source, result, value in trace.reshapes
-            if (number := self._sources.get(id(source))) is not None
-            if number in self._writes or result._value is not value
+            if (number := self._sources.get(source)) is not None
+            if number in self._writes or result.handle is not value
         }
-        self._checks = list(map(self._fetch, trace.checks))
-        self._session = trace.session or home.session
-        self._graph, self._effects, self._captures = trace.graph, trace.effects, trace.captures
+        self.resources = trace.resources
+        self._evaluator = trace.evaluator or evaluator_for(home)
+        self._graph, self._effects = trace.graph, trace.effects
+        self._captures = [Tensor(storage, self._evaluator) for storage in trace.captures]
         self._placeholders = [proxy.placeholder.origin for proxy in trace.proxies]
-        # A base has to survive a failed check. So either the checks run first on their own, or the writes copy it.
-        written = sum(trace.proxies[number].placeholder.spec.nbytes for number in self._writes)
-        checks = [self._fetches[check] for check in self._checks]
-        self._early_checks = checks if written > _COPIED_BYTES and _is_cheap(trace.graph, checks, written) else []
-        self._can_reuse_memory = trace.overwrites and bool(self._early_checks or not checks)
+        # A tensor has to survive a failed check. So either the checks run first on their own, or the writes copy it.
+        checks = list(map(self._fetch, trace.checks))
+        written = sum(trace.proxies[number].storage.spec.nbytes for number in self._writes)
+        outputs = [self._fetches[check] for check in checks]
+        are_early = written > _COPIED_BYTES and _is_cheap(trace.graph, outputs, written)
+        self._early_checks, self._late_checks = (outputs, []) if are_early else ([], checks)
+        self._reuses_memory = trace.overwrites and not self._late_checks
+        self._must_wait = bool(self._late_checks) or not (
+            self._evaluator.dispatcher.asynchronous or self._reuses_memory
+        )
+
+    def written(self, leaves: Sequence[Any]) -> list[Storage]:
+        inputs = self._inputs(leaves)
+        return [inputs[number].resolved(settle=True).storage for number in self._writes if is_tensor(inputs[number])]
 
     def fits(self, leaves: Sequence[Any]) -> bool:
         """The graph takes its inputs as independent, which is wrong if it writes to one that another overlaps."""
@@ -101,105 +101,149 @@ class Replay:
         inputs = self._inputs(leaves)
         if not all(_is_row_major(inputs[number]) for number in self._row_major):
             return False
-        roots = [id(given._root) if isinstance(given, Tensor) else None for given in inputs]
-        counts = collections.Counter(roots)
+        regions = [given.resolved(settle=True) if is_tensor(given) else None for given in inputs]
+        counts = collections.Counter(region and region.storage for region in regions)
         # NumPy arrays are written to on the client, as they are in a plain call.
-        return not any(
-            roots[number] is None or counts[roots[number]] > 1 or _is_read_only(inputs[number])
-            for number in self._writes
-        )
+        written = (regions[number] for number in self._writes)
+        return all(region and region.is_writable and counts[region.storage] == 1 for region in written)
 
     def run(self, arguments: Any, leaves: Sequence[Any]) -> Any:
+        """Call it only if it `fits`. A call rebinds all of a storage that it writes to, so it holds that one's lock."""
         inputs = self._inputs(leaves)
-        # A call rebinds all of a base that it writes to, so threads take turns at each, in one order.
-        with contextlib.ExitStack() as stack:
-            for base in sorted([inputs[number]._root for number in self._writes], key=id):
-                stack.enter_context(base._turns())
-            handles = self._issue(inputs)
-        return self._returned(arguments, inputs + list(map(Tensor, handles)))
+        written = sorted((inputs[number].region.storage for number in self._writes), key=id)
+        locks = [storage.lock for storage in written]
+        while (outcome := call_holding(locks, lambda: self._attempt(arguments, inputs, written))) is _AGAIN:
+            pass
+        run, result = outcome
+        if not self._must_wait:
+            run.finish()
+        return result
 
-    def _issue(self, inputs: list[Any]) -> list[Handle]:
-        session, feeds = self._session, list(inputs)
+    def _attempt(self, arguments: Any, inputs: list[Any], written: list[Storage]) -> Any:
+        """Returns the run and the call's result, or `_AGAIN` if a signal handler wrote to the same tensors first."""
+        versions = [storage.handle.key for storage in written]
+        run, spare = self._prepare(inputs)
+        handles: list[Handle] | None = None
+
+        def commit(handles: list[Handle]) -> tuple[Run, Any]:
+            results = [self._evaluator.tensor(Storage.of(handle)) for handle in handles]
+            for number, fetch in self._writes.items():
+                replace(inputs[number], results[fetch])
+            return run, self._returned(arguments, inputs + results)
+
+        try:
+            with self._evaluator.dispatcher.connection.issuer.lock, uninterrupted():
+                if versions != [storage.handle.key for storage in written]:
+                    return _AGAIN
+                for storage, stand_in in spare:  # Releases the old value before the run, which can then reuse it.
+                    storage.rebind(stand_in)
+                if not self._must_wait:
+                    return commit(run.send([stand_in.handle for _, stand_in in spare]))
+                handles = run.send()
+            run.finish()
+            for check in self._late_checks:
+                self._evaluator.dispatcher.wait(handles[check])
+            with self._evaluator.dispatcher.connection.issuer.lock, uninterrupted():
+                sent, handles = handles, None
+                if versions != [storage.handle.key for storage in written]:
+                    raise FailedPreconditionError(
+                        "A signal handler wrote to a tensor while a tt.function was updating it."
+                    )
+                return commit(sent)
+        except BaseException as error:
+            if handles is not None and self._effects and not isinstance(error, Error):
+                with uninterrupted():  # Ctrl-C came after the variables were updated, so the tensors must follow.
+                    commit(handles)
+            raise
+
+    def _prepare(self, inputs: list[Any]) -> tuple[Run, list[tuple[Storage, Storage]]]:
+        """Also returns, for each storage whose memory the run may reuse, a second handle for the run to consume."""
+        evaluator, runner, feeds, spare = self._evaluator, runner_of(self._evaluator), list(inputs), []
         if self._early_checks:
             fed = dict(zip(self._placeholders, inputs, strict=True))
-            for check in session.run(self._graph, self._early_checks, fed):
-                session._dispatcher.wait(check._handle)
-        bases = {number: inputs[number] for number in self._writes if inputs[number]._view is None}
-        for number, base in bases.items():
-            base._settle_readers()
-            if self._can_reuse_memory:
-                # A handle of the run's own, which it can consume. The base's is released before the run, if it is free.
-                (feeds[number],) = session._apply_all("Identity", [base], {}, base._device)
+            for check in runner.prepare(self._graph, self._early_checks, fed, ()).send():
+                evaluator.dispatcher.wait(check)
+        for number in self._writes if self._reuses_memory else ():
+            if isinstance(storage := inputs[number].region, Storage):
+                feeds[number] = run_op(evaluator, "Identity", inputs[number], device=storage.device)
+                spare.append((storage, feeds[number].region))
         fed = dict(zip(self._placeholders, feeds, strict=True))
-        run: Run = session._graphs.prepare(self._graph, self._fetches, fed, self._effects, session)
-        if self._can_reuse_memory:
-            with uninterrupted(), session._connection.issuer.lock:
-                for base in bases.values():
-                    base._drop_readers()
-                    base._value = None
-                handles = run.send([feeds[number]._handle for number in bases])
-                for number, base in bases.items():
-                    base._value = handles[self._writes[number]]
-        else:
-            handles = run.send()
-        run.finish()
-        for check in () if self._early_checks else self._checks:
-            session._dispatcher.wait(handles[check])
-        for number, fetch in self._writes.items():
-            replace(inputs[number], Tensor(handles[fetch]))
-        return handles
+        return runner.prepare(self._graph, self._fetches, fed, self._effects), spare
+
+    def _trace(self, trace: Trace, f: Callable[..., Any], structure: trees.Branch | None, leaves: list[Any]) -> None:
+        args, kwargs = trees.unflatten(structure, iter(leaves))
+        trace.arrays.clear()  # Those are fed.
+        containers = trees.mutable_parts((args, kwargs))
+        before = list(map(trees.contents, containers))
+        result = f(*args, **kwargs)
+        refills = {n: trees.contents(it) for n, it in enumerate(containers) if not trees.has_contents(it, before[n])}
+        numbered = {id(container): _Container(number) for number, container in enumerate(containers)}
+        returned: list[Any] = []
+        self._structure = trees.flatten((result, refills), returned, numbered)
+        self._needs_containers = bool(refills) or any(id(leaf) in numbered for leaf in returned)
+        returned = [numbered.get(id(leaf), leaf) for leaf in returned]
+        returned = [
+            adopted(leaf.resolved()) if is_tensor(leaf) and not _is_real_resource(leaf) else leaf for leaf in returned
+        ]
+        self._sources = {proxy.storage: number for number, proxy in enumerate(trace.proxies)}
+        self._results = [self._result(leaf) if isinstance(leaf, Storage | View) else leaf for leaf in returned]
 
     def _inputs(self, leaves: Sequence[Any]) -> list[Any]:
         return [leaf for leaf in leaves if is_fed(leaf)] + self._captures
 
     def _returned(self, arguments: Any, sources: list[Any]) -> Any:
-        parts = trees.mutable_parts(arguments) if self._needs_parts else []
+        containers = trees.mutable_parts(arguments) if self._needs_containers else []
         leaves = (_rebuilt(leaf, sources[leaf.source]) if type(leaf) is _Result else leaf for leaf in self._results)
-        if parts:
-            leaves = (parts[leaf.number] if type(leaf) is _Part else leaf for leaf in leaves)
+        if containers:
+            leaves = (containers[leaf.number] if type(leaf) is _Container else leaf for leaf in leaves)
         result, refills = trees.unflatten(self._structure, leaves)
         for number, contents in refills.items():
-            trees.refill(parts[number], contents)
+            trees.refill(containers[number], contents)
         return result
 
-    def _result(self, tensor: Tensor) -> Any:
-        if not isinstance(tensor._root._handle, Traced):
-            return tensor  # A resource.
-        base, layout, is_writable = tensor._view if type(tensor._view) is View else (tensor, None, True)
-        source = self._sources.get(id(base))
-        return _Result(len(self._sources) + self._fetch(base) if source is None else source, layout, is_writable)
+    def _result(self, region: Storage | View) -> _Result:
+        source = self._sources.get(region.storage)
+        source = len(self._sources) + self._fetch(region.storage) if source is None else source
+        return _Result(source, region.layout if isinstance(region, View) else None, region.is_writable)
 
-    def _fetch(self, base: Tensor) -> int:
-        if id(base) not in self._fetched:
-            handle = base._handle
-            assert isinstance(handle, Traced)
-            assert isinstance(handle.origin, Output)
-            self._fetched[id(base)] = len(self._fetches)
-            self._fetches.append(handle.origin)
-        return self._fetched[id(base)]
+    def _fetch(self, storage: Storage) -> int:
+        if storage not in self._fetched:
+            assert isinstance(storage.handle, Traced)
+            assert isinstance(storage.handle.origin, Output)
+            self._fetched[storage] = len(self._fetches)
+            self._fetches.append(storage.handle.origin)
+        return self._fetched[storage]
+
+
+def is_tensor(value: object) -> bool:
+    return type(value) is Tensor
+
+
+def _is_real_resource(tensor: Tensor) -> bool:
+    return tensor.dtype is dtypes.RESOURCE and tensor.root.is_real
 
 
 def _home_of(leaves: Sequence[Any]) -> Device:
     """Where ops go that have only NumPy arguments to follow."""
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    placer = (tensors[0]._evaluator if tensors else session_for(None))._dispatcher.placer
+    placer = (tensors[0].evaluator if tensors else evaluator_for(None)).placer
     largest = max(tensors, key=lambda tensor: tensor.size, default=None)
-    device: Device = placer.requested(None) or (placer.first if largest is None else largest.device)
-    return device
+    return placer.requested(None) or (placer.first if largest is None else largest.device)
 
 
 def _proxy_for(leaf: Any, trace: Trace, home: Device) -> Any:
     if not is_fed(leaf):
         return leaf
     if isinstance(leaf, Tensor):
-        return trace.proxy(leaf.dtype, leaf.shape, leaf.device)
-    return trace.proxy(dtypes.as_dtype(host_array(leaf).dtype), leaf.shape, home, is_placed=False)
+        return Tensor(trace.proxy(leaf.dtype, leaf.shape, leaf.device), leaf.evaluator)
+    proxy = trace.proxy(dtypes.as_dtype(host_array(leaf).dtype), leaf.shape, home, is_placed=False)
+    return Tensor(proxy, evaluator_for(home))
 
 
 def _is_cheap(graph: Graph, outputs: list[Output], budget: int) -> bool:
     """Whether the outputs can be computed an extra time, with no effect and in less than `budget` bytes."""
-    needed = {output._ref.node for output in outputs}
-    for number, node in reversed(list(enumerate(graph._nodes))):
+    needed = {output.ref.node for output in outputs}
+    for number, node in reversed(list(enumerate(graph.definition.nodes))):
         if number in needed and node.type != "Placeholder":
             if node.bound.op.stateful or any(spec.shape is None for spec in node.outputs):
                 return False
@@ -211,20 +255,16 @@ def _is_cheap(graph: Graph, outputs: list[Output], budget: int) -> bool:
 def _is_row_major(given: Any) -> bool:
     if not isinstance(given, Tensor):
         return bool(given.flags.c_contiguous)
-    shape, strides, _ = given._settled_layout()
+    shape, strides, _ = given.resolved(settle=True).whole()
     return all(size == 1 or a == b for size, a, b in zip(shape, strides, row_major(shape).strides, strict=True))
 
 
-def _is_read_only(tensor: Tensor) -> bool:
-    return type(tensor._view) is View and not tensor._view.is_writable
-
-
 def _rebuilt(result: _Result, source: Any) -> Any:
-    if not isinstance(source, Tensor):
-        source = source if result.layout is None else session_for(None).put(source)
     if result.layout is None:
         return source
-    layout = result.layout.within(source._settled_layout()) if source._view else result.layout
+    source = source if isinstance(source, Tensor) else evaluator_for(None).put(source)
+    region = source.resolved(settle=True)
+    layout = result.layout.within(region.layout) if isinstance(region, View) else result.layout
     if layout is None:
-        source, layout = source.copy(), result.layout
-    return source._viewing(source._view_at(layout, result.is_writable))
+        region, layout = source.copy().region, result.layout
+    return Tensor(View(region.storage, layout, region.is_writable and result.is_writable), source.evaluator)

@@ -1,40 +1,47 @@
 """Takes down the ops of one call of a function as a graph, in place of issuing them.
 
 The function sees ordinary tensors, whose handles are `Traced`. So views, writes and tapes work as they always do, and
-ops are placed as they would be eagerly. A real tensor never changes meanwhile: once the function touches it, a proxy
+ops are placed as they would be eagerly. A real storage never changes meanwhile: once the function touches it, a proxy
 stands for it, and the proxy's first value is a placeholder that each run feeds anew.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn, TypeVar
 
 from teletensor.client.dispatch.dispatcher import naming
 from teletensor.client.dispatch.handles import Device, Handle
 from teletensor.client.dispatch.op_builder import Operation
-from teletensor.client.dispatch.placer import DeviceLike
-from teletensor.client.graphs.graph import Graph, Output
-from teletensor.client.tensor import tape
-from teletensor.client.tensor.interpreter import tracing
-from teletensor.client.tensor.tensor import Tensor
-from teletensor.client.tensor.views import View
+from teletensor.client.graphs.graph import Builder, Graph, Output
+from teletensor.client.ndarray.tensor import Tensor
+from teletensor.client.support.interrupts import intercepting
+from teletensor.client.tensor.eager import Eager
+from teletensor.client.tensor.interpreter import RECORDERS, Tracer, with_trace
+from teletensor.client.tensor.open_sessions import evaluator_for
+from teletensor.client.tensor.storage import Input, Region, Storage, View
 from teletensor.common import dtypes
-from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.dtypes import DType
 from teletensor.common.errors import FailedPreconditionError, InvalidArgumentError
 from teletensor.common.ops.attrs import Attrs
+from teletensor.common.ops.binding import BoundOp
 from teletensor.common.ops.registry import Op
-from teletensor.common.specs import Shape, spec_of
+from teletensor.common.specs import Shape
+
+T = TypeVar("T")
+
+_THREADING_MODULES = ("threading", "queue", "concurrent.futures", "multiprocessing")
 
 
 class Traced(Handle):
     """A value that exists only while the graph runs. For an op without outputs, `origin` is the op."""
 
-    __slots__ = ("is_placed", "origin")
+    __slots__ = ("graph", "is_placed", "origin")
 
-    def __init__(self, origin: Output | Operation, dtype: DType, shape: Shape | None, device: Device) -> None:
+    def __init__(self, graph: Graph, origin: Output | Operation, dtype: DType, shape: Shape | None, on: Device) -> None:
         self.__del__ = bool  # type: ignore[assignment]
-        self.origin = origin
-        self.device = device
-        self.spec = spec_of(dtype, shape, device.name)
+        self.graph, self.origin = graph, origin
+        self.type, self.shape = on.types(dtype).of(shape), shape
         self.constant = self.resource = self.copies = None
         self.is_placed = True  # False for a NumPy argument, which goes to wherever it is used.
 
@@ -48,104 +55,140 @@ class Traced(Handle):
 
 
 class Proxy(NamedTuple):
-    """`tensor` has been written to if its value is no longer `placeholder`."""
+    """`storage` has been written to if its value is no longer `placeholder`."""
 
-    tensor: Tensor
+    storage: Storage
     placeholder: Traced
 
 
-class Trace:
+class Trace(Tracer):
     """What has been taken down so far.
 
     Attributes:
-        proxies: Those of the arguments, and then of the captured tensors.
-        captures: The real bases that the function touched without being given them.
-        resources: The ids of the handles of the variables and the like that it touched.
-        arrays: The NumPy arrays that it took values from, by id.
-        reshapes: For each reshape that joins axes, the bases before and after it, and the value of the latter.
+        proxies: Those of the arguments, and then of the captured storages.
+        captures: The real storages that the function touched without being given them.
+        resources: The handles of the variables and the like that it touched.
+        reshapes: For each reshape that joins axes, the storages before and after it, and the value of the latter.
         effects: The ops that have to run even if no result needs them.
-        checks: Tensors that fail if a write would, and that a call waits for before it writes.
+        used_elsewhere: The ids of the storages that other threads have used or made meanwhile.
+        shared_work: Those of them that the function seems to have asked for: it was waiting for a thread at the time.
     """
 
     def __init__(self) -> None:
+        super().__init__()
         self.graph = Graph()
-        self.session: Any = None
+        self.evaluator: Eager[Tensor] | None = None
         self.proxies: list[Proxy] = []
-        self.captures: list[Tensor] = []
-        self.resources: set[int] = set()
-        self.arrays: dict[int, HostArray] = {}
-        self.reshapes: list[tuple[Tensor, Tensor, Handle]] = []
+        self.captures: list[Storage] = []
+        self.resources: set[Handle] = set()
+        self.reshapes: list[tuple[Storage, Storage, Handle]] = []
         self.effects: list[Operation] = []
-        self.checks: list[Tensor] = []
         self.overwrites = False
-        self._captured: dict[int, Tensor] = {}
+        self.used_elsewhere: set[int] = set()
+        self.shared_work: set[int] = set()
+        self._made_elsewhere: set[int] = set()
+        self._builder = Builder(self.graph)
+        self._captured: dict[Storage, Storage] = {}
+        self._first_keys: dict[Storage, int] = {}
 
-    def proxy(self, dtype: DType, shape: Shape, device: Device, is_placed: bool = True) -> Tensor:
-        self._join(device.session)
+    def call(self, function: Callable[[], T]) -> T:
+        """Traces the ops that `function` issues on this thread. A signal handler that interrupts it is not traced."""
+        with intercepting(lambda _, handler: with_trace(None, handler)):
+            try:
+                RECORDERS.add(self)
+                return with_trace(self, function)
+            finally:
+                RECORDERS.discard(self)
+
+    def proxy(self, dtype: DType, shape: Shape, device: Device, is_placed: bool = True) -> Storage:
+        self._join(device)
         with self.graph.device(None):
             (output,) = self.graph.execute("Placeholder", dtype=dtype, shape=shape)
-        placeholder = Traced(output, dtype, shape, device)
+        placeholder = Traced(self.graph, output, dtype, shape, device)
         placeholder.is_placed = is_placed
-        self.proxies.append(Proxy(Tensor(placeholder), placeholder))
-        return self.proxies[-1].tensor
+        self.proxies.append(Proxy(Storage.of(placeholder), placeholder))
+        return self.proxies[-1].storage
 
-    def owns(self, handle: Traced) -> bool:
-        return getattr(handle.origin, "graph", None) is self.graph
+    def owns(self, handle: Handle) -> bool:
+        return isinstance(handle, Traced) and handle.graph is self.graph
 
-    def adopt(self, tensor: Tensor) -> Tensor:
-        """What stands for a tensor in this trace."""
-        handle = tensor._root._handle
-        if isinstance(handle, Traced):
-            if not self.owns(handle):
-                handle.key  # noqa: B018 - It has escaped from another trace, which this explains.
-            return tensor
-        if handle.spec.dtype is dtypes.RESOURCE:
-            self.resources.add(id(handle))
-            return tensor  # It never changes, so the graph captures it as it is.
-        with tracing(None):
-            tensor._settled_layout()
-            base = tensor._root
-            shape = base.shape
-        if id(base) not in self._captured:
-            self._captured[id(base)] = self.proxy(base.dtype, shape, base.device)
-            self.captures.append(base)
-        proxy = self._captured[id(base)]
-        return proxy._viewing(tensor._view._replace(base=proxy)) if type(tensor._view) is View else proxy
+    def adopt(self, region: Region) -> Region:
+        storage = region.storage
+        if not storage.is_real:
+            if not self.owns(storage.handle):
+                storage.handle.key  # noqa: B018 - It has escaped from another trace, which this explains.
+            return region
+        if storage.dtype is dtypes.RESOURCE:
+            self.resources.add(storage.handle)
+            return region  # It never changes, so the graph captures it as it is.
+        if storage not in self._captured:
+            shape = self._join(storage.device).learn_shape(storage)
+            self._captured[storage] = self.proxy(storage.dtype, shape, storage.device)
+            self.captures.append(storage)
+            self._first_keys[storage] = storage.handle.key
+            if id(storage) in self._made_elsewhere:
+                self.shared_work |= self.used_elsewhere
+        proxy = self._captured[storage]
+        return View(proxy, region.layout, region.is_writable) if isinstance(region, View) else proxy
 
     def record(
         self,
-        session: Any,
         op: Op,
-        given: list[Any],
+        inputs: Sequence[Input],
         attrs: Attrs,
-        device: DeviceLike | None,
-        controls: Sequence[Handle],
-    ) -> tuple[list[Tensor], Handle]:
-        self._join(session)
-        operands = [self.adopt(item) if isinstance(item, Tensor) else item for item in given]
-        handles = [item._handle for item in operands if isinstance(item, Tensor)]
-        placed = [handle for handle in handles if getattr(handle, "is_placed", True)]
-        placer = session._dispatcher.placer
-        if not all(isinstance(control, Traced) for control in controls):
+        device: Device | None,
+        controls: Sequence[Storage],
+        on: Device,
+    ) -> tuple[BoundOp, Device, list[Storage]]:
+        evaluator = self._join(on)
+        handles = [given.handle for given in inputs if isinstance(given, Storage)]
+        placed = [handle for handle in handles if not isinstance(handle, Traced) or handle.is_placed]
+        if not all(self.owns(control.handle) for control in controls):
             raise InvalidArgumentError("Inside a tt.function, a control input must come from inside it too.")
         with naming(op.name):
-            chosen = placer.choose(placed or handles, placer.requested(device))
-            inputs = [getattr(item._handle, "origin", item) if isinstance(item, Tensor) else item for item in operands]
-            awaited = [control.origin for control in controls if isinstance(control, Traced)]
-            operation = self.graph._add(op, None, inputs, attrs, chosen, awaited)
-        node = self.graph._nodes[-1]
-        results = [Traced(output, output.dtype, output._known_shape, chosen) for output in operation.outputs]
-        done = results[0] if results else Traced(operation, dtypes.BOOL, (), chosen)
-        done.resource = node.resource
-        if op.stateful or not results:
+            chosen = evaluator.placer.choose(placed or handles, evaluator.placer.requested(device))
+            given, awaited = ([_in_graph(item, evaluator) for item in items] for items in (inputs, controls))
+            operation = self._builder.add(op, None, given, attrs, chosen, awaited)
+        node = self._builder.nodes[-1]
+        results = [Traced(self.graph, it, it.dtype, it.known_shape, chosen) for it in operation.outputs]
+        results = results or [Traced(self.graph, operation, dtypes.BOOL, (), chosen)]
+        results[0].resource = node.resource
+        if op.stateful or not operation.outputs:
             self.effects.append(operation)
         self.overwrites |= op.overwrites
-        outputs = list(map(Tensor, results))
-        if tape.OPEN_TAPES:
-            tape.record(node.bound, chosen, operands, outputs)
-        return outputs, done
+        return node.bound, chosen, list(map(Storage.of, results))
 
-    def _join(self, session: Any) -> None:
-        self.session = self.session or session
-        if session is not self.session:
+    def note_reshape(self, source: Storage, result: Storage) -> None:
+        self.reshapes.append((source, result, result.handle))
+
+    def note_outside_use(self, storage: Storage, is_new: bool) -> None:
+        if threading.get_ident() == self.thread:
+            return  # A signal handler, which the function cannot be relying on.
+        identity = id(storage.handle if storage.dtype is dtypes.RESOURCE else storage)
+        self.used_elsewhere.add(identity)
+        if is_new:
+            self._made_elsewhere.add(identity)
+        frame = sys._current_frames().get(self.thread)
+        if frame and str(frame.f_globals.get("__name__")).startswith(_THREADING_MODULES):
+            self.shared_work.add(identity)
+
+    def check_order(self, written: Sequence[Storage]) -> None:
+        """Other threads' ops have run already, and the traced ones have not. That is wrong if they share state."""
+        changed = [storage for storage, key in self._first_keys.items() if storage.handle.key != key]
+        if not self.shared_work.isdisjoint(map(id, (*written, *changed, *self.resources))):
+            raise FailedPreconditionError(
+                "A tt.function traces only the thread that calls it, but this one shares a variable, or a tensor that "
+                "is written to, with ops on another thread. Issue those ops on the calling thread."
+            )
+
+    def _join(self, device: Device) -> Eager[Tensor]:
+        self.evaluator = self.evaluator or evaluator_for(device)
+        if device.session is not self.evaluator.placer.first.session:
             raise InvalidArgumentError("A tt.function works in one session, but this one uses tensors of two.")
+        return self.evaluator
+
+
+def _in_graph(given: Input, evaluator: Eager[Tensor]) -> object:
+    if not isinstance(given, Storage):
+        return given
+    return given.handle.origin if isinstance(given.handle, Traced) else Tensor(given, evaluator)

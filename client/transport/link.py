@@ -5,6 +5,7 @@ the caller that it interrupted holds the lock. So a stream's thread only marks a
 that replaces the lost one.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from typing import Protocol, TypeVar
 import grpc
 
 from teletensor.client.support.deadline import NEVER, Deadline
-from teletensor.client.support.interrupts import uninterrupted
+from teletensor.client.support.interrupts import is_uninterrupted, uninterrupted
 from teletensor.client.support.waits import WaitLog, waiting
 from teletensor.client.transport.batching import Outgoing, Pacer, SizedItem
 from teletensor.client.transport.failures import FailureLog
@@ -22,7 +23,7 @@ from teletensor.client.transport.link_state import LinkState, Phase, WorkArrived
 from teletensor.client.transport.stream import Stream, Transport
 from teletensor.client.transport.templates import OP_WEIGHT, Template
 from teletensor.common.addresses import Address
-from teletensor.common.errors import UnavailableError
+from teletensor.common.errors import FailedPreconditionError, UnavailableError
 from teletensor.common.failure import Failure
 from teletensor.common.outages import CallFailed
 from teletensor.common.packed import MAX_OP_ID, key_of, split_key
@@ -137,46 +138,6 @@ class Link:
         self.bytes_sent += template.payload
         return True
 
-    def issue(self, template: Template, source: int, operands: Sequence[int | bytes]) -> int:
-        """Queues one run of an op, and gives its id. It may wait for room, so do not hold the issuer's lock."""
-        if self.outgoing.issued > self._next_yield:
-            self.make_room()
-        with self.issuer.lock:
-            outgoing = self.outgoing
-            slot = self._slots.get(template) or self._prepare(template)
-            op_id = self.issuer.take_ids()
-            outgoing.add(template.pack(slot, op_id, source, *operands))
-            outgoing.issued += template.weight
-            self.ops += template.counts_as
-            self.bytes_sent += template.payload
-        return op_id
-
-    def issue_copy(self, template: Template, source: int, key: int, pin: object, weight: int) -> int:
-        """`issue` for a caller that has made room and holds the lock. `pin` is kept until the worker has the value."""
-        slot = self._slots.get(template) or self._prepare(template)
-        op_id = self.issuer.take_ids()
-        if pin is not None:
-            self.pins[op_id] = pin
-        self.outgoing.add(template.pack(slot, op_id, source, key))
-        self.outgoing.issued += template.weight + weight
-        self.ops += template.counts_as
-        return op_id
-
-    def issue_in_place(
-        self, template: Template, source: int, operands: Sequence[int | bytes], box: list[T], output: Callable[[int], T]
-    ) -> None:
-        """As `issue_copy`. The op may consume what `box` holds, so no Ctrl-C must come between it and the swap."""
-        slot = self._slots.get(template) or self._prepare(template)
-        op_id = self.issuer.take_ids()
-        record, result, add = template.pack(slot, op_id, source, *operands), output(op_id), self.outgoing.add
-        try:
-            add(record)
-        finally:
-            box[0] = result
-        self.outgoing.issued += template.weight
-        self.ops += template.counts_as
-        self.bytes_sent += template.payload
-
     def send(self, item: pb.Item, size: int = 0, weight: int = 0) -> None:
         """Queues an item. Hold the issuer's lock if it has an op id or a weight."""
         self.outgoing.add(SizedItem(item, size))
@@ -191,12 +152,13 @@ class Link:
         self.send(pb.Item(cancel=split_key(key)[0]))
 
     def make_room(self, deadline: Deadline = NEVER) -> None:
-        """Waits, interruptibly, while the window is full. Never call it with the issuer's lock held."""
+        """Waits while the window is full. If Ctrl-C could not end that wait, it lets the window overflow instead."""
         if self.outgoing.issued > self._next_yield:
             if self.stream.failure is None:
                 time.sleep(0)
             stream = self.revived(deadline)
-            while stream.failure is None and stream.outgoing.issued - stream.outgoing.settled_weight >= WINDOW:
+            window = math.inf if is_uninterrupted() else WINDOW
+            while stream.failure is None and stream.outgoing.issued - stream.outgoing.settled_weight >= window:
                 with waiting(self.issuer.waits, "full window"):
                     _wait_for_credit(stream, deadline)
             self._yield_after(min(2 * self._yield_weight, _YIELD_WEIGHT))
@@ -301,6 +263,8 @@ class Link:
         return Stream(self, issuer.new_transport(self.address), state, opening, Outgoing(issuer.pacer), issuer.failures)
 
     def _prepare(self, template: Template) -> int:
+        if template.needs_views and not self.takes_views:
+            raise FailedPreconditionError(f"{self} has come back as an older release. Open a new session to use it.")
         with uninterrupted():
             if len(self._slots) >= SLOTS or self._slot_bytes > _SLOT_BYTES:
                 self._slots.clear()

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from teletensor.common import codec
 from teletensor.common.errors import ResourceExhaustedError
@@ -13,19 +13,25 @@ from teletensor.common.specs import TensorSpec
 from teletensor.common.transport import MAX_MESSAGE_BYTES
 from teletensor.protos.operation_pb2 import Operation
 
-# An op weighs 1 KiB and a value its bytes, in a link's window.
+# In a link's window, an op weighs 1 KiB and a value weighs its bytes.
 OP_WEIGHT = 1024
 MAX_ATTR_BYTES = MAX_MESSAGE_BYTES // 4  # An op shares its batch with others.
 
 
+class ViewOfRank(NamedTuple):
+    rank: int
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Template:
+    """`counts_as` and `payload` are for `stats()`, which leaves out the ops that the session adds by itself."""
+
     message: Operation
     pack: Callable[..., bytes]
     weight: int
-    # For `stats()`: copies and completions that the session adds by itself are not the user's ops.
     counts_as: int
     payload: int
+    needs_views: bool
 
 
 @functools.lru_cache(maxsize=4096)
@@ -33,25 +39,33 @@ def template_of(
     op: Op,
     attrs: tuple[tuple[str, Any], ...],
     device: str,
-    inputs: tuple[TensorSpec | str, ...],
+    inputs: tuple[TensorSpec | ViewOfRank | str, ...],
     *,
     controls: int = 0,
     keep_completion: bool = False,
     consumes: bool = False,
+    updates: bool = False,
     counts_as: int = 1,
     payload: int = 0,
 ) -> Template:
-    """An input is the spec of an inline tensor, or the device of a handle (empty for the op's own worker)."""
+    """An input is the spec of a literal, a view, or the device of a handle (empty for the op's own worker)."""
     message = operation_of(op, attrs, device, keep_completion)
-    message.consumes_input = consumes
+    message.consumes_input, message.updates_input = consumes, updates
     message.control_op_ids.extend([0] * controls)
     for given in inputs:
-        if isinstance(given, str):
-            message.op_inputs.add().remote_handle.device = given
+        added = message.op_inputs.add()
+        if isinstance(given, TensorSpec):
+            codec.write_header(added.tensor, given.dtype, given.shape or ())
+        elif isinstance(given, str):
+            added.remote_handle.device = given
         else:
-            codec.write_header(message.op_inputs.add().tensor, given.dtype, given.shape or ())
-    layout = record_layout([None if isinstance(given, str) else given.nbytes for given in inputs] + [None] * controls)
-    return Template(message, layout.pack, OP_WEIGHT + layout.size, counts_as, payload)
+            added.remote_handle.SetInParent()
+            added.view.SetInParent()
+            added.view.shape.extend([0] * given.rank)
+    sizes = [given.nbytes if isinstance(given, TensorSpec) else None for given in inputs]
+    ranks = [given.rank for given in inputs if isinstance(given, ViewOfRank)]
+    layout = record_layout(sizes + [None] * controls, ranks)
+    return Template(message, layout.pack, OP_WEIGHT + layout.size, counts_as, payload, updates or bool(ranks))
 
 
 def operation_of(op: Op, attrs: tuple[tuple[str, Any], ...], device: str, keep_completion: bool) -> Operation:

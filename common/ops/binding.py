@@ -11,14 +11,16 @@ from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, HostArray, name_of
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.ops.attrs import REQUIRED, Attrs, show
-from teletensor.common.ops.registry import Arg, Array, Kernel, Namespace, Op, Operand
-from teletensor.common.specs import Shape, TensorSpec, spec_of
+from teletensor.common.ops.registry import Arg, Array, Kernel, Namespace, Op, Operand, ShapeRule
+from teletensor.common.specs import Shape, TensorSpec, check_shape, spec_of
 
 MAX_TENSORS_PER_OP = 2**16 - 1
+_REMEMBERED_SHAPES = 32
+_REMEMBERED_BYTES = 256
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class BoundOp:
     """Inputs and outputs are flat here: a list argument takes one position per tensor."""
 
@@ -30,11 +32,38 @@ class BoundOp:
     const_positions: tuple[int, ...]
     places: tuple[int | slice, ...]  # Of each argument among the flat inputs.
 
+    @functools.cached_property
+    def rule(self) -> ShapeRule:
+        """The shape rule as a function of the flat inputs. It returns a bare shape if `has_bare_output`.
+
+        A const input is its NumPy value, and any other input is anything that has `Operand`'s attributes.
+        """
+        rule: ShapeRule = self.op.shape
+        if keywords := _keywords(rule, self.attrs):
+            rule = functools.partial(rule, **keywords)
+        if self.op.has_list_inputs:
+            rule = self._grouping(rule)
+        if self.op.is_elementwise:
+            return rule
+        return _checking(rule) if self.op.is_lean else _remembering(rule, self.const_positions, self.has_bare_output)
+
     def infer(self, inputs: Sequence[TensorSpec], values: Mapping[int, HostArray], device: str) -> list[TensorSpec]:
         """Gives the outputs' specs, with unknown shapes unless all input shapes and const `values` are known."""
-        unknown = [inputs[0].shape] if self.op.overwrites else [None] * len(self.output_dtypes)
-        shapes = self._shapes(inputs, values) or unknown
+        operands = [
+            values.get(position) if arg.is_const else None if spec.shape is None else Operand(spec.dtype, spec.shape)
+            for position, (arg, spec) in enumerate(zip(self.input_args, inputs, strict=True))
+        ]
+        shapes = self.shapes(operands)
         return [spec_of(dtype, shape, device) for dtype, shape in zip(self.output_dtypes, shapes, strict=True)]
+
+    def shapes(self, operands: Sequence[Any]) -> Sequence[Shape | None]:
+        """Each output's shape, from inputs as for `rule`. An input that is not known well enough for that is None."""
+        for operand in operands:
+            if operand is None:
+                is_known = self.op.overwrites and operands[0] is not None
+                return [operands[0].shape] if is_known else [None] * len(self.output_dtypes)
+        shapes: Any = self.rule(*operands)
+        return [shapes] if self.has_bare_output else shapes or [None] * len(self.output_dtypes)
 
     def kernel(self, xp: Namespace, state: object = None) -> Kernel:
         """Gives a function of the flat inputs. It returns a bare array if `has_bare_output`, else a sequence."""
@@ -44,14 +73,14 @@ class BoundOp:
             run = getattr(xp, kernel)
         else:
             run = functools.partial(kernel, xp, **_keywords(kernel, {**self.attrs, "state": state}))
-        if any(arg.is_list for arg in self.op.inputs):
+        if self.op.has_list_inputs:
             run = self._grouping(run)
         has_halves = any(dtype in dtypes.HALVES for dtype in self.input_dtypes)
         if self.op.widen and has_halves and self.op.name not in xp.unwidened_ops:
             run = self._widening(run, xp)
         return run
 
-    @property
+    @functools.cached_property
     def has_bare_output(self) -> bool:
         return len(self.op.outputs) == 1 and not self.op.outputs[0].is_list
 
@@ -62,16 +91,6 @@ class BoundOp:
     def input_name(self, position: int) -> str:
         arg = self.input_args[position]
         return f"{arg.name}[{position - self.input_args.index(arg)}]" if arg.is_list else arg.name
-
-    def _shapes(self, inputs: Sequence[TensorSpec], values: Mapping[int, HostArray]) -> Sequence[Shape | None] | None:
-        operands: list[Operand | HostArray] = []
-        for position, spec in enumerate(inputs):
-            is_const = self.input_args[position].is_const
-            if spec.shape is None or (is_const and position not in values):
-                return None
-            operands.append(values[position] if is_const else Operand(spec.dtype, spec.shape))
-        shapes = self.op.shape(*self.group(operands), **_keywords(self.op.shape, self.attrs))
-        return [shapes] if self.has_bare_output else shapes
 
     def _grouping(self, run: Kernel) -> Kernel:
         return lambda *flat: run(*self.group(flat))
@@ -160,6 +179,34 @@ def count_outputs(op: Op, input_count: int, given: Attrs) -> int:
     if count > MAX_TENSORS_PER_OP:
         raise InvalidArgumentError(f"an op has at most {MAX_TENSORS_PER_OP} outputs, but this one would have {count}")
     return count
+
+
+def _checking(rule: ShapeRule) -> ShapeRule:
+    def checked(*inputs: Any) -> Any:
+        if shape := rule(*inputs):
+            check_shape(shape)
+        return shape
+
+    return checked
+
+
+def _remembering(rule: ShapeRule, const_positions: Sequence[int], is_bare: bool) -> ShapeRule:
+    """For rules that take longer than a lookup by shapes. Only the latest few calls are kept."""
+    known: dict[tuple[Any, ...], Any] = {}
+
+    def remembered(*inputs: Any) -> Any:
+        key = (*[given.shape for given in inputs], *[inputs[position].tobytes() for position in const_positions])
+        if (shapes := known.get(key, known)) is known:
+            shapes = rule(*inputs)
+            for shape in [shapes] if is_bare else shapes or ():
+                check_shape(shape or ())
+            if len(known) >= _REMEMBERED_SHAPES:
+                known.clear()
+            if sum(inputs[position].nbytes for position in const_positions) <= _REMEMBERED_BYTES:
+                known[key] = shapes
+        return shapes
+
+    return remembered
 
 
 def _list_length(op: Op, input_count: int) -> int:

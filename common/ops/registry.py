@@ -100,6 +100,8 @@ class Op:
         is_view: As a rule, the result shares an input's memory.
         is_lean: The op is stateless and has one output, whose shape does not depend on data. Its shape rule is cheap
             enough to call every time, and its temporaries are at most a few times its inputs and output together.
+        takes_out: The kernel can write its result to the array `out`, as a NumPy ufunc can.
+        touches_part: The kernel visits only a part of its first input, so that input's size costs it nothing.
         is_random: The kernel draws random numbers, which it does on the host whatever the device.
         is_explicit_copy: The op is how a user asks for a copy on another device, so no placement policy refuses it.
         scratch: Estimates the memory that the NumPy kernel takes without NumPy's allocator.
@@ -124,6 +126,8 @@ class Op:
     is_elementwise: bool = False
     is_view: bool = False
     is_lean: bool = False
+    takes_out: bool = False
+    touches_part: bool = False
     is_random: bool = False
     is_explicit_copy: bool = False
     scratch: Scratch | None = None
@@ -138,6 +142,15 @@ class Op:
     @functools.cached_property
     def has_const_inputs(self) -> bool:
         return any(arg.is_const for arg in self.inputs)
+
+    @functools.cached_property
+    def has_list_inputs(self) -> bool:
+        return any(arg.is_list for arg in self.inputs)
+
+    @functools.cached_property
+    def has_plain_inputs(self) -> bool:
+        """Whether each input is one tensor of data."""
+        return not any(arg.is_list or arg.dtype is dtypes.RESOURCE for arg in self.inputs)
 
     def partials(self, attrs: Attrs) -> Partials | None:
         return self.grad(attrs) if callable(self.grad) else self.grad

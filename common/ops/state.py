@@ -1,6 +1,5 @@
 """State that outlives an op, and what a stateful kernel can ask for through its keyword-only parameter `state`."""
 
-import sys
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -11,6 +10,7 @@ import numpy as np
 from teletensor.common.device_arrays import is_exclusive
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.ops.registry import Array, Namespace
+from teletensor.common.references import count_references
 from teletensor.common.specs import Shape, TensorSpec
 
 # TensorFlow's reserved `shared_name`. A resource whose name begins with it lives only as long as handles to it do.
@@ -52,22 +52,9 @@ class VariableCell:
     def writable(self, xp: Namespace) -> Array:
         """The buffer, to write to. The caller must hold no reference to it yet."""
         assert self.value is not None
-        if self._references() > _SOLE_REFERENCE or not is_exclusive(self.value):
+        if count_references(getattr, self, "value") > 1 or not is_exclusive(self.value):  # A view refers to its base.
             self.value = xp.asarray(self.value, copy=True, order="C")
         return self.value
-
-    def _references(self) -> int:
-        return sys.getrefcount(self.value)  # A view refers to its base, so views count too.
-
-
-def _count_sole_reference() -> int:
-    """Measured, because interpreters differ in what the call itself adds."""
-    cell = VariableCell("")
-    cell.assign(np.empty(0))
-    return cell._references()
-
-
-_SOLE_REFERENCE = _count_sole_reference()
 
 
 class Area(Protocol):

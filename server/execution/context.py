@@ -58,7 +58,7 @@ class SessionContext:
     def __post_init__(self) -> None:
         self.definitions = Definitions(self.memory)
         self.allowance = self.memory.allowance()
-        self.meter = Meter(self.memory)
+        self.meter = Meter(self.memory, self.allowance)
         self._accelerated = {str(name) for name, device in self.devices.items() if device.accelerator}
 
     def device(self, name: str) -> Device:

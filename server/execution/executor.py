@@ -19,6 +19,7 @@ from teletensor.server.execution.prepared import PeerInput, Prepared
 from teletensor.server.execution.profiling import Recorder
 from teletensor.server.execution.program import Program, Step
 from teletensor.server.execution.scheduler import Reporter, Runnable, Scheduler
+from teletensor.server.execution.views import LAYOUTS
 from teletensor.server.execution.watches import Reader, Watches
 
 MAX_HANDLES = 1 << 24
@@ -145,7 +146,7 @@ class Executor:
                 self.catch_up()
 
     def start(self, op: Prepared, op_id: int, source: int, operands: Sequence[Any]) -> None:
-        """An operand is a handle's key, or the bytes of an inline tensor."""
+        """An operand is a handle's key, or the bytes of an inline tensor. The layouts of views follow the operands."""
         recorder = self.recorder
         self._start(recorder.timed(op, op_id, source, operands) if recorder else op, op_id, source, operands)
 
@@ -155,15 +156,22 @@ class Executor:
         self._last_op_id = op_id
         self.op_count += 1
         table = self.table
+        layouts: Sequence[int] = ()
+        if at := op.layouts_start:
+            operands, layouts = operands[:at], operands[at:]
         inputs = list(map(table.__getitem__, operands)) if op.is_direct else self._gather(op, operands)
         if op.consumes_input:
             table.pop(operands[0], None)
-        key = op_id << OUTPUT_BITS
-        if op.plain and (plain := op.run_plain(*inputs)):
-            table[key] = plain
+        key, shortcuts = op_id << OUTPUT_BITS, op.shortcuts
+        if (shortcuts.repeats and (entry := shortcuts.repeat(*inputs))) or (
+            shortcuts.by_kinds and (entry := shortcuts.run(inputs, layouts))
+        ):
+            table[key] = entry
             if key in self._watches.by_key:
-                self._watches.publish(key, plain)
+                self._watches.publish(key, entry)
             return
+        if at:
+            inputs.append((layouts, LAYOUTS))
         for entry in self.dispatch(op, op_id, source, inputs):
             self.store(key, entry)
             key += 1
@@ -181,7 +189,7 @@ class Executor:
         mail, ready, recorder = self.mail, self.scheduler.ready, self.recorder
         self.op_count += len(program.steps)
         for step in recorder.timed_steps(program, base, feeds) if recorder else program.steps:
-            if step.is_simple and (entry := step.op.run_plain(slots[step.first], slots[step.second])):
+            if step.is_simple and (entry := step.op.shortcuts.repeat(slots[step.first], slots[step.second])):
                 slots[step.output] = entry
             else:
                 entry = None  # One reference too many would make an op that could reuse it take new memory.

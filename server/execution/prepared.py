@@ -4,10 +4,11 @@ The worker distrusts the client: before a kernel first runs on some input specs,
 the shape rule and the size of the outputs are all checked against the values themselves. The outcome is a plan.
 
 A plan runs under the session's meter until it has shown itself to be small. From then on it pays a fixed cost instead.
+The commonest small runs skip plans altogether, by `shortcuts`.
 """
 
 import contextlib
-import sys
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from teletensor.common import codec, dtypes
-from teletensor.common.device_arrays import DeviceArray, is_exclusive
+from teletensor.common.device_arrays import DeviceArray
 from teletensor.common.device_names import parse_device_name
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import Error, InvalidArgumentError
@@ -31,14 +32,17 @@ from teletensor.protos.operation_pb2 import Operation
 from teletensor.server.devices.device import Device
 from teletensor.server.execution.context import OpState, SessionContext
 from teletensor.server.execution.entries import Entry
-from teletensor.server.execution.plans import Deferred, Extras, Plan, make_plan
+from teletensor.server.execution.plans import Deferred, Extras, Plan, make_plan, ufunc_for
+from teletensor.server.execution.shortcuts import MAX_REPEATS, Shortcuts, is_sole_owner
 from teletensor.server.memory.budget import LARGE_BYTES, TENSOR_OVERHEAD
+from teletensor.server.memory.meter import Demand
 
 MAX_PLANS = 256
 _PLAN_BYTES = 2048
+_REPEAT_BYTES = 256
 _SMALL_RUN_BYTES = 4 * LARGE_BYTES  # All that a small plan may allocate, temporaries included.
 MAX_CONST_ELEMENTS = 1 << 17
-ABSENT: Entry = (None, None)  # The second input of an op that has one.
+_spec_in = operator.itemgetter(1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +52,13 @@ class PeerInput:
 
 
 class Prepared:
-    """An op that cannot be prepared is still one: it has a `failure`, and each run of it fails alone."""
+    """An op that fails validation is prepared all the same: it has a `failure`, and each run of it fails alone.
+
+    Attributes:
+        is_direct: Every operand is a key of this worker's table.
+        indirect: The positions of the other operands, each with the spec of its literal or the peer that has it.
+        layouts_start: Where the layouts of views begin among a record's operands, or 0 if it has none.
+    """
 
     def __init__(self, message: Operation, context: SessionContext) -> None:
         self.op_type = message.name[:80]
@@ -59,13 +69,13 @@ class Prepared:
         self.overwrites = self._may_reuse_first = False
         self.consumes_input = message.consumes_input and len(message.op_inputs) > 0
         self.reads_peers = False
-        self.is_direct = False  # Every operand is a key of this worker's table.
+        self.is_direct = False
+        self.layouts_start = 0
         self.indirect: list[tuple[int, TensorSpec | PeerInput]] = []
         self._context = context
         self._allowance = context.allowance
         self._plans: dict[tuple[Hashable, ...], Plan] = {}
-        # Small, plain plans by their input specs alone: the kernel, its output's spec and the cost.
-        self.plain: dict[Hashable, tuple[Kernel, TensorSpec, int]] = {}
+        self.shortcuts = Shortcuts(context.allowance)
         self._const_positions: list[int] = []
         self._binding: tuple[Hashable, BoundOp, Kernel] | None = None
         try:
@@ -79,55 +89,23 @@ class Prepared:
         except Error as error:
             self.failure = Failure.of(error)
 
-    def run_plain(self, first: Entry, second: Entry = ABSENT) -> Entry | None:
-        """A shortcut past `run`, which for small tensors costs several times the kernel. None means: use `run`."""
-        plain = self.plain.get((first[1], second[1]))
-        if plain is None:
-            return None
-        kernel, spec, cost = plain
-        allowance = self._allowance
-        if allowance.left >= cost:
-            allowance.left -= cost
-        elif not allowance.spend(cost):
-            return None
-        try:
-            return kernel(first[0]) if second is ABSENT else kernel(first[0], second[0]), spec
-        except Exception:
-            return None  # Such a kernel has no effects, so `run` can call it again and report the failure.
-
     def run(self, inputs: Sequence[Entry]) -> list[Entry] | Deferred | None:
-        """Runs the kernel, or gives None if some input is not a value."""
-        owns_first = self._may_reuse_first and _is_sole_owner(inputs)
-        values = []
-        signature: list[Any] = []
-        for value, spec in inputs:
-            if spec is None:
-                return None
-            values.append(value)
-            signature.append(spec)
-        for position in self._const_positions:
-            values[position], fingerprint = _const_input(values[position])
-            signature.append(fingerprint)
-        key = tuple(signature)
-        plan = self._plans.get(key)
-        if plan is None:
-            if self.failure is not None:
-                return None
-            if len(self._plans) >= MAX_PLANS:
-                self._forget_plans()
-            plan = self._plan(signature[: self._input_count], values)
-            fingerprints = sum(map(len, filter(None, signature[len(values) :])))
-            self._context.plans.add(
-                self._forget_plans, _PLAN_BYTES + 64 * (len(key) + self.output_count) + fingerprints
-            )
-            self._plans[key] = plan
-        if owns_first and plan.in_place:
-            return [(plan.in_place(*values, out=values[0]), plan.outputs[0])]
+        """Runs the kernel. Returns None if the op or one of its inputs has failed, or an input is still to come."""
+        if self.failure is not None or None in map(_spec_in, inputs):
+            return None
+        owns_first = self._may_reuse_first and is_sole_owner(inputs) and not any(it is inputs[0] for it in inputs[1:])
+        plan, values = self._plan_for(inputs)
+        if owns_first and plan.into and plan.can_reuse_first:
+            return [(plan.into(*values, out=values[0]), plan.outputs[0])]
         if self.overwrites and not owns_first:
             return self._run_metered(plan, partial(self._run_on_copy, plan), values)
         if plan.cost and self._allowance.spend(plan.cost):
             return plan.run(*values)
         return self._run_metered(plan, plan.run, values)
+
+    def input_specs(self, inputs: Sequence[Entry], layouts: Sequence[int] = ()) -> list[TensorSpec | None]:
+        """For a profile."""
+        return [spec for _, spec in inputs]
 
     def constant(self, array: HostArray) -> Any:
         """An inline input that every run shares, uploaded ahead of them unless the device is full."""
@@ -147,9 +125,35 @@ class Prepared:
         if self.failure is None:
             self._device.synchronize()
 
+    def _plan_for(self, inputs: Sequence[Entry]) -> tuple[Plan, list[Any]]:
+        """Also returns the inputs' values, with those that give shapes or axes on the host."""
+        values = []
+        signature: list[Any] = []
+        for value, spec in inputs:
+            values.append(value)
+            signature.append(spec)
+        for position in self._const_positions:
+            values[position], fingerprint = _const_input(values[position])
+            signature.append(fingerprint)
+        if (plan := self._plans.get(key := tuple(signature))) is None:
+            if len(self._plans) >= MAX_PLANS:
+                self._forget_plans()
+            plan = self._plan(signature[: self._input_count], values)
+            size = _PLAN_BYTES + 64 * (len(key) + self.output_count) + sum(map(len, filter(None, key[len(values) :])))
+            size += 0 if self._plans else MAX_REPEATS * _REPEAT_BYTES
+            self._context.plans.add(self._forget_plans, size)
+            self._plans[key] = plan
+            is_numpy = not self._device.accelerator and all(isinstance(value, np.ndarray) for value in values)
+            if self._op.is_lean and is_numpy and (kernel := self._shortcut_kernel(plan)):
+                self.shortcuts.add(plan.inputs, plan.bound.rule, kernel, plan.outputs[0], bool(self._const_positions))
+        return plan, values
+
+    def _shortcut_kernel(self, plan: Plan) -> Kernel | None:
+        return plan.plain
+
     def _forget_plans(self) -> None:
         self._plans.clear()
-        self.plain.clear()
+        self.shortcuts.clear()
 
     def _run_on_copy(self, plan: Plan, first: Any, *others: Any) -> list[Entry] | Deferred:
         return plan.run(self._device.xp.asarray(self._device.take(first), copy=True, order="C"), *others)
@@ -157,36 +161,26 @@ class Prepared:
     def _run_metered(
         self, plan: Plan, run: Callable[..., list[Entry] | Deferred], values: list[Any]
     ) -> list[Entry] | Deferred:
-        meter = self._context.meter
-        self._pay_in_advance(values)
-        is_numpy = not self._context.launched_on or not any(isinstance(value, DeviceArray) for value in values)
+        context, is_staging = self._context, self._lane is not None
+        is_numpy = not context.launched_on or not any(isinstance(value, DeviceArray) for value in values)
         scratch = self._op.scratch if is_numpy else None
-        try:
-            scratch_bytes = scratch(values[: self._input_count], plan.outputs, plan.bound.attrs) if scratch else 0
-            outcome = meter.run(run, values, scratch_bytes, plan.unasked_bytes)
-            if isinstance(outcome, list) and (meter.allocated or not (self.is_ordered and is_numpy)):
-                meter.keep([value for value, _ in outcome], values)
-        finally:
-            if self.is_ordered and (meter.allocated or not is_numpy):
-                meter.keep_variables(values)
-            meter.reset()
-        if not (plan.cost or self.is_ordered) and meter.allocated < _SMALL_RUN_BYTES and plan.may_be_small():
-            plan.cost = TENSOR_OVERHEAD * self.output_count + sum(spec.nbytes for spec in plan.made)
-            if plan.plain and len(plan.inputs) in (1, 2) and not (self._const_positions or plan.in_place):
-                first, second, *_ = *plan.inputs, None
-                self.plain[first, second] = plan.plain, plan.outputs[0], plan.cost
-        return outcome
-
-    def _pay_in_advance(self, values: list[Any]) -> None:
-        """For inputs that came with the op, and for the entries that it adds to a table or a staging area."""
-        memory, is_staging = self._context.memory, self._lane is not None
-        for position, _ in self.indirect:
-            memory.admit(values[position])
-        entries = self.output_count + is_staging * 2 * self._input_count
-        if entries and not self._allowance.spend(entries * TENSOR_OVERHEAD):
+        demand = Demand(
+            arrived=[values[position] for position, _ in self.indirect],
+            entries=self.output_count + is_staging * 2 * self._input_count,
             # However full the worker is, a staging area can be drained, and a tensor can replace itself.
-            frees_as_much = self.overwrites or (is_staging and not self._input_count)
-            memory.charge(0, entries, may_refuse=not frees_as_much)
+            frees_as_much=self.overwrites or (is_staging and not self._input_count),
+            scratch=scratch(values[: self._input_count], plan.outputs, plan.bound.attrs) if scratch else 0,
+            unasked=plan.unasked_bytes,
+            touches_state=self.is_ordered,
+            is_numpy=is_numpy,
+        )
+        outcome = context.meter.run(run, values, demand)
+        if not (plan.cost or self.is_ordered) and context.meter.allocated < _SMALL_RUN_BYTES and plan.may_be_small():
+            plan.cost = TENSOR_OVERHEAD * self.output_count + sum(spec.nbytes for spec in plan.new_outputs)
+            is_repeatable = len(plan.inputs) in (1, 2) and not (self._const_positions or self.layouts_start)
+            if plan.plain and is_repeatable and not plan.can_reuse_first:
+                self.shortcuts.add_repeat(plan.inputs, plan.plain, plan.outputs[0], plan.cost)
+        return outcome
 
     def _validate(self, message: Operation) -> None:
         self._op = op = find_op(message.name)
@@ -212,6 +206,11 @@ class Prepared:
         self.is_ordered = self._lane is not None or any(arg.dtype is dtypes.RESOURCE for arg in args)
         self.is_direct = not self.indirect
         self.overwrites = self._may_reuse_first = op.overwrites
+        self._validate_layouts(message)
+
+    def _validate_layouts(self, message: Operation) -> None:
+        if has_layouts(message):
+            raise InvalidArgumentError("an op in a graph takes no views, and updates no input")
 
     def _peer_input(self, device: str) -> PeerInput | None:
         name = parse_device_name(device).over(self._context.task)
@@ -228,13 +227,12 @@ class Prepared:
         )
         warnings = [warning for warning in verdicts if warning]
         outputs = bound.infer(specs, {position: values[position] for position in bound.const_positions}, here)
-        if (largest := max((spec.nbytes for spec in outputs), default=0)) > self._context.memory.largest_view:
-            raise self._context.memory.refusal(largest)
+        self._context.memory.check_view(max((spec.nbytes for spec in outputs), default=0))
         extras = Extras(warnings, self._context.warn, len(values) > len(specs), self.output_count > len(outputs))
         plan = make_plan(bound, self._context.adapt(kernel, bound, device, specs), specs, outputs, device, extras)
         if device.accelerator:
-            plan.unasked_bytes = device.accelerator.host_bytes(self._op, plan.made)
-        self._may_reuse_first |= plan.in_place is not None
+            plan.unasked_bytes = device.accelerator.host_bytes(self._op, plan.new_outputs)
+        self._may_reuse_first |= plan.can_reuse_first
         return plan
 
     def _device_for(self, specs: list[TensorSpec]) -> Device:
@@ -247,9 +245,15 @@ class Prepared:
         """Remembers the last answer, because shapes and const values change far more often than dtypes."""
         if self._binding is None or self._binding[0] != (input_dtypes, device.name):
             bound = bind_flat(self._op, input_dtypes, self._attrs)
-            kernel = bound.kernel(device.xp, OpState(self._context, device, self.op_type))
+            kernel = ufunc_for(bound, device.xp) or bound.kernel(
+                device.xp, OpState(self._context, device, self.op_type)
+            )
             self._binding = (input_dtypes, device.name), bound, kernel
         return self._binding[1:]
+
+
+def has_layouts(message: Operation) -> bool:
+    return message.updates_input or any(given.HasField("view") for given in message.op_inputs)
 
 
 def operands_of(message: Operation) -> list[int | bytes]:
@@ -268,16 +272,8 @@ def checked_key(op_id: int, output_num: int) -> int:
     return key_of(op_id, output_num)
 
 
-def _is_sole_owner(inputs: Sequence[Entry]) -> bool:
-    """Whether only `inputs` leads to the memory of its first value. A view refers to its base, so views count too."""
-    # The second reference to each is the argument of the call that counts.
-    if sys.getrefcount(inputs[0]) > 2 or sys.getrefcount(inputs[0][0]) > 2:
-        return False
-    return is_exclusive(inputs[0][0])
-
-
 def _const_input(value: Any) -> tuple[Any, bytes | None]:
-    """Gives it on the host, where rules and kernels expect it, and its fingerprint."""
+    """Returns the value on the host, where rules and kernels expect it, and its fingerprint."""
     is_on_host = isinstance(value, np.ndarray)
     if not (is_on_host or isinstance(value, DeviceArray)):
         return value, None  # A resource, which binding refuses.

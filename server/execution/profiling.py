@@ -12,8 +12,9 @@ from teletensor.common.specs import TensorSpec
 from teletensor.protos.inspection_pb2 import RecordingPart
 from teletensor.server.execution.entries import Entry
 from teletensor.server.execution.plans import Deferred
-from teletensor.server.execution.prepared import ABSENT, Prepared
+from teletensor.server.execution.prepared import Prepared
 from teletensor.server.execution.program import Program, Step
+from teletensor.server.execution.shortcuts import ABSENT
 from teletensor.server.memory.budget import Memory
 
 MAX_SPANS = 250_000  # A copy counts as one too.
@@ -125,17 +126,15 @@ class _Timed:
         self._operands = operands
         self._reached = now()
 
+    @property
+    def shortcuts(self) -> "_TimedShortcuts":
+        return _TimedShortcuts(self._op, self._record)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._op, name)
 
-    def run_plain(self, first: Entry, second: Entry = ABSENT) -> Entry | None:
-        start = now()
-        if entry := self._op.run_plain(first, second):
-            self._record(start, [first[1], second[1]])
-        return entry
-
     def run(self, inputs: Sequence[Entry]) -> list[Entry] | Deferred | None:
-        specs, start = [spec for _, spec in inputs], now()
+        specs, start = self._op.input_specs(inputs), now()
         try:
             outcome = self._op.run(inputs)
         except Exception:
@@ -164,6 +163,25 @@ class _Timed:
         ]
         times, inputs = (self._reached, start, end), specs[:_INPUTS_SHOWN]
         self._recorder.add(_Span(self._op_id, op.op_type, op.device_name, self._source, *times, inputs, failed, copies))
+
+
+class _TimedShortcuts:
+    def __init__(self, op: Prepared, record: Callable[[int, list[TensorSpec | None]], None]) -> None:
+        self.repeats, self.by_kinds = op.shortcuts.repeats, op.shortcuts.by_kinds
+        self._op = op
+        self._record = record
+
+    def repeat(self, first: Entry, second: Entry = ABSENT) -> Entry | None:
+        start = now()
+        if entry := self._op.shortcuts.repeat(first, second):
+            self._record(start, [first[1], second[1]])
+        return entry
+
+    def run(self, inputs: Sequence[Entry], layouts: Sequence[int]) -> Entry | None:
+        start = now()
+        if entry := self._op.shortcuts.run(inputs, layouts):
+            self._record(start, self._op.input_specs(inputs, layouts))
+        return entry
 
 
 def _encoded(span: _Span) -> RecordingPart.Span:

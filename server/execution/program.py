@@ -13,7 +13,8 @@ from teletensor.common.specs import TensorSpec
 from teletensor.protos.operation_pb2 import Graph, Operation
 from teletensor.server.execution.context import SessionContext
 from teletensor.server.execution.entries import Entry
-from teletensor.server.execution.prepared import ABSENT, PeerInput, Prepared, operands_of
+from teletensor.server.execution.prepared import PeerInput, Prepared, operands_of
+from teletensor.server.execution.shortcuts import ABSENT
 from teletensor.server.memory.quotas import decoded_size
 
 _GRAPH_BYTES = 4096
@@ -23,7 +24,7 @@ _SLOT_BYTES = 192
 
 @dataclass(slots=True)
 class Step:
-    """Inputs and outputs are slots. A simple step may take `Prepared.run_plain`, on `first` and `second`."""
+    """Inputs and outputs are slots. A simple step may take `Shortcuts.repeat`, on `first` and `second`."""
 
     op: Prepared
     number: int  # The op's id, relative to the run.

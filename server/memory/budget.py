@@ -124,6 +124,10 @@ class Memory:
         self._take(0, 0, _NO_CEILING)
         return self._claimed + self._bulk
 
+    def check_view(self, size: int) -> None:
+        if size > self.largest_view:
+            raise self.refusal(size)
+
     def refusal(self, needed: int, already: int = 0) -> ResourceExhaustedError:
         left = max(self.limit - self._claimed - self._bulk + already, 0)
         return ResourceExhaustedError(

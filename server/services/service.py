@@ -65,6 +65,7 @@ class WorkerService:
                     incarnation=self._sessions.incarnation,
                     peer_address=self._peer_address,
                     received=session.received,
+                    takes_views=True,
                 )
             )
             yield from replies

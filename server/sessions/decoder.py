@@ -20,8 +20,9 @@ from teletensor.server.devices.device import Device
 from teletensor.server.execution.context import SessionContext
 from teletensor.server.execution.entries import Entry
 from teletensor.server.execution.executor import Executor
-from teletensor.server.execution.prepared import Prepared, checked_key, operands_of
+from teletensor.server.execution.prepared import checked_key, operands_of
 from teletensor.server.execution.program import Program
+from teletensor.server.execution.views import layouts_of, prepare, ranks_of_views
 from teletensor.server.memory.quotas import decoded_size
 from teletensor.server.sessions.peers import Peers
 from teletensor.server.sessions.uploads import Uploads
@@ -94,13 +95,13 @@ class Decoder:
         return task
 
     def _operation(self, message: Operation) -> Step:
-        op = Prepared(message, self._context)
-        return partial(self._executor.start, op, message.id, message.source, operands_of(message))
+        op = prepare(message, self._context)
+        return partial(self._executor.start, op, message.id, message.source, operands_of(message) + layouts_of(message))
 
     def _prepare(self, message: PreparedOperation) -> Step:
         if not 1 <= message.slot <= MAX_SLOT:
             raise InvalidArgumentError(f"slot {message.slot} is not between 1 and {MAX_SLOT}")
-        op = Prepared(message.operation, self._context)
+        op = prepare(message.operation, self._context)
         self._context.definitions.add(op, decoded_size(message.operation))
         return partial(self._executor.define, message.slot, op, _layout(message.operation))
 
@@ -139,4 +140,4 @@ def _layout(message: Operation) -> struct.Struct:
     ]
     if sum(filter(None, sizes)) > MAX_MESSAGE_BYTES:
         raise InvalidArgumentError("the inline tensors of a prepared op are larger than a message can be")
-    return record_layout(sizes + [None] * len(message.control_op_ids))
+    return record_layout(sizes + [None] * len(message.control_op_ids), ranks_of_views(message))

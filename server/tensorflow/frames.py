@@ -17,7 +17,6 @@ from teletensor.common.errors import CancelledError, InvalidArgumentError, Resou
 from teletensor.common.failure import Failure
 from teletensor.server.execution.entries import Entry
 from teletensor.server.execution.plans import Deferred
-from teletensor.server.execution.prepared import Prepared
 from teletensor.server.execution.scheduler import Runnable
 from teletensor.server.tensorflow.runner import DONE, Ending, Runner, as_error, check, deferred, error_of, settle
 
@@ -60,7 +59,7 @@ class Step:
     awaited: list[int]
     output: int
     signal: int | None
-    simple: Prepared | None  # If `run_plain` may serve.
+    repeat: Callable[..., Entry | None] | None  # The op's shortcut, if it may have one.
     spent: list[int] = field(default_factory=list)  # What no later step reads.
     unused: list[int] = field(default_factory=list)
 
@@ -100,7 +99,7 @@ class Body:
                         inputs.append(slots[slot])
                 for slot in step.spent:
                     slots[slot] = None  # So that the op may find itself the only owner.
-                if step.simple and (entry := step.simple.run_plain(*inputs)):
+                if step.repeat and (entry := step.repeat(*inputs)):
                     outputs = [entry]
                 else:
                     outputs = runner.dispatch(step.node.bind(frame), source, inputs)

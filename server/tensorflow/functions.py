@@ -200,8 +200,8 @@ class _Compiler:
         self._outputs[node.name] = list(op.output_names), list(range(first, first + op.result_count))
         if signals:
             self._signals[node.name] = len(self._slots) - 1
-        simple = op if isinstance(op, Registered) and len(inputs) in (1, 2) else None
-        self._steps.append(Step(op, inputs, awaited, first, self._signals.get(node.name), simple))
+        repeat = op.repeat if isinstance(op, Registered) and len(inputs) in (1, 2) else None
+        self._steps.append(Step(op, inputs, awaited, first, self._signals.get(node.name), repeat))
 
     def _placed(self, definition: Definition, device: str) -> Definition:
         """As with soft placement, a device that we lack stands for the function's."""

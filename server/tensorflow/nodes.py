@@ -124,9 +124,9 @@ class Registered(Prepared):
         """A function's edges are all the order that it has. Any more could close a cycle through another task."""
         return super().lanes(inputs) if self._is_eager else set()
 
-    def run_plain(self, *inputs: Entry) -> Entry | None:
+    def repeat(self, *inputs: Entry) -> Entry | None:
         """A node's control inputs follow the others only in those runs in which they have yet to end."""
-        return super().run_plain(*inputs) if len(inputs) == self._input_count else None
+        return self.shortcuts.repeat(*inputs) if len(inputs) == self._input_count else None
 
     def run(self, inputs: Sequence[Entry]) -> list[Entry] | Deferred | None:
         if self.is_ordered and (home := self._home or _foreign_home(inputs)):

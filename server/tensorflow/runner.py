@@ -81,16 +81,12 @@ class Action:
 
     failure: Failure | None = None
     is_ordered = reads_peers = False
-    plain: dict[Any, Any] = {}  # noqa: RUF012
     device_name = ""
 
     def __init__(self, op_type: str, output_count: int, run: Callable[..., list[Entry] | Deferred | None]) -> None:
         self.op_type = op_type
         self.output_count = output_count
         self.run = run
-
-    def run_plain(self, first: Entry, second: Entry = DONE) -> None:
-        return None
 
     def lanes(self, inputs: Sequence[Entry]) -> set[Any]:
         return {value for value, spec in inputs if spec is not None and spec.dtype is dtypes.RESOURCE}

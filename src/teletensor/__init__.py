@@ -9,12 +9,12 @@ from teletensor.client.graphs.graph import Graph, Output
 from teletensor.client.monitoring.profile import OpTotal, Profile
 from teletensor.client.monitoring.resources import NamedResource
 from teletensor.client.monitoring.stats import SessionStats, WorkerStats
+from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.session import EagerSession
 from teletensor.client.state.checkpoints import load, save
 from teletensor.client.state.staging_area import StagingArea
 from teletensor.client.state.variable import Variable
 from teletensor.client.tensor.implicit import DownloadWarning
-from teletensor.client.tensor.tensor import Tensor
 from teletensor.client.transforms.autodiff import grad, stop_gradient, value_and_grad
 from teletensor.client.transforms.function import function
 from teletensor.common.placement import DevicePlacementPolicy, PlacementWarning

@@ -181,5 +181,5 @@ def test_a_read_releases_the_batches_that_are_held_for_any_worker(connect, clust
     for _ in range(100):
         x = x + 1
         describe(cluster, 0)  # Lets the sending thread run, and is no wait of the session's.
-    assert first._link.outgoing._sequence < 30
+    assert first.link.outgoing._sequence < 30
     assert x.to_device(second).numpy(timeout=20) == 100

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from teletensor.client.transport.link import Link
+from teletensor.client.transport.batching import Outgoing, SizedItem
 from teletensor.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from tests.support.helpers import assert_same, tensor_counts
 
@@ -14,13 +14,20 @@ from tests.support.helpers import assert_same, tensor_counts
 @pytest.fixture
 def sent(monkeypatch):
     """Counts the items that go to workers, by kind. Eager ops and releases are not items."""
-    kinds, send = collections.Counter(), Link.send
+    kinds, initialize = collections.Counter(), Outgoing.__init__
 
-    def counting(self, item, *arguments):
-        kinds[item.WhichOneof("kind")] += 1
-        send(self, item, *arguments)
+    def counting(outgoing, *arguments):
+        initialize(outgoing, *arguments)
+        add = outgoing.add
 
-    monkeypatch.setattr(Link, "send", counting)
+        def count(entry):
+            if isinstance(entry, SizedItem):
+                kinds[entry.item.WhichOneof("kind")] += 1
+            add(entry)
+
+        outgoing.add = count
+
+    monkeypatch.setattr(Outgoing, "__init__", counting)
     return kinds
 
 
@@ -94,7 +101,7 @@ def test_feeding_a_constant_overrides_what_was_inferred_from_it(session):
     ]
 
 
-def test_parts_are_registered_once_and_a_run_is_one_item_per_worker(session, sent):
+def test_parts_are_registered_once_and_a_run_is_one_item_per_worker(sent, session):
     graph = tt.Graph()
     x = y = placeholder(graph)
     for step in range(30):

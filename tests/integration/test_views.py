@@ -24,7 +24,7 @@ def test_a_view_issues_no_op_until_it_is_used(session):
     assert (view.shape, view.dtype, repr(view)[:20]) == ((3, 2), np.int64, "<Tensor int64[3, 2] ")
     assert session.stats().ops == 0
     assert_same(view + view, np.arange(24).reshape(2, 3, 4).T[1, ::-1] * 2)
-    assert session.stats().ops == 2
+    assert session.stats().ops == 1
 
 
 def test_a_single_element_is_a_copy(session):
@@ -129,11 +129,11 @@ def test_threads_that_write_to_one_tensor_lose_nothing(session):
     assert_same(x, np.tile(np.arange(200.0), (4, 1)))
 
 
-def test_a_dropped_view_frees_its_value_and_the_last_one_its_base(session):
+def test_the_last_view_frees_its_base(session):
     x = session.put(np.arange(100))
     for _ in range(1000):
         x = x[:-1][::-1] if len(x) > 1 else x[:]
         x.sum()
-    assert sum(tensor_counts(session)) == 2
+    assert sum(tensor_counts(session)) == 1
     del x
     assert not any(tensor_counts(session))

@@ -96,7 +96,13 @@ def test_views_and_variables_on_several_workers_bypass_the_client(session, folde
     array = np.arange(600_000.0).reshape(600, 1000)
     x, small = session.put(array, second), tt.Variable(array[0], device=first)
     before = session.stats()
-    views = {"T": x.T, "back": x[::-2, 1::3], "one": x[3, 4], "wide": x[:1]._broadcast((5, 1000)), "variable": small}
+    views = {
+        "T": x.T,
+        "back": x[::-2, 1::3],
+        "one": x[3, 4],
+        "wide": np.broadcast_to(x[:1], (5, 1000)),
+        "variable": small,
+    }
     assert tt.save(views, folder / "w") is second
     loaded = tt.load(folder / "w", first)
     after = session.stats()

@@ -116,6 +116,7 @@ def test_ctrl_c_ends_a_wait_and_spares_the_session_and_its_workers(wait):
         session = tt.EagerSession(cluster)
         x, area = session.put(1), tt.StagingArea(["int64"])
         os.kill(cluster.pids[0], signal.SIGSTOP)
+        os.waitpid(cluster.pids[0], os.WUNTRACED)
         try:
             print("waiting")
             {wait}

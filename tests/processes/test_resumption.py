@@ -158,7 +158,7 @@ def test_the_worker_lets_go_of_a_transfer_whose_connection_is_half_open(relayed,
 def test_closing_frees_the_session_although_the_connection_breaks(relayed):
     relay = relayed.relays[0]
     with tt.EagerSession(relayed) as session:
-        stream = session.devices[0]._link.stream
+        stream = session.devices[0].link.stream
         close = stream.close
 
         def cut_and_close(seconds):

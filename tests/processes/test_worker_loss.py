@@ -156,7 +156,7 @@ def test_work_that_is_issued_while_a_worker_comes_back_is_lost_with_it(relayed):
     """A thread may have found the worker there, and queue its op only after another thread began to reopen it."""
     with tt.EagerSession(relayed.direct) as session, ThreadPoolExecutor(1) as pool:
         first, second = session.devices
-        link, kept = first._link, session.put(1, second)
+        link, kept = first.link, session.put(1, second)
         relayed.workers[0].kill()
         with pytest.raises(UnavailableError):
             session.sync()

@@ -33,7 +33,7 @@ def exists(connection, operand):
 
 def operand_of(tensor):
     tensor.numpy()
-    return tensor.device._link.stream.transport.executor.intake.table[tensor._handle.key].value.operand
+    return tensor.device.link.stream.transport.executor.intake.table[tensor.snapshot().handle.key].value.operand
 
 
 def test_the_client_imports_no_tensorflow_and_does_not_listen(stock):

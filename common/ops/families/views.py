@@ -1,6 +1,7 @@
 """The ops behind NumPy's indexing, views and assignment.
 
-A view is a `Layout` of its base. Its offset is an input and not an attr, so that one prepared op serves a whole loop.
+Most views need none of these, since any input can be a view, and ArrayCopy and ArrayAssign read and write one.
+ArrayView and ArrayWrite carry the layout in their attrs instead. Graphs, gradients and older workers need them.
 `indices` are NumPy's integer arrays and masks, for consecutive axes from `axis` on.
 """
 
@@ -30,18 +31,21 @@ _INDICES = {
 _ANY_COUNT = -1  # In a shape, the number of elements that a mask selects.
 
 
-def _check_layout(x: Operand, offset: Operand, layout: Layout) -> None:
-    rules.require_rank("offset", offset, 0)
+def check_layout(x: Operand, layout: Layout) -> None:
+    """Checks all but the offset."""
     rules.require(len(layout.shape) == len(layout.strides), "shape and strides must be equally long")
-    check_shape(layout.shape)
-    if layout.size:
+    if check_shape(layout.shape):
         lowest, highest = layout.bounds
-        fits = highest - lowest < x.size and max(map(abs, layout.strides), default=0) <= 2 * x.size
-        rules.require(fits, f"strides {layout.strides} take shape {layout.shape} outside of x, of shape {x.shape}")
-        rules.require(layout.is_nested, f"strides {layout.strides} make the axes of shape {layout.shape} interleave")
+        if highest - lowest >= x.size or max(map(abs, layout.strides), default=0) > 2 * x.size:
+            raise InvalidArgumentError(
+                f"strides {layout.strides} take shape {layout.shape} outside of x, of shape {x.shape}"
+            )
+        if not layout.is_nested:
+            raise InvalidArgumentError(f"strides {layout.strides} make the axes of shape {layout.shape} interleave")
 
 
-def _view(xp: Namespace, x: Array, offset: Array, shape: Shape, strides: Shape) -> Array:
+def view_of(xp: Namespace, x: Array, offset: Array, shape: Shape, strides: Shape) -> Array:
+    """For a layout that has passed `check_layout`."""
     if 0 in shape:
         return xp.empty(shape, dtype=x.dtype)
     layout = Layout(shape, strides, int(offset))
@@ -52,7 +56,8 @@ def _view(xp: Namespace, x: Array, offset: Array, shape: Shape, strides: Shape) 
 
 
 def _view_shape(x: Operand, offset: Operand, *, shape: Shape, strides: Shape) -> Shape:
-    _check_layout(x, offset, Layout(shape, strides, 0))
+    rules.require_rank("offset", offset, 0)
+    check_layout(x, Layout(shape, strides, 0))
     return shape
 
 
@@ -77,14 +82,58 @@ def _adding(xp: Namespace, g: Array, offset: Array, indices: list[Array], **wher
     shape=_view_shape,
     grad={"x": _view_gradient},
     is_view=True,
+    touches_part=True,
 )
 def array_view(xp: Namespace, x: Array, offset: Array, *, shape: Shape, strides: Shape, copy: bool) -> Array:
     """Element `i` of the result is element `offset + dot(i, strides)` of `x` in row-major order. With `copy`, the
     result has memory of its own, and so does not keep that of `x` from being freed or overwritten."""
     if not shape and 0 <= (position := int(offset)) < x.size:
         return xp.element(x, position)
-    view = _view(xp, x, offset, shape, strides)
+    view = view_of(xp, x, offset, shape, strides)
     return xp.asarray(view, copy=True) if copy else view
+
+
+@FAMILY.op(
+    "ArrayCopy",
+    "x: T -> y: T",
+    attrs={"T": attrs.dtype(), "may_share": attrs.flag(False)},
+    shape=rules.unchanged,
+    grad={"x": lambda xp, g: g},
+    is_elementwise=True,
+)
+def array_copy(xp: Namespace, x: Array, *, may_share: bool) -> Array:
+    """`x`, which is usually a view, as a tensor with memory of its own. With `may_share`, nothing is copied."""
+    return x if may_share else xp.asarray(x, copy=True, order="C")
+
+
+def _assign_shape(x: Operand, value: Operand) -> Shape:
+    shape = x.shape
+    if (value_shape := value.shape) and value_shape != shape:
+        _check_value(value, shape)
+    if value.dtype.kind == "c":
+        _check_imaginary_part(x, value)
+    return shape
+
+
+@FAMILY.op(
+    "ArrayAssign",
+    "x: T, value: Tvalue -> y: T",
+    attrs={"T": attrs.dtype(), "Tvalue": attrs.dtype()},
+    shape=_assign_shape,
+    grad={"value": lambda xp, g: g},
+    is_elementwise=True,
+    takes_out=True,
+)
+def array_assign(xp: Namespace, x: Array, value: Array, out: Array = None, *, T: DType) -> Array:
+    """`value`, cast and broadcast to the dtype and shape of `x`. As an update of `x`, it is `x[...] = value`."""
+    if value.dtype != T:
+        value = xp.astype(xp.asarray(value), T)
+    if out is None:
+        out = xp.empty(x.shape, dtype=T)
+    elif value.ndim == 1 and value.strides != out.strides and xp.may_share_memory(value, out):
+        value = value.copy()  # NumPy guards every other overlap itself.
+    out[...] = value
+    return out
 
 
 def _selected_shape(shape: Shape, indices: Sequence[Operand | Array], axis: int) -> Shape:
@@ -158,12 +207,17 @@ def _write_shape(
     x: Operand, offset: Operand, value: Operand, indices: list[Operand], *, shape: Shape, strides: Shape, axis: int
 ) -> Shape:
     layout = Layout(shape, strides, 0)
-    _check_layout(x, offset, layout)
+    rules.require_rank("offset", offset, 0)
+    check_layout(x, layout)
     rules.require(not (layout.size and layout.repeated_axes), "a broadcast view is read-only")
     _check_value(value, _selected_shape(shape, indices, axis))
-    if value.dtype in dtypes.COMPLEX and x.dtype not in (dtypes.BOOL, *dtypes.COMPLEX):
-        raise InvalidTypeError(f"a {value.dtype} value would lose its imaginary part in a {x.dtype} tensor")
+    _check_imaginary_part(x, value)
     return x.shape
+
+
+def _check_imaginary_part(x: Operand, value: Operand) -> None:
+    if value.dtype.kind == "c" and x.dtype.kind not in "bc":
+        raise InvalidTypeError(f"a {value.dtype} value would lose its imaginary part in a {x.dtype} tensor")
 
 
 def _written_gradient(
@@ -211,6 +265,7 @@ def _unwritten_gradient(
     shape=_write_shape,
     grad={"value": _written_gradient, "x": _unwritten_gradient},  # In this order, since the second changes `g`.
     overwrites=True,
+    touches_part=True,
 )
 def array_write(
     xp: Namespace,
@@ -232,7 +287,7 @@ def array_write(
     if not (shape or indices or accumulate or value.ndim) and 0 <= (position := int(offset)) < x.size:
         x.reshape(-1)[position] = value
         return x
-    view = _view(xp, x, offset, shape, strides)
+    view = view_of(xp, x, offset, shape, strides)
     if indices:
         _write_at(xp, view, value, indices, axis, accumulate)
     elif accumulate:

@@ -1,7 +1,6 @@
 """A torch tensor with as much of a NumPy array's interface as kernels use."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from teletensor.common.device_arrays import Allocation, DeviceArray
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.ops.registry import Namespace
+from teletensor.common.references import count_references
 from teletensor.server.devices.pytorch.faults import typed
 from teletensor.server.devices.pytorch.storage_types import DTYPE_OF, STORED_AS
 
@@ -52,7 +52,7 @@ class TorchArray(DeviceArray):
     @property
     def is_exclusive(self) -> bool:
         is_whole = self.tensor.is_contiguous() and self._storage.nbytes() == self.nbytes
-        return is_whole and self._references() == _SOLE_REFERENCE
+        return is_whole and count_references(getattr, self, "_storage") == _SOLE_REFERENCES
 
     def pieces(self, begin: int, end: int) -> Iterator[memoryview]:
         pieces: Iterator[memoryview] = self.xp.transfers.download(self.tensor, begin, end)
@@ -79,9 +79,6 @@ class TorchArray(DeviceArray):
     def __float__(self) -> float:
         return float(self.item())
 
-    def _references(self) -> int:
-        return sys.getrefcount(self._storage)
-
     reshape = _operator("reshape")
     __getitem__, __setitem__ = _operator("subscript"), _operator("assign")
     __neg__, __invert__ = _operator("negative"), _operator("bitwise_invert")
@@ -99,12 +96,8 @@ class TorchArray(DeviceArray):
     __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
 
 
-def _count_sole_reference() -> int:
-    array = TorchArray(None, torch.empty(1, device="cpu"))
-    return array._references()
-
-
-_SOLE_REFERENCE = _count_sole_reference()
+# Torch keeps references of its own to the object for a buffer.
+_SOLE_REFERENCES = count_references(getattr, TorchArray(None, torch.empty(1, device="cpu")), "_storage")
 
 
 class Mirrored(TorchArray):

@@ -90,6 +90,7 @@ from teletensor.client.arrays.elementwise import (
     tanh,
     trunc,
 )
+from teletensor.client.arrays.info import API_VERSIONS as _API_VERSIONS
 from teletensor.client.arrays.info import __array_namespace_info__
 from teletensor.client.arrays.manipulation import (
     broadcast_arrays,
@@ -160,7 +161,6 @@ from teletensor.client.arrays.statistics import (
     percentile,
     quantile,
 )
-from teletensor.client.ndarray.methods import API_VERSIONS as _API_VERSIONS
 from teletensor.common import dtypes as _dtypes
 
 __array_api_version__ = _API_VERSIONS[-1]

@@ -39,6 +39,17 @@ def view_calls(draw, op):
     return Call([draw(arrays(draw(allowed(op)), shape)), np.int64(layout.offset)], attrs)
 
 
+@calls_of("ArrayCopy")
+def copy_calls(draw, op):
+    return Call([draw(arrays(draw(allowed(op)), draw(shapes())))], {"may_share": draw(st.booleans())})
+
+
+@calls_of("ArrayAssign")
+def assign_calls(draw, op):
+    dtype, shape = draw(allowed(op)), draw(shapes())
+    return Call([draw(arrays(dtype, shape)), draw(arrays(dtype, shape[draw(st.integers(0, len(shape))) :]))])
+
+
 @calls_of("ArrayGather")
 def gather_calls(draw, op):
     x = draw(arrays(draw(allowed(op)), draw(shapes(min_rank=1))))

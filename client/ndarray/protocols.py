@@ -1,0 +1,36 @@
+"""The protocols by which NumPy and other libraries hand their work to an operand."""
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from teletensor import array_api
+from teletensor.client.arrays.conversion import DLPACK_CPU
+from teletensor.client.arrays.info import API_VERSIONS
+from teletensor.client.ndarray.methods import NumpyMethods
+from teletensor.client.ndarray.numpy_dispatch import array_function, array_ufunc
+from teletensor.common.errors import InvalidArgumentError
+
+
+class NumpyProtocols(NumpyMethods):
+    __slots__ = ()
+
+    __array_function__ = array_function
+    __array_ufunc__ = array_ufunc
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise InvalidArgumentError(f"{api_version!r} is not one of the versions {', '.join(API_VERSIONS)}.")
+        return array_api
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        """Where an export lies: no consumer could reach the worker's memory."""
+        return DLPACK_CPU
+
+    def __dlpack__(
+        self: Any, /, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        if copy is False:
+            raise BufferError("A remote tensor is exported by downloading it, which is a copy.")
+        return np.asarray(self).__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)

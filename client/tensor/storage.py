@@ -1,0 +1,233 @@
+"""A tensor is a `Storage`, or a `View`: a layout of a storage.
+
+Values on workers never change. A storage holds the handle of one, and a write binds it to the handle of another. If
+nothing else refers to the old handle, the write's op consumes it, and the worker then writes in place.
+
+Invariants:
+
+- A storage's handle changes in one step with the queuing of the op, under the issuer's lock. So a thread or a signal
+  handler sees the tensor either before a write or after it.
+- Whoever keeps a handle gets it from `read`, whose reference stops writes from consuming it.
+- A storage keeps its dtype, shape and device for life.
+"""
+
+import math
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from teletensor.client.dispatch.handles import Device, Handle, TensorType
+from teletensor.client.dispatch.plans import Plan
+from teletensor.client.support import callsite
+from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.layout import Layout, row_major
+from teletensor.common.packed import OUTPUT_BITS
+from teletensor.common.references import count_references
+from teletensor.common.specs import Shape, TensorSpec, spec_of
+
+
+@dataclass(slots=True, eq=False)
+class Tracked:
+    """One value, as gradient tapes know it. A shape that is not known yet is given by the storage that will know it."""
+
+    tapes: tuple[object, ...]
+    dtype: DType
+    shape: "Shape | Storage"
+    device: Device
+
+
+class _Described:
+    """What shape rules and placement ask of an input."""
+
+    __slots__ = ()
+    type: TensorType
+    shape: Shape | None
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def device(self) -> Device:
+        return self.type.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape or ())
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape or ())
+
+    @property
+    def spec(self) -> TensorSpec:
+        return spec_of(self.type.dtype, self.shape, self.type.device.name)
+
+
+class Storage(_Described):
+    """The mutable part of a tensor, which its views share.
+
+    Attributes:
+        shape: None until it is known. Then `refresh` picks it up.
+        layout: The row-major layout of all of it, once a view has needed it.
+        tracked: What gradient tapes know of the current value.
+    """
+
+    __slots__ = ("_lock", "_readers", "handle", "layout", "shape", "tracked", "type")
+    is_writable = True
+
+    def __init__(self, type: TensorType, shape: Shape | None) -> None:
+        """The storage has no value until its first `write`."""
+        self.type = type
+        self.shape = shape
+        self.handle: Handle = _NO_VALUE
+        self.layout: Layout | None = None
+        self.tracked: Tracked | None = None
+        self._lock: threading.RLock | None = None
+        self._readers: dict[weakref.ref[View], None] | None = None
+
+    @classmethod
+    def of(cls, handle: Handle, tracked: Tracked | None = None) -> "Storage":
+        storage = cls(handle.type.wholes.of(handle.shape), handle.shape)
+        storage.handle, storage.tracked = handle, tracked
+        return storage
+
+    @property
+    def storage(self) -> "Storage":
+        return self
+
+    @property
+    def is_real(self) -> bool:
+        """False for one that exists only in a trace."""
+        return type(self.handle) is Handle
+
+    @property
+    def lock(self) -> threading.RLock:
+        """Held by every writer, from before it reads the value that it updates. Take it before the issuer's lock."""
+        if self._lock is None:
+            lock = threading.RLock()
+            with self.type.device.link.issuer.lock:
+                self._lock = self._lock or lock
+        return self._lock
+
+    def refresh(self) -> Shape | None:
+        """The shape, if a read or a wait has learned it by now."""
+        if self.shape is None and (shape := self.handle.shape) is not None:
+            known = self.type.wholes[len(shape)]
+            self.shape, self.type = shape, known
+        return self.shape
+
+    def whole(self) -> Layout:
+        assert self.shape is not None
+        self.layout = row_major(self.shape)
+        return self.layout
+
+    def read(self) -> "Storage":
+        """A storage with the current value, which later writes do not reach."""
+        issuer = self.type.device.link.issuer
+        with issuer.lock:
+            issuer.last_id += (
+                1  # If this is a signal handler, the write that it interrupted must count references again.
+            )
+            handle, tracked = self.handle, self.tracked
+        return Storage.of(handle, tracked)
+
+    def write(self, plan: Plan, inputs: "Sequence[Input]", others: "Sequence[Storage]" = ()) -> None:
+        """Issues an op, and binds this storage to its first output and `others` to the rest.
+
+        This is the one place where a user's op becomes a record. It waits while the link's window is full.
+        """
+        link = plan.device.link
+        issuer, source = link.issuer, callsite.caller(4)
+        while True:
+            with issuer.lock:
+                issuer.last_id = op_id = issuer.last_id + 1
+                fields: list[int | bytes] = [source]
+                layouts: tuple[int, ...] = ()
+                for given in inputs:
+                    if type(given) is Storage:
+                        fields.append(given.handle.key)
+                    elif type(given) is View:
+                        fields.append(given.storage.handle.key)
+                        shape, strides, offset = given.layout
+                        layouts += (offset, *shape, *strides)
+                    else:
+                        fields.append(given.tobytes())  # type: ignore[union-attr]
+                if layouts:
+                    fields += layouts
+                key = op_id << OUTPUT_BITS
+                handle = Handle(key, self.type, self.shape)
+                for other in others:
+                    key += 1
+                    other.handle = Handle(key, other.type, other.shape)
+                template = plan.consuming if plan.consuming and self._is_unshared() else plan.template
+                if link.try_issue(op_id, template, fields, self, handle):
+                    return
+            link.make_room()
+
+    def rebind(self, value: "Storage") -> None:
+        """Binds this storage to the value of a snapshot with the same dtype, shape and device."""
+        handle, issuer = value.handle, self.type.device.link.issuer
+        if handle.shape is None:
+            handle.shape = self.shape
+        with self.lock, issuer.lock:
+            self.drop_readers()
+            issuer.last_id += 1  # If this is a signal handler, the op that it interrupted must look up its keys again.
+            self.handle, self.tracked = handle, value.tracked
+
+    def add_reader(self, view: "View", source: Handle, value: "Storage") -> None:
+        """Lets a view keep the value that it took from `source`, until the next write."""
+        with self.type.device.link.issuer.lock:
+            self._readers = readers = self._readers or {}
+            readers[weakref.ref(view, readers.pop)] = None
+            view.taken = weakref.ref(source), value
+
+    def drop_readers(self) -> None:
+        """On the worker their values may share this storage's memory, which would make a write copy it."""
+        if readers := self._readers:
+            for reference in list(readers):
+                if view := reference():
+                    view.taken = None
+            self._readers = None
+
+    def _is_unshared(self) -> bool:
+        if self._readers:
+            self.drop_readers()
+        return self.handle is not _NO_VALUE and count_references(getattr, self, "handle") == 1
+
+
+class View(_Described):
+    """Making one issues nothing. An op gets its layout as part of the op's own record.
+
+    Attributes:
+        taken: For uses that need a handle of the view's own: the storage's value at the time, and the view's.
+    """
+
+    __slots__ = ("__weakref__", "is_writable", "layout", "shape", "storage", "taken", "type")
+    shape: Shape
+
+    def __init__(self, storage: Storage, layout: Layout, is_writable: bool = True) -> None:
+        self.storage = storage
+        self.layout = layout
+        self.shape = shape = layout[0]
+        self.type = storage.type.views[len(shape)]
+        self.is_writable = is_writable
+        self.taken: tuple[weakref.ref[Handle], Storage] | None = None
+
+    def whole(self) -> Layout:
+        return self.layout
+
+    def current_value(self) -> Storage | None:
+        """The value that was taken, unless the storage has been written to since."""
+        taken = self.taken
+        return taken[1] if taken and taken[0]() is self.storage.handle else None
+
+
+Region: TypeAlias = Storage | View
+Input: TypeAlias = Storage | View | HostArray | np.generic
+
+_NO_VALUE: Handle = None  # type: ignore[assignment]
