@@ -213,7 +213,7 @@ def test_plans_are_forgotten_and_made_again(monkeypatch):
     for op_id, op in enumerate(ops * 2, 2):
         worker.executor.start(op, op_id, 0, [key_of(1)])
         assert worker.value(op_id).tolist() == [-1, -1]
-    assert 0 < sum(bool(op.plain) for op in ops) < 10
+    assert 0 < sum(bool(op.shortcuts.repeats) for op in ops) < 10
 
 
 def test_seeded_streams_are_forgotten(monkeypatch):
