@@ -9,7 +9,7 @@ from teletensor.common.errors import InvalidArgumentError
 _ADDRESS = re.compile(
     r"(?:grpc://)?(?P<host>\[[0-9a-f:.]{1,45}\]|[\w.-]{1,254}):(?P<port>\d{1,5})/?", re.IGNORECASE | re.ASCII
 )
-_FLAWS = {
+_MISTAKES = {
     r"\w+://.*": "only grpc:// may come before the host",
     r":?\d+": "it has no host",
     r"([\w.-]+|\[[0-9a-f:.]+\]):?": "it has no port",
@@ -37,13 +37,13 @@ def parse_address(text: str) -> Address:
     match = _ADDRESS.fullmatch(text.strip()) if isinstance(text, str) else None
     if match is None or int(match["port"]) > 65535:
         raise InvalidArgumentError(
-            f"{text!r:.100} is not an address{_flaw(text)}. Write host:port, as in 'localhost:7470' or '[::1]:7470'."
+            f"{text!r:.100} is not an address{_mistake(text)}. Write host:port, as in 'localhost:7470' or '[::1]:7470'."
         )
     return Address(match["host"].lower(), int(match["port"]))
 
 
-def _flaw(text: object) -> str:
+def _mistake(text: object) -> str:
     if not isinstance(text, str):
         return ""
     bare = text.strip().lower().removeprefix("grpc://")
-    return next((f": {flaw}" for pattern, flaw in _FLAWS.items() if re.fullmatch(pattern, bare, re.ASCII)), "")
+    return next((f": {mistake}" for pattern, mistake in _MISTAKES.items() if re.fullmatch(pattern, bare, re.ASCII)), "")

@@ -50,14 +50,14 @@ def _read(tls: Tls) -> tuple[bytes | None, bytes | None, bytes | None]:
     ca, key, cert = map(_content, (tls.ca, tls.key, tls.cert))
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
-        complaint = f"{str(tls.ca)!r} holds no PEM certificate"
+        message = f"{str(tls.ca)!r} holds no PEM certificate"
         if tls.ca is not None:
             context.load_verify_locations(tls.ca)
-        complaint = f"{str(tls.cert)!r} and {str(tls.key)!r} are not a PEM certificate and its key, with no password"
+        message = f"{str(tls.cert)!r} and {str(tls.key)!r} are not a PEM certificate and its key, with no password"
         if tls.cert is not None:
             context.load_cert_chain(tls.cert, tls.key, password="")
     except OSError as error:
-        raise InvalidArgumentError(f"{complaint} ({error}).") from None
+        raise InvalidArgumentError(f"{message} ({error}).") from None
     return ca, key, cert
 
 

@@ -55,16 +55,16 @@ def _check_tensorflow_access(listen: Address, token: str | None, tls: Tls | None
 class _WorkerCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta[IGNORES_ENVIRONMENT] = "--supervised" in args
-        with _telling_supervisor(ctx, "--supervised" in args):
+        with _reporting_to_supervisor(ctx, "--supervised" in args):
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _telling_supervisor(ctx, ctx.params["supervised"]):
+        with _reporting_to_supervisor(ctx, ctx.params["supervised"]):
             return super().invoke(ctx)
 
 
 @contextlib.contextmanager
-def _telling_supervisor(ctx: click.Context, is_supervised: bool) -> Iterator[None]:
+def _reporting_to_supervisor(ctx: click.Context, is_supervised: bool) -> Iterator[None]:
     """Hands a supervisor the complaint, for it to raise."""
     try:
         yield

@@ -39,12 +39,12 @@ class Worker:
             maximum_concurrent_rpcs=MAX_CALLS,
         )
         self._server.add_generic_rpc_handlers([self._service.handler(), InspectorService(settings, sessions).handler()])
-        switchboard = None
+        callback_server = None
         if settings.tensorflow:
+            from teletensor.server.tensorflow.callback_server import CallbackServer
             from teletensor.server.tensorflow.service import TensorFlowService
-            from teletensor.server.tensorflow.switchboard import Switchboard
 
-            switchboard = Switchboard(self._server, TensorFlowService(settings, sessions).methods())
+            callback_server = CallbackServer(self._server, TensorFlowService(settings, sessions).methods())
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(
             [SERVICE, INSPECTOR, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
@@ -66,8 +66,8 @@ class Worker:
             self._metrics = MetricsServer(listen._replace(port=settings.metrics_port), sessions, settings.devices)
         self.metrics_address = self._metrics and self._metrics.address
         self._server.start()
-        if switchboard:
-            switchboard.start()
+        if callback_server:
+            callback_server.start()
 
     def stop(self) -> None:
         """Tells every client why its session ends, and frees the port."""

@@ -1,17 +1,24 @@
-"""Worker processes on this machine."""
+"""Worker processes on this machine: `LocalCluster`, and the child process that Ray's actors also start."""
 
 import atexit
 import contextlib
 import os
+import secrets
+import subprocess
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, Self
 
-from teletensor.client.clusters.worker_process import WorkerProcess, check_cluster, stop_all, token_for
+from teletensor.common.errors import InvalidArgumentError, UnavailableError
 from teletensor.common.sizes import DEFAULT_MEMORY_PERCENT
 
-_running: "weakref.WeakSet[LocalCluster]" = weakref.WeakSet()
+STOP_SECONDS = 3
+_BLAS_THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+_USAGE_ERROR = 2  # The exit status with which click refuses a command line.
+
+# Each cluster's finalizer and workers.
+_running: "MutableMapping[LocalCluster, tuple[Any, list[WorkerProcess]]]" = weakref.WeakKeyDictionary()
 
 
 class LocalCluster:
@@ -39,7 +46,7 @@ class LocalCluster:
         self._workers: list[WorkerProcess] = []
         self._stop = weakref.finalize(self, stop_all, self._workers)
         self._stop.atexit = False  # Finalizers would run before sessions have finished their work.
-        _running.add(self)
+        _running[self] = self._stop, self._workers
         try:
             for _ in range(workers):
                 self._workers.append(WorkerProcess(flags, self.token, threads=cores // workers))
@@ -63,6 +70,78 @@ class LocalCluster:
         return f"<LocalCluster of {len(self._workers)} workers{'' if self._stop.alive else ', closed'}>"
 
 
+def check_cluster(workers: int, devices: Sequence[str]) -> None:
+    if isinstance(workers, bool) or not isinstance(workers, int) or workers < 1:
+        raise InvalidArgumentError(f"A cluster has one or more workers, not {workers!r}.")
+    if not devices:
+        raise InvalidArgumentError("A worker has one or more devices, as in devices=['cpu'].")
+
+
+def token_for(flags: Mapping[str, Any]) -> str | None:
+    if "token_file" in flags:
+        raise InvalidArgumentError("This cluster makes its own token. Read it from `.token`.")
+    return None if flags.get("tensorflow") else secrets.token_urlsafe(32)
+
+
+class WorkerProcess:
+    """A worker as a child process. It stops when its stdin closes, which happens however its parent ends.
+
+    Args:
+        flags: Those of `teletensor worker`, with `_` for `-`.
+        threads: For BLAS, unless the environment says how many.
+    """
+
+    def __init__(self, flags: Mapping[str, Any], token: str | None, threads: int) -> None:
+        # -P keeps the user's files, such as a `queue.py` in the current folder, out of the worker's imports.
+        command = [sys.executable, "-P", "-m", "teletensor", "worker", "--supervised", *_arguments(flags)]
+        environment = os.environ | {"TELETENSOR_TOKEN": token or ""}
+        if not any(name in environment for name in _BLAS_THREADS):
+            environment |= dict.fromkeys(_BLAS_THREADS, str(max(threads, 1)))
+        # A session of its own keeps the terminal's Ctrl-C from reaching the worker.
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, env=environment, start_new_session=True
+        )
+
+    def await_address(self, name: str) -> str:
+        """The worker's stdout carries its address, or why it did not start. `name` is for the error."""
+        process = self.process
+        assert process.stdout is not None
+        with process.stdout:
+            line = process.stdout.readline().decode().strip()
+        status, _, text = line.partition(" ")
+        if status == "listening":
+            return text
+        kind = InvalidArgumentError if process.wait() == _USAGE_ERROR else UnavailableError
+        raise kind(f"{name} did not start: {text or f'it exited with status {process.returncode}; see stderr'}")
+
+    def close_pipes(self) -> None:
+        for pipe in (self.process.stdin, self.process.stdout):
+            assert pipe is not None
+            pipe.close()
+
+
+def stop_all(workers: Sequence[WorkerProcess]) -> None:
+    """Returns when they are gone."""
+    for worker in workers:
+        worker.close_pipes()
+        worker.process.terminate()
+    for worker in workers:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            worker.process.wait(STOP_SECONDS)
+        worker.process.kill()
+        worker.process.wait()
+
+
+def _arguments(flags: Mapping[str, Any]) -> list[str]:
+    arguments = []
+    for name, given in flags.items():
+        flag = f"--{name.replace('_', '-')}"
+        for value in given if isinstance(given, list | tuple) else [given]:
+            if value is not None and value is not False:
+                arguments.append(flag if value is True else f"{flag}={value}")
+    return arguments
+
+
 @atexit.register  # Before the sessions' own handler is, and so it runs after that.
 def _close_all() -> None:
     for cluster in list(_running):
@@ -71,9 +150,9 @@ def _close_all() -> None:
 
 def _disown_all() -> None:
     """A forked child must neither stop its parent's workers, nor keep them alive by holding their stdin."""
-    for cluster in _running:
-        cluster._stop.detach()
-        for worker in cluster._workers:
+    for stop, workers in _running.values():
+        stop.detach()
+        for worker in workers:
             worker.close_pipes()
 
 

@@ -18,7 +18,7 @@ from teletensor.client.support.waits import WaitLog, waiting
 from teletensor.client.transport.connection import Connection
 from teletensor.common import errors
 
-_HASTY_SECONDS = 2.0
+_CLEANUP_SECONDS = 2.0
 _WAITS_SHOWN = 10
 
 
@@ -68,16 +68,16 @@ class Profile:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """After an exception the trace is of what has run so far, which is what shows why a program was stuck."""
-        is_hasty = error is not None
+        was_interrupted = error is not None
         try:
-            if not is_hasty:
+            if not was_interrupted:
                 with waiting(self._log, "end of profile"):
                     self._connection.settle(NEVER)
         except BaseException:
-            is_hasty = True
+            was_interrupted = True
             raise
         finally:
-            self._conclude(is_hasty)
+            self._collect(was_interrupted)
 
     @property
     def ops(self) -> list[OpTotal]:
@@ -113,12 +113,12 @@ class Profile:
     def _repr_html_(self) -> str | None:
         return as_html(self._tables()) if self._ended else None
 
-    def _conclude(self, is_hasty: bool) -> None:
+    def _collect(self, was_interrupted: bool) -> None:
         self._ended = time.monotonic_ns()
         try:
             for recording in self._recordings:
                 with self._noting_gap(recording.link, errors.Error):
-                    recording.collect(Deadline(_HASTY_SECONDS) if is_hasty else NEVER)
+                    recording.collect(Deadline(_CLEANUP_SECONDS) if was_interrupted else NEVER)
                 if dropped := recording.record.dropped:
                     self._gaps.append(f"The trace lacks the last {dropped:,} ops of {recording.link}.")
         finally:
@@ -132,7 +132,7 @@ class Profile:
         try:
             for recording in self._recordings:
                 with contextlib.suppress(errors.Error):  # Then its recording ends with the session.
-                    recording.stop(Deadline(_HASTY_SECONDS))
+                    recording.stop(Deadline(_CLEANUP_SECONDS))
         finally:
             self._connection.issuer.waits = None
 

@@ -1,6 +1,6 @@
 """Lays a profile out as events of Chrome's trace format, which Perfetto reads too.
 
-The client and each worker are a process. A *lane* is what the format calls a thread, and its slices must nest.
+The client and each worker are a process. A *track* is what the format calls a thread, and its slices must nest.
 """
 
 import itertools
@@ -19,12 +19,12 @@ from teletensor.protos.inspection_pb2 import RecordingPart
 Event: TypeAlias = dict[str, Any]
 
 CLIENT = "client"
-_TRANSFER_LANES = 4
+_TRANSFER_TRACKS = 4
 
 
 class _Slice(NamedTuple):
     process: str
-    lane: str
+    track: str
     start: int
     end: int
 
@@ -44,7 +44,7 @@ class Timeline:
         self._recordings = recordings
         self._processes = {CLIENT: CLIENT} | {it.link.task: str(it.link) for it in recordings}
         self._process_ids: dict[str, int] = {}
-        self._lane_ids: dict[tuple[str, str], int] = {}
+        self._track_ids: dict[tuple[str, str], int] = {}
         self._ids = itertools.count(1)
         self._ops: dict[int, _Slice] = {}  # A session's op ids are unique across its workers.
         self._transfers: list[_Transfer] = []
@@ -61,8 +61,8 @@ class Timeline:
     def _op_events(self, recording: Recording) -> Iterator[Event]:
         for span in recording.record.spans:
             reached, start, end = map(recording.local, (span.reached, span.start, span.end))
-            lane = parse_device_name(span.device).local_name
-            here = self._ops[span.op_id] = _Slice(recording.link.task, lane, start, end)
+            track = parse_device_name(span.device).local_name
+            here = self._ops[span.op_id] = _Slice(recording.link.task, track, start, end)
             facts = {"op": span.op_id, "inputs": ", ".join(span.inputs), "parked_us": (start - reached) // 1000}
             name = f"{span.op_type} (failed)" if span.failed else span.op_type
             yield self._slice(here, "op", name, facts | _line(span.source))
@@ -70,26 +70,26 @@ class Timeline:
 
     def _transfer_events(self) -> Iterator[Event]:
         """Each is a slice on the sender, from when the tensor both exists and is wanted, with arrows in and out."""
-        lane_ends: dict[str, list[int]] = {}
+        track_ends: dict[str, list[int]] = {}
         for arrived, start, copy, consumer in sorted(self._transfers, key=lambda transfer: transfer.arrived):
             producer, sender = self._ops.get(copy.op_id), parse_device_name(copy.device).task_name
             start = min(max(start, producer.end) if producer else start, arrived)
             facts = {"bytes": copy.bytes, "from": copy.device, "took_us": (arrived - start) / 1000}
-            # With more under way than there are lanes, a slice shows only the end of its transfer.
-            ends = lane_ends.setdefault(sender, [self._origin] * _TRANSFER_LANES)
-            lane = min(range(_TRANSFER_LANES), key=lambda number: max(ends[number], start))
-            start = max(start, ends[lane])
-            ends[lane] = max(arrived, start + 1)
-            here = _Slice(sender, f"transfers #{lane + 1}" if lane else "transfers", start, ends[lane])
+            # With more under way than there are tracks, a slice shows only the end of its transfer.
+            ends = track_ends.setdefault(sender, [self._origin] * _TRANSFER_TRACKS)
+            track = min(range(_TRANSFER_TRACKS), key=lambda number: max(ends[number], start))
+            start = max(start, ends[track])
+            ends[track] = max(arrived, start + 1)
+            here = _Slice(sender, f"transfers #{track + 1}" if track else "transfers", start, ends[track])
             yield self._slice(here, "transfer", f"{copy.spec} to {consumer.process}", facts)
             yield from self._arrow(producer, here)
             yield from self._arrow(here, consumer)
 
     def _wait_events(self) -> Iterator[Event]:
-        lanes: dict[object, str] = {}
+        tracks: dict[object, str] = {}
         for kind, source, thread, start, end, key, spec in sorted(self._waits, key=lambda wait: wait.start):
-            lane = lanes.setdefault(thread, f"{thread.name} #{len(lanes) + 1}" if lanes else thread.name)
-            here, op_id = _Slice(CLIENT, lane, start, end), split_key(key)[0]
+            track = tracks.setdefault(thread, f"{thread.name} #{len(tracks) + 1}" if tracks else thread.name)
+            here, op_id = _Slice(CLIENT, track, start, end), split_key(key)[0]
             facts = {"op": op_id, "tensor": str(spec), "device": spec.device} if spec else {}
             yield self._slice(
                 here, "wait", f"{kind} at {os.path.basename(callsite.describe(source))}", facts | _line(source)
@@ -107,13 +107,13 @@ class Timeline:
             name = self._processes.get(process, process).removeprefix("/job:").replace("/", " ")
             yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}
             yield {"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": pid}}
-        for (process, lane), tid in self._lane_ids.items():
+        for (process, track), tid in self._track_ids.items():
             yield {
                 "ph": "M",
                 "name": "thread_name",
                 "pid": self._process_ids[process],
                 "tid": tid,
-                "args": {"name": lane},
+                "args": {"name": track},
             }
 
     def _slice(self, where: _Slice, category: str, name: str, facts: Event) -> Event:
@@ -129,10 +129,10 @@ class Timeline:
     def _start_of(self, where: _Slice) -> Event:
         if where.process not in self._process_ids:  # A worker that was lost.
             self._process_ids[where.process] = next(self._ids)
-        if (lane := where[:2]) not in self._lane_ids:
-            self._lane_ids[lane] = next(self._ids)
+        if (track := where[:2]) not in self._track_ids:
+            self._track_ids[track] = next(self._ids)
         ts = (where.start - self._origin) / 1000
-        return {"pid": self._process_ids[where.process], "tid": self._lane_ids[lane], "ts": ts}
+        return {"pid": self._process_ids[where.process], "tid": self._track_ids[track], "ts": ts}
 
 
 def _line(source: int) -> Event:

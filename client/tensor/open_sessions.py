@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from teletensor.client.dispatch.handles import Device
 from teletensor.client.dispatch.placer import SCOPES, DeviceLike
+from teletensor.client.support.exits import BEFORE_WORKERS_STOP
 from teletensor.client.tensor.eager import Eager
 from teletensor.common.errors import Error, FailedPreconditionError
 
@@ -70,4 +71,5 @@ def _disown_all() -> None:
     OPEN_SESSIONS.clear()
 
 
+BEFORE_WORKERS_STOP.append(close_all_sessions)
 os.register_at_fork(after_in_child=_disown_all)

@@ -1,11 +1,12 @@
 """Attr declarations, and the conversion of what users pass to one canonical value per kind."""
 
+import inspect
 import itertools
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Final, Literal, TypeAlias
+from typing import Any, Final, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from teletensor.common.specs import MAX_RANK, PartialShape
 
 Kind: TypeAlias = Literal["string", "int", "float", "bool", "type", "shape", "tensor"]
 Attrs: TypeAlias = Mapping[str, Any]
+F = TypeVar("F", bound=Callable[..., Any])
 
 REQUIRED: Final = object()
 MAX_LIST_ITEMS = 1 << 18
@@ -98,6 +100,19 @@ def flag(default: Any = REQUIRED) -> Attr:
 
 def string(default: Any = REQUIRED, allowed: tuple[str, ...] | None = None) -> Attr:
     return Attr("string", default, allowed)
+
+
+def as_keywords(*names: str) -> Callable[[F], F]:
+    """Decorates a rule or kernel so that its `**keywords` receive these attrs, as if it had named each of them."""
+
+    def decorate(function: Any) -> Any:
+        signature = inspect.signature(function)
+        *named, _ = signature.parameters.values()
+        added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+        function.__signature__ = signature.replace(parameters=named + added)
+        return function
+
+    return decorate
 
 
 def _at_most(limit: int, items: Iterable[Any], what: str) -> list[Any]:

@@ -18,11 +18,11 @@ class Form:
     shape: ShapeRule
 
     def add(self, name: str, allowed: tuple[DType, ...], kernel: Kernel | str, summary: str, **fields: Any) -> None:
-        self.family.add(name, self.signature, summary, kernel=kernel, **self._fields(allowed), **fields)
+        self.family.add(name, self.signature, summary, kernel=kernel, **self._fields(allowed) | fields)
 
     def op(self, name: str, allowed: tuple[DType, ...], **fields: Any) -> Callable[[K], K]:
         """`add` as a decorator of the kernel, whose docstring is the summary."""
-        return self.family.op(name, self.signature, **self._fields(allowed), **fields)
+        return self.family.op(name, self.signature, **self._fields(allowed) | fields)
 
     def _fields(self, allowed: tuple[DType, ...]) -> dict[str, Any]:
         return {"attrs": {"T": attrs.dtype(allowed)}, "shape": self.shape, "is_elementwise": True}

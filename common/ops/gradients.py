@@ -43,10 +43,10 @@ ZERO: Partials = {}
 class Unknown:
     """Stands for the gradient by one input that has none. Leaving that input out would give it a gradient of zero."""
 
-    complaint: str
+    message: str
 
     def __call__(self, xp: Any, g: Any) -> NoReturn:
-        raise UnimplementedError(self.complaint)
+        raise UnimplementedError(self.message)
 
 
 class AddInto(NamedTuple):

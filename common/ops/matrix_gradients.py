@@ -10,7 +10,7 @@ from teletensor.common.ops.registry import Array, Namespace
 from teletensor.common.specs import Shape
 
 
-def _adjoint(xp: Namespace, x: Array) -> Array:
+def _adjoint(x: Array) -> Array:
     return conj(x).mT
 
 
@@ -25,7 +25,7 @@ def _lower_half(xp: Namespace, x: Array) -> Array:
 
 def _onto_lower_triangle(xp: Namespace, g: Array) -> Array:
     """From the gradient of a Hermitian matrix to that of the triangle which it was read from."""
-    return _lower_half(xp, g + _adjoint(xp, g))
+    return _lower_half(xp, g + _adjoint(g))
 
 
 def _divide_or_zero(xp: Namespace, x: Array, y: Array) -> Array:
@@ -46,11 +46,11 @@ def _reduced(xp: Namespace, g: Array, basis: Array, rank: int) -> tuple[Array, A
     if basis.shape[-1] == rank:
         return g, basis
     kept, rest = basis[..., :rank], basis[..., rank:]
-    return g[..., :rank] - rest @ (_adjoint(xp, g[..., rank:]) @ kept), kept
+    return g[..., :rank] - rest @ (_adjoint(g[..., rank:]) @ kept), kept
 
 
-def _adjoint_if(xp: Namespace, x: Array, adjoint: bool) -> Array:
-    return _adjoint(xp, x) if adjoint else x
+def _adjoint_if(x: Array, adjoint: bool) -> Array:
+    return _adjoint(x) if adjoint else x
 
 
 def solve_by_rhs(xp: Namespace, g: Array, matrix: Array, adjoint: bool) -> Array:
@@ -58,7 +58,7 @@ def solve_by_rhs(xp: Namespace, g: Array, matrix: Array, adjoint: bool) -> Array
 
 
 def solve_by_matrix(xp: Namespace, g: Array, matrix: Array, output: Array, adjoint: bool) -> Array:
-    return _adjoint_if(xp, -solve_by_rhs(xp, g, matrix, adjoint) @ output.mT, adjoint)
+    return _adjoint_if(-solve_by_rhs(xp, g, matrix, adjoint) @ output.mT, adjoint)
 
 
 def triangular_solve_by_rhs(xp: Namespace, g: Array, matrix: Array, lower: bool, adjoint: bool) -> Array:
@@ -68,12 +68,12 @@ def triangular_solve_by_rhs(xp: Namespace, g: Array, matrix: Array, lower: bool,
 def triangular_solve_by_matrix(
     xp: Namespace, g: Array, matrix: Array, output: Array, lower: bool, adjoint: bool
 ) -> Array:
-    full = _adjoint_if(xp, -triangular_solve_by_rhs(xp, g, matrix, lower, adjoint) @ output.mT, adjoint)
+    full = _adjoint_if(-triangular_solve_by_rhs(xp, g, matrix, lower, adjoint) @ output.mT, adjoint)
     return xp.tril(full) if lower else xp.triu(full)
 
 
 def inverse(xp: Namespace, g: Array, output: Array, adjoint: bool) -> Array:
-    return _adjoint_if(xp, -output.mT @ g @ output.mT, adjoint)
+    return _adjoint_if(-output.mT @ g @ output.mT, adjoint)
 
 
 def determinant(xp: Namespace, g: Array, input: Array, output: Array) -> Array:
@@ -96,14 +96,14 @@ def slogdet(xp: Namespace, g: list[Array], x: Array, sign: Array) -> Array:
 
 def pinv(xp: Namespace, g: Array, x: Array, output: Array) -> Array:
     a, p = conj(x), conj(output)
-    p_h, g_h = _adjoint(xp, p), _adjoint(xp, g)
+    p_h, g_h = _adjoint(p), _adjoint(g)
     left, right = g_h @ (p @ p_h), p_h @ (p @ g_h)
     return left - a @ (p @ left) + right - (right @ p) @ a - p_h @ g @ p_h
 
 
 def cholesky(xp: Namespace, g: Array, output: Array) -> Array:
     factor = conj(output)
-    inner = _solve_right(xp, _lower_half(xp, _adjoint(xp, factor) @ g), factor, lower=True)
+    inner = _solve_right(xp, _lower_half(xp, _adjoint(factor) @ g), factor, lower=True)
     return _onto_lower_triangle(xp, xp.op("MatrixTriangularSolve", factor, inner, adjoint=True))
 
 
@@ -113,21 +113,21 @@ def qr(xp: Namespace, g: list[Array], q: Array, r: Array) -> Array:
     g_r, r = g[1][..., :rank, :], conj(r)[..., :rank, :]
     # The columns of a wide matrix past the square do not shape q. They are only expressed in it.
     square, g_square, rest, g_rest = r[..., :rank], g_r[..., :rank], r[..., rank:], g_r[..., rank:]
-    g_q = g_q + q @ (rest @ _adjoint(xp, g_rest))
-    half = _lower_half(xp, square @ _adjoint(xp, g_square) - _adjoint(xp, g_q) @ q)
-    leading = _solve_right(xp, g_q + q @ (half + _adjoint(xp, half)), _adjoint(xp, square), lower=True)
+    g_q = g_q + q @ (rest @ _adjoint(g_rest))
+    half = _lower_half(xp, square @ _adjoint(g_square) - _adjoint(g_q) @ q)
+    leading = _solve_right(xp, g_q + q @ (half + _adjoint(half)), _adjoint(square), lower=True)
     return xp.concat([leading, q @ g_rest], axis=-1)
 
 
 def eigh(xp: Namespace, g: list[Array], values: Array, vectors: Array) -> Array:
     v = conj(vectors)
-    inner = g[0][..., None, :] * _eye(xp, v) + _divide_or_zero(xp, _adjoint(xp, v) @ g[1], _gaps(values))
-    return _onto_lower_triangle(xp, v @ inner @ _adjoint(xp, v))
+    inner = g[0][..., None, :] * _eye(xp, v) + _divide_or_zero(xp, _adjoint(v) @ g[1], _gaps(values))
+    return _onto_lower_triangle(xp, v @ inner @ _adjoint(v))
 
 
 def eigvalsh(xp: Namespace, g: Array, x: Array) -> Array:
     v = conj(xp.linalg.eigh(x).eigenvectors)
-    return _onto_lower_triangle(xp, v * g[..., None, :] @ _adjoint(xp, v))
+    return _onto_lower_triangle(xp, v * g[..., None, :] @ _adjoint(v))
 
 
 def eig(xp: Namespace, g: list[Array], values: Array, vectors: Array) -> Array:
@@ -146,14 +146,14 @@ def eigvals(xp: Namespace, g: Array, x: Array) -> Array:
 def svd(xp: Namespace, g: list[Array], x_shape: Shape, u: Array, s: Array, vh: Array) -> Array:
     rank = min(x_shape[-2:])
     g_u, u = _reduced(xp, g[0], conj(u), rank)
-    g_v, v = _reduced(xp, _adjoint(xp, g[2]), vh.mT, rank)
-    turn_u, turn_v = _adjoint(xp, u) @ g_u, _adjoint(xp, v) @ g_v
-    skew_u, skew_v = turn_u - _adjoint(xp, turn_u), turn_v - _adjoint(xp, turn_v)
+    g_v, v = _reduced(xp, _adjoint(g[2]), vh.mT, rank)
+    turn_u, turn_v = _adjoint(u) @ g_u, _adjoint(v) @ g_v
+    skew_u, skew_v = turn_u - _adjoint(turn_u), turn_v - _adjoint(turn_v)
     by_column, by_row = s[..., None, :], s[..., :, None]
     diagonal = g[1][..., None, :] + _divide_or_zero(xp, skew_u, 2 * by_column)
     inner = diagonal * _eye(xp, u) + _divide_or_zero(xp, skew_u * by_column + by_row * skew_v, _gaps(s * s))
-    result = (u @ inner + _divide_or_zero(xp, g_u - u @ turn_u, by_column)) @ _adjoint(xp, v)
-    return result + u @ _adjoint(xp, _divide_or_zero(xp, g_v - v @ turn_v, by_column))
+    result = (u @ inner + _divide_or_zero(xp, g_u - u @ turn_u, by_column)) @ _adjoint(v)
+    return result + u @ _adjoint(_divide_or_zero(xp, g_v - v @ turn_v, by_column))
 
 
 def svdvals(xp: Namespace, g: Array, x: Array) -> Array:

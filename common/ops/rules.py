@@ -110,6 +110,16 @@ def require_min_rank(name: str, operand: Operand, rank: int) -> None:
         raise InvalidArgumentError(f"{name} must have rank {rank} or more, but has shape {operand.shape}")
 
 
+def square(x: Operand) -> Shape:
+    """The shape of a batch of square matrices."""
+    require(x.ndim >= 2 and x.shape[-2] == x.shape[-1], f"shape {x.shape} does not end in a square matrix")
+    return x.shape
+
+
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
 def axis_index(axis: int, rank: int) -> int:
     """Checks an axis, and counts a negative one from the end."""
     if not -rank <= axis < rank:

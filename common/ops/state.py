@@ -62,7 +62,7 @@ class Area(Protocol):
 
     def put(self, values: Sequence[Array]) -> Outcome: ...
 
-    def take(self, dtypes: Sequence[DType], on_approval: bool, taker: Any) -> Outcome:
+    def take(self, dtypes: Sequence[DType], reserve: bool, taker: Any) -> Outcome:
         """On approval, a receipt comes first. The element goes back to the front if that is dropped unkept."""
 
     def peek(self, index: int, dtypes: Sequence[DType]) -> Outcome: ...

@@ -55,17 +55,17 @@ class _WorkerCollector(Collector):
         yield CounterMetricFamily("teletensor_busy_seconds", meaning, totals["busy_nanoseconds"] / 1e9)
 
     def _gauges(self) -> Iterator[Metric]:
-        tenants, memory = self._sessions.all(), self._sessions.memory
+        sessions, memory = self._sessions.all(), self._sessions.memory
         cells, areas = self._sessions.resources.named()
         for name, meaning, value in (
-            ("sessions", "Open sessions.", len(tenants)),
+            ("sessions", "Open sessions.", len(sessions)),
             (
                 "sessions_away",
                 "Open sessions without a connection.",
-                sum(not tenant.context.presence.is_present for tenant in tenants),
+                sum(not session.context.presence.is_present for session in sessions),
             ),
-            ("handles", "Handles that sessions hold.", sum(len(tenant.executor.table) for tenant in tenants)),
-            ("parked_ops", "Ops that wait.", sum(len(tenant.executor.scheduler.parked) for tenant in tenants)),
+            ("handles", "Handles that sessions hold.", sum(len(session.executor.table) for session in sessions)),
+            ("parked_ops", "Ops that wait.", sum(len(session.executor.scheduler.parked) for session in sessions)),
             ("memory_used_bytes", "What counts against --memory-limit.", memory.in_use()),
             ("memory_limit_bytes", "--memory-limit.", memory.limit),
             ("variables", "Named variables.", sum(cell.value is not None for _, cell in cells)),

@@ -22,7 +22,7 @@ _CAUSES_SHOWN = 3
 
 
 def status_of(sessions: Sessions, devices: Iterable[Device], limit: int) -> WorkerStatus:
-    moment, visits = time.monotonic(), sessions.ledger.visits()
+    moment, open_sessions = time.monotonic(), sessions.ledger.open_sessions()
     status = WorkerStatus(
         version=VERSION,
         uptime_seconds=moment - sessions.ledger.began,
@@ -33,21 +33,21 @@ def status_of(sessions: Sessions, devices: Iterable[Device], limit: int) -> Work
         used, total = device.memory() or (None, None)
         name = device.name.local_name
         status.devices.add(name=name, description=device.description, memory_used=used, memory_total=total)
-    for tenant, visit in visits.items():
-        usage = tenant.usage()
+    for session, info in open_sessions.items():
+        usage = session.usage()
         status.sessions.add(
-            number=visit.number,
-            client=visit.client,
-            protocol=visit.protocol,
-            task=tenant.context.task.task_name,
-            connected=tenant.context.presence.is_present,
-            age_seconds=moment - visit.began,
-            ops=tenant.executor.op_count,
+            number=info.number,
+            client=info.client,
+            protocol=info.protocol,
+            task=session.context.task.task_name,
+            connected=session.context.presence.is_present,
+            age_seconds=moment - info.began,
+            ops=session.executor.op_count,
             tensors=usage.tensors,
             bytes=usage.bytes,
-            parked_ops=len(tenant.executor.scheduler.parked),
+            parked_ops=len(session.executor.scheduler.parked),
         )
-    executors = [(visit.number, tenant.executor) for tenant, visit in visits.items()]
+    executors = [(info.number, session.executor) for session, info in open_sessions.items()]
     tensors = (tensor for number, executor in executors for tensor in _largest_tensors(number, executor.table, limit))
     status.largest_tensors.extend(heapq.nlargest(limit, tensors, key=lambda tensor: tensor.bytes))
     # In turns, so that one session's flood does not hide what the others wait for.

@@ -15,7 +15,7 @@ from teletensor.server.execution.executor import Executor
 log = logging.getLogger("teletensor.worker")
 
 
-class Tenant(Protocol):
+class AnySession(Protocol):
     """A session, whatever protocol it speaks."""
 
     context: SessionContext
@@ -26,7 +26,7 @@ class Tenant(Protocol):
     def end(self, error: Error) -> None: ...
 
 
-class Visit(NamedTuple):
+class SessionInfo(NamedTuple):
     number: int
     protocol: str
     client: str
@@ -38,45 +38,45 @@ class Ledger:
         self.began = time.monotonic()
         self._lock = threading.Lock()  # So that a session that ends is counted once, and totals never fall.
         self._numbers = itertools.count(1)
-        self._visits: dict[Tenant, Visit] = {}
-        self._past: Counter[str] = Counter()
+        self._open: dict[AnySession, SessionInfo] = {}
+        self._ended_totals: Counter[str] = Counter()
 
-    def enter(self, tenant: Tenant, protocol: str, client: str = "") -> None:
+    def add(self, session: AnySession, protocol: str, client: str = "") -> None:
         with self._lock:
-            visit = self._visits[tenant] = Visit(next(self._numbers), protocol, client, time.monotonic())
-        task = tenant.context.task.task_name
-        facts = {"event": "session_opened", "session": visit.number, "protocol": protocol, "client": client}
-        log.info("Session %d opened by %s as %s", visit.number, client or protocol, task, extra=facts | {"task": task})
+            info = self._open[session] = SessionInfo(next(self._numbers), protocol, client, time.monotonic())
+        task = session.context.task.task_name
+        facts = {"event": "session_opened", "session": info.number, "protocol": protocol, "client": client}
+        log.info("Session %d opened by %s as %s", info.number, client or protocol, task, extra=facts | {"task": task})
 
-    def leave(self, tenant: Tenant, reason: object) -> None:
+    def remove(self, session: AnySession, reason: object) -> None:
         with self._lock:
-            visit, counts = self._visits.pop(tenant, None), _counts_of(tenant)
-            if visit is None:
+            info, counts = self._open.pop(session, None), _counts_of(session)
+            if info is None:
                 return
-            self._past.update(counts)
-        seconds, ops = round(time.monotonic() - visit.began, 3), counts["ops"]
-        facts = {"event": "session_ended", "session": visit.number, "seconds": seconds, "reason": str(reason)}
+            self._ended_totals.update(counts)
+        seconds, ops = round(time.monotonic() - info.began, 3), counts["ops"]
+        facts = {"event": "session_ended", "session": info.number, "seconds": seconds, "reason": str(reason)}
         facts |= {"ops": ops, "failed_ops": counts["failed_ops"]}
-        log.info("Session %d ended after %.1f s and %d ops: %s", visit.number, seconds, ops, reason, extra=facts)
+        log.info("Session %d ended after %.1f s and %d ops: %s", info.number, seconds, ops, reason, extra=facts)
 
     def count(self, name: str) -> None:
         with self._lock:
-            self._past[name] += 1
+            self._ended_totals[name] += 1
 
-    def visits(self) -> dict[Tenant, Visit]:
-        return self._visits.copy()
+    def open_sessions(self) -> dict[AnySession, SessionInfo]:
+        return self._open.copy()
 
     def totals(self) -> Counter[str]:
         with self._lock:
-            return sum(map(_counts_of, self._visits), self._past.copy())
+            return sum(map(_counts_of, self._open), self._ended_totals.copy())
 
 
-def _counts_of(tenant: Tenant) -> Counter[str]:
-    executor = tenant.executor
+def _counts_of(session: AnySession) -> Counter[str]:
+    executor = session.executor
     return Counter(
         sessions=1,
-        host_ops=sum(dict(tenant.context.host_ops).values()),
+        host_ops=sum(dict(session.context.host_ops).values()),
         ops=executor.op_count,
         failed_ops=executor.scheduler.failure_count,
-        **tenant.context.counts.copy(),
+        **session.context.counts.copy(),
     )

@@ -18,7 +18,7 @@ from teletensor.common.transport import credentials
 from teletensor.protos import worker_pb2 as pb
 from teletensor.server.execution.context import SessionContext
 from teletensor.server.memory.budget import Memory
-from teletensor.server.sessions.ledger import Ledger, Tenant
+from teletensor.server.sessions.ledger import AnySession, Ledger
 from teletensor.server.sessions.replies import ClientReplies
 from teletensor.server.sessions.session import Session
 from teletensor.server.sessions.settings import Settings
@@ -31,7 +31,7 @@ _THIS_HOST = [Address(host, 0) for host in ("127.0.0.1", "[::1]", "localhost")]
 _POLICIES = {codec.encode_policy(policy): policy for policy in DevicePlacementPolicy}
 
 
-T = TypeVar("T", bound=Tenant)
+T = TypeVar("T", bound=AnySession)
 
 
 class Sessions:
@@ -50,8 +50,8 @@ class Sessions:
         self._lock = threading.RLock()
         self._open: dict[bytes, Session] = {}
 
-    def all(self) -> list[Tenant]:
-        return list(self.ledger.visits())
+    def all(self) -> list[AnySession]:
+        return list(self.ledger.open_sessions())
 
     def get(self, session_id: bytes) -> Session | None:
         return self._open.get(session_id)
@@ -89,18 +89,15 @@ class Sessions:
                 raise errors.NotFoundError("it has restarted")
             self._check_room()
             session = self._open[request.session_id] = self._new(request, task)
-            self.ledger.enter(session, "teletensor", client)
+            self.ledger.add(session, "teletensor", client)
         return session
 
-    def admit(self, make: Callable[[], T]) -> T:
-        """Makes a guest, whose protocol has its own ids. It counts as a session until it is dismissed."""
+    def open_tensorflow(self, make: Callable[[], T]) -> T:
+        """Makes a session, whose protocol has its own ids. It counts as a session until it is dismissed."""
         with self._lock:
             self._check_room()
-            self.ledger.enter(guest := make(), "tensorflow")
-        return guest
-
-    def dismiss(self, guest: Tenant, reason: object) -> None:
-        self.ledger.leave(guest, reason)
+            self.ledger.add(session := make(), "tensorflow")
+        return session
 
     def new_context(
         self, task: DeviceName, policy: DevicePlacementPolicy, warn: Callable[[str], None]
@@ -109,7 +106,7 @@ class Sessions:
         return SessionContext(task, devices, policy, self.memory, self.resources, warn, self._settings.data_dir)
 
     def _check_room(self) -> None:
-        if len(self.ledger.visits()) >= MAX_SESSIONS:
+        if len(self.ledger.open_sessions()) >= MAX_SESSIONS:
             raise errors.ResourceExhaustedError(f"it has {MAX_SESSIONS} sessions, which is the limit. Close some")
 
     def _new(self, request: pb.Open, task: DeviceName) -> Session:
@@ -122,7 +119,7 @@ class Sessions:
             if self._open.get(session.id) is session:
                 del self._open[session.id]
             lapse = "its lease ran out" if session.is_resumable else "its stream ended"
-            self.ledger.leave(session, session.error or lapse)
+            self.ledger.remove(session, session.error or lapse)
 
 
 def _checked_task(request: pb.Open) -> DeviceName:

@@ -59,13 +59,13 @@ class Receipt:
 
     nbytes = 0
 
-    def __init__(self, conclude: Callable[[_Element | None], None], element: _Element) -> None:
-        self._conclude = conclude
+    def __init__(self, end_reservation: Callable[[_Element | None], None], element: _Element) -> None:
+        self._end_reservation = end_reservation
         self._element = element
         self.is_kept = False
 
     def __del__(self) -> None:
-        self._conclude(None if self.is_kept else self._element)
+        self._end_reservation(None if self.is_kept else self._element)
 
 
 class Presence:
@@ -76,7 +76,7 @@ class Presence:
         self._areas: weakref.WeakSet[StagingArea] = weakref.WeakSet()
         self._lock = threading.Lock()
 
-    def visit(self, area: "StagingArea") -> None:
+    def note_area(self, area: "StagingArea") -> None:
         if area not in self._areas:
             with self._lock:
                 self._areas.add(area)
@@ -101,8 +101,8 @@ class StagingArea:
         self._is_changing = False
         self._elements: deque[_Element] = deque()
         self._numbers = itertools.count()
-        self._on_approval = 0
-        self._concluded: deque[_Element | None] = deque()
+        self._reserved_count = 0
+        self._ended_reservations: deque[_Element | None] = deque()
         self._putters: _Waiters = OrderedDict()
         self._getters: _Waiters = OrderedDict()
         self._peekers: _Waiters = OrderedDict()
@@ -113,13 +113,13 @@ class StagingArea:
         if capacity in (0, self.capacity) and memory_limit in (0, self.memory_limit):
             return
         with self._lock:
-            for label, ours, theirs in (
+            for label, current, wanted in (
                 ("capacity", self.capacity, capacity),
                 ("memory_limit", self.memory_limit, memory_limit),
             ):
-                if ours and theirs and ours != theirs:
+                if current and wanted and current != wanted:
                     raise errors.InvalidArgumentError(
-                        f"{self.name} has {label} {ours}, not {theirs}. Give the same, or 0 to accept the area's"
+                        f"{self.name} has {label} {current}, not {wanted}. Give the same, or 0 to accept the area's"
                     )
             self.capacity, self.memory_limit = self.capacity or capacity, self.memory_limit or memory_limit
             self.serve()
@@ -149,18 +149,18 @@ class StagingArea:
             return fulfil()  # Raises at once, whoever else waits.
         return self._change(lambda: self._request(self._putters, _Request(is_ready, fulfil, nbytes)))
 
-    def take(self, dtypes: Sequence[DType], on_approval: bool, taker: Presence | None = None) -> Outcome:
+    def take(self, dtypes: Sequence[DType], reserve: bool, taker: Presence | None = None) -> Outcome:
         def fulfil() -> list[Array]:
             values = self._values_at(0, dtypes)
             element = self._elements.popleft()
             self.nbytes -= element.nbytes
-            if not on_approval:
+            if not reserve:
                 return values
-            self._on_approval += 1
-            return [Receipt(self._conclude, element), *values]
+            self._reserved_count += 1
+            return [Receipt(self._end_reservation, element), *values]
 
         if taker is not None:
-            taker.visit(self)
+            taker.note_area(self)
         request = _Request(lambda: self._can_answer(0), fulfil, taker=taker)
         return self._change(lambda: self._request(self._getters, request))
 
@@ -194,7 +194,7 @@ class StagingArea:
 
     def _can_answer(self, index: int) -> bool:
         """A closed area has not run dry while an element on approval may still come back."""
-        return index < len(self._elements) or (self.is_closed and not self._on_approval)
+        return index < len(self._elements) or (self.is_closed and not self._reserved_count)
 
     def _values_at(self, index: int, dtypes: Sequence[DType]) -> list[Array]:
         if index >= len(self._elements):
@@ -224,8 +224,8 @@ class StagingArea:
         if request := waiters.pop(future, None):
             self._waiting_bytes -= request.nbytes
 
-    def _conclude(self, returned: _Element | None) -> None:
-        self._concluded.append(returned)
+    def _end_reservation(self, returned: _Element | None) -> None:
+        self._ended_reservations.append(returned)
         self.serve()
 
     def _change(self, change: Callable[[], T]) -> T:
@@ -236,14 +236,16 @@ class StagingArea:
             try:
                 return change()
             finally:
-                while self._concluded or ((self._peekers or self._getters or self._putters) and self._serve_one()):
-                    self._take_back()
+                while self._ended_reservations or (
+                    (self._peekers or self._getters or self._putters) and self._serve_one()
+                ):
+                    self._restore_unkept()
                 self._is_changing = False
 
-    def _take_back(self) -> None:
-        while self._concluded:
-            self._on_approval -= 1
-            if element := self._concluded.popleft():
+    def _restore_unkept(self) -> None:
+        while self._ended_reservations:
+            self._reserved_count -= 1
+            if element := self._ended_reservations.popleft():
                 bisect.insort(self._elements, element, key=lambda other: other.number)
                 self.nbytes += element.nbytes
 

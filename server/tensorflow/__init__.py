@@ -1,7 +1,7 @@
 """Serves TensorFlow's remote eager protocol, on the executor that native sessions use. Only `--tensorflow` imports it.
 
 service     the gRPC methods, and the worker's contexts
-switchboard gRPC calls, as callbacks
+callback_server gRPC calls, as callbacks
 queues      the order of a call's items and replies
 context     one client's handles, and what each item does
 functions   registered functions, compiled to bodies

@@ -20,13 +20,13 @@ from teletensor.server.execution.prepared import checked_key
 from teletensor.server.sessions.allowed_peers import AllowedPeers
 from teletensor.server.sessions.usage import usage_of
 from teletensor.server.tensorflow import tensors
+from teletensor.server.tensorflow.callback_server import Call
 from teletensor.server.tensorflow.cluster import Cluster
 from teletensor.server.tensorflow.frames import Frame, Node
 from teletensor.server.tensorflow.functions import Library
 from teletensor.server.tensorflow.nodes import Definition, Registered, Structural
 from teletensor.server.tensorflow.rendezvous import Rendezvous
 from teletensor.server.tensorflow.runner import Action, Runner, as_error, deferred, settle
-from teletensor.server.tensorflow.switchboard import Call
 
 _ORPHAN_SECONDS = 2
 _CACHED_NODES = 4096

@@ -18,7 +18,7 @@ from teletensor.common.failure import Failure
 from teletensor.server.execution.entries import Entry
 from teletensor.server.execution.plans import Deferred
 from teletensor.server.execution.scheduler import Runnable
-from teletensor.server.tensorflow.runner import DONE, Ending, Runner, as_error, check, deferred, error_of, settle
+from teletensor.server.tensorflow.runner import DONE, CancelScope, Runner, as_error, check, deferred, error_of, settle
 
 MAX_DEPTH = 64
 _SLICE_SECONDS = 0.005
@@ -31,11 +31,11 @@ class Frame(NamedTuple):
     """Where an op runs: at depth 0 for itself, and deeper as part of a function, which `run` stops."""
 
     runner: Runner
-    call: Ending
+    call: CancelScope
     step_id: int
     source: int
     depth: int = 0
-    run: Ending = Ending()
+    run: CancelScope = CancelScope()
 
 
 class Node(Protocol):
@@ -116,31 +116,31 @@ class Body:
 
 
 def while_loop(frame: Frame, values: list[Entry], condition: Body, body: Body) -> Routine:
-    with _looping(frame, values) as is_due_a_pause:
+    with _running_loop(frame, values) as should_yield:
         while is_true((yield from condition.run(frame, values))):
             values[:] = yield from body.run(frame, values)
-            if is_due_a_pause():
+            if should_yield():
                 yield None
     return values
 
 
-def lowered_loop(frame: Frame, values: list[Entry], turn: Body) -> Routine:
-    """`lowered.Loop` says what a turn gives."""
-    with _looping(frame, values) as is_due_a_pause:
+def lowered_loop(frame: Frame, values: list[Entry], iteration: Body) -> Routine:
+    """`lowered.Loop` says what an iteration gives."""
+    with _running_loop(frame, values) as should_yield:
         while True:
-            goes_on, *results = yield from turn.run(frame, values, may_give_dead=True)
+            goes_on, *results = yield from iteration.run(frame, values, may_give_dead=True)
             if not is_true([goes_on]):
                 return results[len(values) :]
             values[:] = results[: len(values)]
-            if is_due_a_pause():
+            if should_yield():
                 yield None
 
 
 @contextlib.contextmanager
-def _looping(frame: Frame, values: list[Entry]) -> Iterator[Callable[[], bool]]:
+def _running_loop(frame: Frame, values: list[Entry]) -> Iterator[Callable[[], bool]]:
     pause_at = time.monotonic() + _SLICE_SECONDS
 
-    def is_due_a_pause() -> bool:
+    def should_yield() -> bool:
         nonlocal pause_at
         if is_due := (now := time.monotonic()) > pause_at:
             pause_at = now + _SLICE_SECONDS
@@ -148,7 +148,7 @@ def _looping(frame: Frame, values: list[Entry]) -> Iterator[Callable[[], bool]]:
 
     frame.runner.frames[id(values)] = values
     try:
-        yield is_due_a_pause
+        yield should_yield
     finally:
         frame.runner.frames.pop(id(values), None)
 
@@ -172,7 +172,7 @@ def enter(frame: Frame, routine: Callable[[Frame], Routine], result_count: int) 
 
 def _begin_run(outer: Frame, future: Future[list[Entry]]) -> Frame:
     """The first failure anywhere in a function is the function's, and ends all its waits."""
-    runner, run, source = outer.runner, Ending(), outer.runner.new_number()
+    runner, run, source = outer.runner, CancelScope(), outer.runner.new_number()
 
     def fail(failure: Failure) -> None:
         run.error = run.error or error_of(failure)

@@ -16,7 +16,7 @@ from teletensor.server.execution.entries import Entry
 from teletensor.server.memory.budget import LARGE_BYTES
 from teletensor.server.tensorflow.cluster import Cluster
 from teletensor.server.tensorflow.frames import Body, Node, Step
-from teletensor.server.tensorflow.lowered import producer, raise_loops
+from teletensor.server.tensorflow.lowered import extract_loops, producer
 from teletensor.server.tensorflow.nodes import (
     IDENTITIES,
     RECEIVES,
@@ -126,7 +126,7 @@ class _Compiler:
         self._function = function
         self._device = device
         self._library = library
-        self._loops = raise_loops(function)
+        self._loops = extract_loops(function)
         self._definitions = {node.name: node for node in function.node_def}
         self._arguments = {arg.name: slot for slot, arg in enumerate(function.signature.input_arg)}
         self._slots: list[Entry | None] = [None] * len(function.signature.input_arg)
@@ -184,7 +184,7 @@ class _Compiler:
             return
         if loop := self._loops.get(node.name):
             op: Node = loop_of(
-                _Compiler(loop.turn, self._device, self._library).compile(), loop.output_count, definition
+                _Compiler(loop.iteration, self._device, self._library).compile(), loop.output_count, definition
             )
         else:
             op = self._library.node(definition)

@@ -1,7 +1,7 @@
-"""Finds the loops of a component function again.
+"""Recovers the loops of a component function from their lowered form.
 
-The client lowers each `While` to a cycle: values `Enter` it, `Merge` with those of the `NextIteration`, and are
-switched by `LoopCond` to its body or its `Exit`. Cut at `NextIteration`, the cycle is a function that does one turn.
+The client lowers each `While` to a cycle: values `Enter` it, `Merge` with those from `NextIteration`, and are switched
+by `LoopCond` to the body or to `Exit`. Cut at `NextIteration`, the cycle is a function that runs one iteration.
 """
 
 from collections import defaultdict
@@ -16,9 +16,9 @@ _MARKERS = ("Enter", "Exit", "NextIteration", "LoopCond")
 
 
 class Loop(NamedTuple):
-    """A turn gives whether to go on, the next turn's arguments, and the loop's outputs. Some of those are dead."""
+    """`iteration` returns whether to continue, the next arguments, and the loop's outputs. Some of those are dead."""
 
-    turn: tf.FunctionDef
+    iteration: tf.FunctionDef
     output_count: int
 
 
@@ -26,8 +26,8 @@ def producer(reference: str) -> str:
     return reference.removeprefix("^").partition(":")[0]
 
 
-def raise_loops(function: tf.FunctionDef) -> dict[str, Loop]:
-    """Replaces each outermost loop by one node, and gives those by their names."""
+def extract_loops(function: tf.FunctionDef) -> dict[str, Loop]:
+    """Replaces each outermost loop by one node, and returns the loops by node name."""
     if not any(node.op == "Enter" for node in function.node_def):
         return {}
     places = _places(function)
@@ -42,14 +42,14 @@ def raise_loops(function: tf.FunctionDef) -> dict[str, Loop]:
             tf.NodeDef(name=node.name, op="Identity", input=[f"{name}:output:{number}"])
             for number, node in enumerate(own["Exit"])
         ]
-        loops[name] = Loop(_turn(name, inside, own), len(own["Exit"]))
+        loops[name] = Loop(_iteration(name, inside, own), len(own["Exit"]))
     del function.node_def[:]
     function.node_def.extend(nodes)
     return loops
 
 
 class _Place(NamedTuple):
-    loop: str  # The outermost, under a name that no node has.
+    loop: str  # The outermost loop, under a name that no node has.
     depth: int
 
 
@@ -57,7 +57,7 @@ _OUTSIDE = _Place("", 0)
 
 
 def _places(function: tf.FunctionDef) -> dict[str, _Place]:
-    """A node is where its inputs are, except that `Enter` goes in, and what follows `Exit` is out."""
+    """A node is in the same loop as its inputs, except that `Enter` goes into a loop and `Exit` leads out of it."""
     consumers = defaultdict(list)
     for node in function.node_def:
         for reference in node.input or [""]:
@@ -80,7 +80,7 @@ def _places(function: tf.FunctionDef) -> dict[str, _Place]:
     return places
 
 
-def _turn(name: str, nodes: list[tf.NodeDef], own: dict[str, list[tf.NodeDef]]) -> tf.FunctionDef:
+def _iteration(name: str, nodes: list[tf.NodeDef], own: dict[str, list[tf.NodeDef]]) -> tf.FunctionDef:
     if crossing := next((node.op for node in nodes if node.op in SENDS + RECEIVES), None):
         raise UnimplementedError(
             f"{crossing} in a loop: teletensor's workers run no loop that is split across tasks or devices. Put the "
@@ -88,19 +88,19 @@ def _turn(name: str, nodes: list[tf.NodeDef], own: dict[str, list[tf.NodeDef]]) 
         )
     if len(own["LoopCond"]) != 1:
         raise InvalidArgumentError(f"a loop has one LoopCond, not {len(own['LoopCond'])}")
-    turn = tf.FunctionDef(signature=tf.OpDef(name="a loop"))
-    next_of = {enter.name: enter.name for enter in own["Enter"]}  # What no turn changes is handed on as it is.
+    iteration = tf.FunctionDef(signature=tf.OpDef(name="a loop"))
+    next_of = {enter.name: enter.name for enter in own["Enter"]}  # Loop invariants are passed on unchanged.
     back_edges = {node.name for node in own["NextIteration"]}
     for merge in (node for node in nodes if node.op == "Merge"):
         if back_edge := next((it for it in merge.input if producer(it) in back_edges), None):
             merge.input.remove(back_edge)
             next_of |= {producer(it): producer(back_edge) for it in merge.input[:1] if producer(it) in next_of}
     for number, enter in enumerate(own["Enter"]):
-        enter.input[:] = [turn.signature.input_arg.add(name=f"{name}{number}").name]
+        enter.input[:] = [iteration.signature.input_arg.add(name=f"{name}{number}").name]
     for markers in own.values():
         for node in markers:
             node.op = "Identity"
-    turn.node_def.extend(nodes)
+    iteration.node_def.extend(nodes)
     for number, result in enumerate([own["LoopCond"][0].name, *next_of.values(), *(it.name for it in own["Exit"])]):
-        turn.ret[turn.signature.output_arg.add(name=str(number)).name] = f"{result}:output:0"
-    return turn
+        iteration.ret[iteration.signature.output_arg.add(name=str(number)).name] = f"{result}:output:0"
+    return iteration

@@ -215,9 +215,9 @@ def _while(definition: Definition, scope: Scope) -> Structural:
     return Structural(definition, kernel, definition.input_count, is_call=True)
 
 
-def loop_of(turn: Body, count: int, definition: Definition) -> Structural:
+def loop_of(iteration: Body, count: int, definition: Definition) -> Structural:
     def kernel(frame: Frame, inputs: list[Entry]) -> list[Entry] | Deferred:
-        return enter(frame, partial(lowered_loop, values=inputs, turn=turn), count)
+        return enter(frame, partial(lowered_loop, values=inputs, iteration=iteration), count)
 
     return Structural(definition, kernel, count, is_call=True)
 

@@ -19,9 +19,9 @@ from teletensor.protos import tensorflow_pb2 as tf
 from teletensor.server.execution.entries import Entry, Pending
 from teletensor.server.services.rpc import parsed
 from teletensor.server.tensorflow import tensors
+from teletensor.server.tensorflow.callback_server import Call
 from teletensor.server.tensorflow.context import Context, Started
 from teletensor.server.tensorflow.runner import error_of
-from teletensor.server.tensorflow.switchboard import Call
 
 MAX_UNANSWERED = 1 << 17
 

@@ -1,8 +1,8 @@
 """A context's executor, and the threads that run it.
 
-Each op comes in a message of its own, so a hand-over between threads would show in every one. Whoever holds `_turn` is
-therefore the executor's thread: the one that received the message, if the executor is idle, and otherwise the
-context's own, which also does all that is left over: the mail, and the ops that were parked.
+Each op comes in its own message, so a hand-over between threads would add to the latency of every op. Instead,
+whichever thread holds `_executor_lock` runs the executor. If the executor is idle, that is the thread that received the
+message. Otherwise it is the context's own thread, which also handles the mail and the ops that were parked.
 """
 
 import contextvars
@@ -36,16 +36,16 @@ DONE: Entry = (np.array(True), spec_of(dtypes.BOOL, (), ""))
 log = logging.getLogger(__name__)
 
 
-class Ending:
-    """A call, a context or a run of a function. What is part of one looks here to see if it should go on."""
+class CancelScope:
+    """A call, a context or a function run. Work that belongs to it stops once `error` is set."""
 
     error: Error | None = None
 
 
-def check(*endings: Ending) -> None:
-    for ending in endings:
-        if ending.error is not None:
-            raise type(ending.error)(*ending.error.args)
+def check(*scopes: CancelScope) -> None:
+    for scope in scopes:
+        if scope.error is not None:
+            raise type(scope.error)(*scope.error.args)
 
 
 def settle(future: Future[T], outcome: T | Error) -> None:
@@ -77,7 +77,7 @@ def deferred(future: Future[list[Entry]]) -> list[Entry] | Deferred:
 
 
 class Action:
-    """An op that is a plain function of its inputs' entries. That gives None to wait for them, or to fail with them."""
+    """An op that is a function of its inputs' entries. It returns None if one is pending or has failed."""
 
     failure: Failure | None = None
     is_ordered = reads_peers = False
@@ -97,16 +97,16 @@ class _Ended(BaseException):
 
 
 class Runner:
-    """Each op has a *source*, a number that it shares with the others of its call or function run.
+    """Each op has a *source*: a number that all ops of one call or function run share.
 
     Attributes:
-        on_failure: By source, who is told when an op fails for a cause of its own.
+        on_failure: By source, the callback for an op that fails itself, and not through a failed input.
         frames: The values of the functions that are running, by the `id` of each list.
     """
 
     def __init__(self, session: SessionContext, end: Callable[[Error], None], clean_up: Callable[[], None]) -> None:
         self.session = session
-        self.ending = Ending()
+        self.ending = CancelScope()
         self.on_failure: dict[int, Callable[[Failure], None]] = {}
         self.frames: dict[int, list[Any]] = {}
         self.new_number = itertools.count(1).__next__
@@ -114,15 +114,15 @@ class Runner:
         self.executor = Executor(self, _never_pull, wake=partial(self._wakes.put, None))
         self.post = self.executor.post
         self._joins: dict[int, Callable[[list[Entry]], None]] = {}
-        self._turn = threading.Lock()
+        self._executor_lock = threading.Lock()
         self._numpy = contextvars.Context()
         self._numpy.run(np.seterr, all="ignore")  # Infinities and NaNs are results.
         session.memory.add_holder(self)
         threading.Thread(target=self._execute, args=(end, clean_up), name="teletensor-context", daemon=True).start()
 
     def submit(self, action: Callable[..., object], *arguments: Any) -> None:
-        """Has `action`, which must not raise, called on the executor's turn: now if possible. Any thread may ask."""
-        if self.executor.mail or not self._turn.acquire(blocking=False):
+        """Runs `action`, which must not raise, under the executor lock: at once if possible. Any thread may call it."""
+        if self.executor.mail or not self._executor_lock.acquire(blocking=False):
             self.post(partial(action, *arguments))  # type: ignore[arg-type]
             return
         try:
@@ -131,20 +131,20 @@ class Runner:
         finally:
             if self.executor.scheduler.ready:
                 self._wakes.put(None)
-            self._turn.release()
+            self._executor_lock.release()
 
     def stop(self, error: Error) -> None:
         self.ending.error = error
         self.post(_raise_ended)
 
-    # The rest is for the executor's turn.
+    # The methods below need the executor lock.
 
     def dispatch(self, op: Runnable, source: int, inputs: Sequence[Entry]) -> list[Entry]:
         self.executor.op_count += 1
         return self.executor.dispatch(op, self.new_number(), source, inputs)
 
     def join(self, source: int, entries: list[Entry], then: Callable[[list[Entry]], None]) -> None:
-        """Gives `then` the entries once each is a value or a failure, unless `source` is cancelled first."""
+        """Calls `then` with the entries once each is a value or a failure, unless `source` is cancelled first."""
         op_id = self.new_number()
         self._joins[op_id] = then
 
@@ -165,11 +165,11 @@ class Runner:
     def failed(self, failure: Failure) -> None:
         if listener := self.on_failure.get(failure.source):
             listener(failure)
-        if then := self._joins.pop(failure.op_id, None):  # It was one too many to park.
+        if then := self._joins.pop(failure.op_id, None):  # The join exceeded the limit on parked ops.
             then([(failure, None)])
 
     def _ignore(self, *_: Any, **__: Any) -> None:
-        """Of what an executor tells, this protocol needs only the failures."""
+        """Of the executor's notifications, this protocol needs only failures."""
 
     answer = stalled = copied = progress = _ignore
 
@@ -184,14 +184,14 @@ class Runner:
         try:
             while True:
                 self._wakes.get()
-                with self._turn:
+                with self._executor_lock:
                     self._numpy.run(self.executor.catch_up)
         except _Ended:
             pass
         except Exception as error:
             log.error("A context ended by a bug", exc_info=error)
             end(InternalError(f"unexpected {type(error).__name__}: {error}"))
-        with self._turn:
+        with self._executor_lock:
             self._joins.clear()
             self.executor.clear()
             self.on_failure.clear()

@@ -22,12 +22,12 @@ from teletensor.server.sessions.registry import Sessions
 from teletensor.server.sessions.settings import Settings
 from teletensor.server.state.resources import Resources
 from teletensor.server.tensorflow import tensors
+from teletensor.server.tensorflow.callback_server import Call
 from teletensor.server.tensorflow.cluster import DEAD
 from teletensor.server.tensorflow.context import Context
 from teletensor.server.tensorflow.frames import Frame
 from teletensor.server.tensorflow.queues import Queue, write_reply
 from teletensor.server.tensorflow.rendezvous import Rendezvous
-from teletensor.server.tensorflow.switchboard import Call
 
 # TensorFlow's clients exit without closing their contexts, so even one that asks to live for ever must expire.
 LONGEST_LEASE_SECONDS = 86400
@@ -46,7 +46,7 @@ class TensorFlowService:
         sessions.memory.add_holder(self._rendezvous)
         self._lock = threading.RLock()
         self._contexts: dict[int, Context] = {}
-        threading.Thread(target=self._keep_time, name="teletensor-lease", daemon=True).start()
+        threading.Thread(target=self._expire_contexts, name="teletensor-lease", daemon=True).start()
 
     def methods(self) -> dict[str, Callable[[Call, bytes | None], None]]:
         """One that gives no response ends its call itself."""
@@ -85,7 +85,7 @@ class TensorFlowService:
                     )
                 old.end(AbortedError("the context has been created afresh"))
             self._rendezvous.clean_up(protocol.signed(request.context_id))
-            context = sessions.admit(
+            context = sessions.open_tensorflow(
                 lambda: Context(
                     request.context_id, session, self._rendezvous, self._settings.allowed_peers, self._forget
                 )
@@ -179,9 +179,9 @@ class TensorFlowService:
         with self._lock:
             if self._contexts.get(context.id) is context:
                 del self._contexts[context.id]
-        self._sessions.dismiss(context, context.runner.ending.error)
+        self._sessions.ledger.remove(context, context.runner.ending.error)
 
-    def _keep_time(self) -> None:
+    def _expire_contexts(self) -> None:
         # In ticks and not by the clock, so that a worker which was itself stalled expires nobody when it wakes.
         while True:
             time.sleep(_TICK_SECONDS)

@@ -14,17 +14,17 @@ from tests.support.ops.calls.staging import INT, area_of
 
 def test_receipts_that_are_dropped_return_their_elements_in_order():
     area = area_of(0, 1, 2, 3)
-    receipts = [area.take(INT, on_approval=True)[0] for _ in range(3)]
+    receipts = [area.take(INT, reserve=True)[0] for _ in range(3)]
     receipts[1].is_kept = True
     del receipts[0], receipts[0], receipts[0]
-    assert [int(area.take(INT, on_approval=False)[0]) for _ in range(area.size())] == [0, 2, 3]
+    assert [int(area.take(INT, reserve=False)[0]) for _ in range(area.size())] == [0, 2, 3]
 
 
-def test_a_closed_area_waits_for_what_is_on_approval():
+def test_a_closed_area_waits_for_a_reserved_element():
     area = area_of(7)
-    receipt, _ = area.take(INT, on_approval=True)
+    receipt, _ = area.take(INT, reserve=True)
     area.close()
-    first, second = area.take(INT, on_approval=False), area.take(INT, on_approval=False)
+    first, second = area.take(INT, reserve=False), area.take(INT, reserve=False)
     assert not first.done()
     del receipt
     assert first.result(0) == [7]
@@ -65,7 +65,7 @@ def test_elements_leave_in_order_and_none_is_lost(capacity, events):
         if event == "put":
             puts[number] = area.put([np.array(number)])
         elif event == "get":
-            gets.append(area.take(INT, on_approval=False))
+            gets.append(area.take(INT, reserve=False))
         elif waiting:
             waiting[choice % len(waiting)].cancel()
         accepted = [number for number, outcome in puts.items() if is_done(outcome)]

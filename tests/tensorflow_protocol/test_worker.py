@@ -14,10 +14,10 @@ from teletensor.common.addresses import parse_address
 from teletensor.common.transport import open_channel
 from teletensor.protos import tensorflow_pb2 as tf
 from teletensor.server.sessions.registry import MAX_SESSIONS
+from teletensor.server.tensorflow.callback_server import MAX_WAITING_CALLS
 from teletensor.server.tensorflow.frames import MAX_DEPTH
 from teletensor.server.tensorflow.queues import MAX_UNANSWERED
 from teletensor.server.tensorflow.rendezvous import MAX_UNRECEIVED
-from teletensor.server.tensorflow.switchboard import MAX_WAITING_CALLS
 from tests.support.helpers import describe, eventually, frozen, status
 from tests.support.ops import harness
 from tests.support.tensorflow import raw_client as raw

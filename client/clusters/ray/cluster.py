@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from teletensor.client.clusters.worker_process import check_cluster, token_for
+from teletensor.client.clusters.local_cluster import check_cluster, token_for
 from teletensor.client.support.deadline import Deadline
 from teletensor.common.errors import FailedPreconditionError, InvalidArgumentError
 
@@ -58,10 +58,10 @@ class RayCluster:
         self.token = token_for(flags)
         if importlib.util.find_spec("ray") is None:
             raise FailedPreconditionError("RayCluster needs Ray. Install it with `pip install ray`.")
-        from teletensor.client.clusters.ray.keeper import Order
+        from teletensor.client.clusters.ray.actor import WorkerSpec
         from teletensor.client.clusters.ray.workers import RayWorkers
 
-        self._workers = RayWorkers(Order(workers, needs, flags, self.token), options, wait_for_nodes, deadline)
+        self._workers = RayWorkers(WorkerSpec(workers, needs, flags, self.token), options, wait_for_nodes, deadline)
 
     @property
     def addresses(self) -> list[str]:

@@ -10,17 +10,17 @@ from typing import Protocol
 import ray
 
 from teletensor.client.support.deadline import Deadline
-from teletensor.client.tensor.open_sessions import close_all_sessions
+from teletensor.client.support.exits import BEFORE_WORKERS_STOP
 from teletensor.common.errors import UnavailableError
 
 _LOCAL_START_SECONDS = 10
 
 
-class Tenant(Protocol):
+class Cluster(Protocol):
     def close(self) -> None: ...
 
 
-class _Membership:
+class _RayRuntime:
     """The time from one `ray.init()` to its `ray.shutdown()`.
 
     If those calls fall to us, they get a thread that lasts as long. On Linux a local Ray dies with the thread that
@@ -30,11 +30,11 @@ class _Membership:
     def __init__(self) -> None:
         self._driver_id: Future[str | None] = Future()
         self._is_over = threading.Event()
-        self._host = threading.Thread(target=self._join_and_leave, name="teletensor-ray-driver", daemon=True)
+        self._thread = threading.Thread(target=self._join_and_leave, name="teletensor-ray-driver", daemon=True)
         if ray.is_initialized():
             self._driver_id.set_result(_driver_id())
         else:
-            self._host.start()
+            self._thread.start()
 
     @property
     def is_pending(self) -> bool:
@@ -55,8 +55,8 @@ class _Membership:
 
     def end(self) -> None:
         self._is_over.set()
-        if self._host.is_alive():
-            self._host.join(_LOCAL_START_SECONDS if self.is_pending else None)
+        if self._thread.is_alive():
+            self._thread.join(_LOCAL_START_SECONDS if self.is_pending else None)
 
     def _join_and_leave(self) -> None:
         try:
@@ -74,37 +74,37 @@ class _Membership:
 class Driver:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._tenants: dict[Tenant, _Membership] = {}
+        self._clusters: dict[Cluster, _RayRuntime] = {}
         os.register_at_fork(after_in_child=self._forget)  # A child must not end its parent's workers.
         # Ray's own handler, from its import, would end the workers under the sessions' last ops. Newer ones run first.
         atexit.register(self._close_all)
 
-    def admit(self, tenant: Tenant, deadline: Deadline) -> None:
-        """Call `dismiss` afterwards, even if this raises."""
+    def register(self, cluster: Cluster, deadline: Deadline) -> None:
+        """Call `unregister` afterwards, even if this raises."""
         with self._lock:
-            usable = (it for it in self._tenants.values() if it.is_pending or it.is_current)
-            self._tenants[tenant] = membership = next(usable, None) or _Membership()
-        membership.await_start(deadline)
+            usable = (it for it in self._clusters.values() if it.is_pending or it.is_current)
+            self._clusters[cluster] = runtime = next(usable, None) or _RayRuntime()
+        runtime.await_start(deadline)
 
-    def serves(self, tenant: Tenant) -> bool:
-        membership = self._tenants.get(tenant)
-        return membership is not None and membership.is_current
+    def is_running(self, cluster: Cluster) -> bool:
+        runtime = self._clusters.get(cluster)
+        return runtime is not None and runtime.is_current
 
-    def dismiss(self, tenant: Tenant) -> None:
+    def unregister(self, cluster: Cluster) -> None:
         with self._lock:
-            membership = self._tenants.pop(tenant, None)
-            if membership is not None and membership not in self._tenants.values():
-                membership.end()
+            runtime = self._clusters.pop(cluster, None)
+            if runtime is not None and runtime not in self._clusters.values():
+                runtime.end()
 
     def _forget(self) -> None:
         self._lock = threading.Lock()
-        self._tenants.clear()
+        self._clusters.clear()
 
     def _close_all(self) -> None:
-        if self._tenants:
-            close_all_sessions()
-        for tenant in list(self._tenants):
-            tenant.close()
+        for finish in BEFORE_WORKERS_STOP if self._clusters else ():
+            finish()
+        for cluster in list(self._clusters):
+            cluster.close()
 
 
 def _driver_id() -> str | None:

@@ -1,6 +1,6 @@
-"""One cluster's keepers, seen from Ray's driver: placing them, hearing where their workers are, and ending them.
+"""One cluster's actors, seen from Ray's driver: placing them, hearing where their workers are, and ending them.
 
-Each keeper always has a call that waits for its worker to be elsewhere. The program may shut Ray down at any time, so
+Each actor always has a call that waits for its worker to be elsewhere. The program may shut Ray down at any time, so
 no thread waits inside Ray. Answers come by callback, which alone writes `locations`, and so in the order of arrival.
 """
 
@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 
 import ray
 
+from teletensor.client.clusters.local_cluster import STOP_SECONDS
+from teletensor.client.clusters.ray.actor import Location, WorkerActor, WorkerSpec
 from teletensor.client.clusters.ray.driver import DRIVER
-from teletensor.client.clusters.ray.keeper import Keeper, Location, Order
-from teletensor.client.clusters.worker_process import STOP_SECONDS
 from teletensor.client.support.deadline import Deadline
 from teletensor.common.errors import (
     DeadlineExceededError,
@@ -35,26 +35,26 @@ _CLOSED = "The cluster is closed, or Ray has been shut down."
 
 
 class RayWorkers:
-    def __init__(self, order: Order, options: Mapping[str, Any], wait_for_nodes: bool, deadline: Deadline) -> None:
+    def __init__(self, spec: WorkerSpec, options: Mapping[str, Any], wait_for_nodes: bool, deadline: Deadline) -> None:
         self.locations: list[Location] = []
-        self._order = order
-        self._keepers: list[Any] = []
-        self._moves: queue.SimpleQueue[_Answer | None] = queue.SimpleQueue()
+        self._spec = spec
+        self._actors: list[Any] = []
+        self._restarts: queue.SimpleQueue[_Answer | None] = queue.SimpleQueue()
         self._waiters: set[queue.SimpleQueue[_Answer]] = set()
         self._closing = threading.RLock()
         self._follower = threading.Thread(target=self._follow, name="teletensor-ray", daemon=True)
         try:
-            keeper = ray.remote(Keeper).options(**options, max_task_retries=-1, max_concurrency=2)
+            actor = ray.remote(WorkerActor).options(**options, max_task_retries=-1, max_concurrency=2)
         except (TypeError, ValueError) as error:
             raise _refusal(error) from None
         try:
-            DRIVER.admit(self, deadline)
+            DRIVER.register(self, deadline)
             if not wait_for_nodes:
-                _check_room(order)
-            self._place(keeper)
+                _check_room(spec)
+            self._place(actor)
             self.wait(deadline)
             for index, location in enumerate(self.locations):
-                self._ask(index, self._moves.put, but_not=location)
+                self._ask(index, self._restarts.put, other_than=location)
             self._follower.start()
         except BaseException:
             self.close()
@@ -62,7 +62,7 @@ class RayWorkers:
 
     @property
     def is_open(self) -> bool:
-        return DRIVER.serves(self)
+        return DRIVER.is_running(self)
 
     def wait(self, deadline: Deadline) -> None:
         answers: queue.SimpleQueue[_Answer] = queue.SimpleQueue()
@@ -71,9 +71,9 @@ class RayWorkers:
                 if not self.is_open:
                     raise FailedPreconditionError(_CLOSED)
                 self._waiters.add(answers)
-                for index in range(self._order.workers):
+                for index in range(self._spec.workers):
                     self._ask(index, answers.put)
-            for running in range(self._order.workers):
+            for running in range(self._spec.workers):
                 try:
                     _, outcome = deadline.take(answers, "Ray to run the workers")
                 except DeadlineExceededError as error:
@@ -89,50 +89,50 @@ class RayWorkers:
                 for answers in self._waiters.copy():
                     answers.put((0, FailedPreconditionError(_CLOSED)))
                 if self._follower.is_alive():
-                    self._moves.put(None)
+                    self._restarts.put(None)
                     self._follower.join()
                 if self.is_open:
-                    self._stop_keepers()
+                    self._stop_actors()
             finally:
-                DRIVER.dismiss(self)
+                DRIVER.unregister(self)
 
     def _shortage(self, running: int) -> str:
         if not self.is_open:
             return _CLOSED
-        needs = self._order.needs
+        needs = self._spec.needs
         return (
-            f"It runs {running} of {self._order.workers}. Each needs {_show(needs, needs)}, and Ray has "
+            f"It runs {running} of {self._spec.workers}. Each needs {_show(needs, needs)}, and Ray has "
             f"{_show(ray.available_resources(), needs)} free. Free some, check `ray_options`, or raise `timeout`."
         )
 
-    def _place(self, keeper: Any) -> None:
-        for _ in range(self._order.workers):
+    def _place(self, actor: Any) -> None:
+        for _ in range(self._spec.workers):
             self.locations.append(_NOWHERE)
             try:
-                self._keepers.append(keeper.remote(self._order))
+                self._actors.append(actor.remote(self._spec))
             except (TypeError, ValueError) as error:
                 raise _refusal(error) from None
 
-    def _stop_keepers(self) -> None:
-        placed = [keeper for keeper, location in zip(self._keepers, self.locations, strict=False) if location.pid]
+    def _stop_actors(self) -> None:
+        placed = [actor for actor, location in zip(self._actors, self.locations, strict=False) if location.pid]
         try:
             # One that waits for a node after a restart never answers.
-            futures.wait([keeper.stop.remote().future() for keeper in placed], STOP_SECONDS + 1)
+            futures.wait([actor.stop.remote().future() for actor in placed], STOP_SECONDS + 1)
         finally:
-            for keeper in self._keepers:
-                ray.kill(keeper)
+            for actor in self._actors:
+                ray.kill(actor)
 
     def _follow(self) -> None:
-        for index, outcome in iter(self._moves.get, None):
+        for index, outcome in iter(self._restarts.get, None):
             if not self.is_open:
                 return
             if isinstance(outcome, Location):
                 log.info("Ray has restarted worker %d, at %s.", index, outcome.address)
-                self._ask(index, self._moves.put, but_not=outcome)
+                self._ask(index, self._restarts.put, other_than=outcome)
             else:
                 log.error("Worker %d will not come back. %s", index, outcome)
 
-    def _ask(self, index: int, tell: Callable[[_Answer], None], but_not: Location | None = None) -> None:
+    def _ask(self, index: int, on_answer: Callable[[_Answer], None], other_than: Location | None = None) -> None:
         def take(answer: "futures.Future[Location | Error | None]") -> None:
             if error := answer.exception():
                 outcome: Location | Error = UnavailableError(f"Ray cannot run worker {index}: {_one_line(error)}")
@@ -140,18 +140,18 @@ class RayWorkers:
                 outcome = answer.result() or FailedPreconditionError(_CLOSED)
             if isinstance(outcome, Location):
                 self.locations[index] = outcome
-            tell((index, outcome))
+            on_answer((index, outcome))
 
-        self._keepers[index].locate.remote(but_not).future().add_done_callback(take)
+        self._actors[index].locate.remote(other_than).future().add_done_callback(take)
 
 
-def _check_room(order: Order) -> None:
+def _check_room(spec: WorkerSpec) -> None:
     """Ray itself would wait for ever for a node that is large enough."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    if (room := sum(map(order.room_in, nodes))) < order.workers:
-        needs = order.needs
+    if (room := sum(map(spec.room_in, nodes))) < spec.workers:
+        needs = spec.needs
         raise ResourceExhaustedError(
-            f"Ray has room for {room} of {order.workers} workers. Each needs {_show(needs, needs)} on one node, and "
+            f"Ray has room for {room} of {spec.workers} workers. Each needs {_show(needs, needs)} on one node, and "
             f"all nodes together have {_show(ray.cluster_resources(), needs)}. Ask for less, or pass "
             "wait_for_nodes=True if more nodes will join."
         )

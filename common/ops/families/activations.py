@@ -7,17 +7,15 @@ from collections.abc import Callable
 
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError
-from teletensor.common.ops import attrs, rules
+from teletensor.common.ops import attrs, elementwise, rules
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.specs import Shape
 
 FAMILY = Family("Activations", is_lean=True)
-ELEMENTWISE = FAMILY.having(is_elementwise=True, widen=True)
+FORWARD = elementwise.Form(FAMILY.having(widen=True), "features: T -> activations: T", rules.unchanged)
+BACKWARD = elementwise.Form(FORWARD.family, "gradients: T, features: T -> backprops: T", rules.same)
+FROM_OUTPUTS = elementwise.Form(FORWARD.family, "gradients: T, outputs: T -> backprops: T", rules.same)
 
-_FORWARD = "features: T -> activations: T"
-_BACKWARD = "gradients: T, features: T -> backprops: T"
-_REAL = {"T": attrs.dtype(dtypes.REALS)}
-_FLOAT = {"T": attrs.dtype(dtypes.FLOATS)}
 _LEAKY = {"alpha": attrs.real(0.2), "T": attrs.dtype(dtypes.FLOATS, dtypes.FLOAT32)}
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 _BIAS = {"T": attrs.dtype(dtypes.NUMBERS), "data_format": attrs.string("NHWC", ("NHWC", "NCHW"))}
@@ -78,49 +76,31 @@ def _applying(backward: str) -> Callable[..., Array]:
     return lambda xp, g, features, all_attrs: xp.op(backward, g, features, **all_attrs)
 
 
-@ELEMENTWISE.op(
-    "Relu",
-    _FORWARD,
-    attrs=_REAL,
-    shape=rules.unchanged,
-    grad={"features": lambda xp, g, activations: xp.op("ReluGrad", g, activations)},
-)
+@FORWARD.op("Relu", dtypes.REALS, grad={"features": lambda xp, g, activations: xp.op("ReluGrad", g, activations)})
 def relu(xp: Namespace, features: Array) -> Array:
     """`max(features, 0)`. NaN stays NaN."""
     return xp.at_least(features, xp.zeros((), features.dtype))
 
 
-@ELEMENTWISE.op("ReluGrad", _BACKWARD, attrs=_REAL, shape=rules.same, grad={"gradients": _applying("ReluGrad")})
+@BACKWARD.op("ReluGrad", dtypes.REALS, grad={"gradients": _applying("ReluGrad")})
 def relu_grad(xp: Namespace, gradients: Array, features: Array) -> Array:
     """`gradients * (features > 0)`."""
     return gradients * (features > 0)
 
 
-@ELEMENTWISE.op(
-    "Relu6",
-    _FORWARD,
-    attrs=_REAL,
-    shape=rules.unchanged,
-    grad={"features": lambda xp, g, activations: xp.op("Relu6Grad", g, activations)},
-)
+@FORWARD.op("Relu6", dtypes.REALS, grad={"features": lambda xp, g, activations: xp.op("Relu6Grad", g, activations)})
 def relu6(xp: Namespace, features: Array) -> Array:
     """`min(max(features, 0), 6)`. NaN stays NaN."""
     return xp.clip(features, 0, 6)
 
 
-@ELEMENTWISE.op("Relu6Grad", _BACKWARD, attrs=_REAL, shape=rules.same, grad={"gradients": _applying("Relu6Grad")})
+@BACKWARD.op("Relu6Grad", dtypes.REALS, grad={"gradients": _applying("Relu6Grad")})
 def relu6_grad(xp: Namespace, gradients: Array, features: Array) -> Array:
     """`gradients * (0 < features < 6)`."""
     return gradients * ((features > 0) & (features < 6))
 
 
-@ELEMENTWISE.op(
-    "LeakyRelu",
-    _FORWARD,
-    attrs=_LEAKY,
-    shape=rules.unchanged,
-    grad={"features": _applying("LeakyReluGrad")},
-)
+@FORWARD.op("LeakyRelu", dtypes.FLOATS, attrs=_LEAKY, grad={"features": _applying("LeakyReluGrad")})
 def leaky_relu(xp: Namespace, features: Array, *, alpha: float) -> Array:
     """`features` where it is positive, and `alpha * features` elsewhere."""
     if 0 < alpha <= 1:
@@ -128,13 +108,7 @@ def leaky_relu(xp: Namespace, features: Array, *, alpha: float) -> Array:
     return xp.where(features > 0, features, features * alpha)
 
 
-@ELEMENTWISE.op(
-    "LeakyReluGrad",
-    _BACKWARD,
-    attrs=_LEAKY,
-    shape=rules.same,
-    grad={"gradients": _applying("LeakyReluGrad")},
-)
+@BACKWARD.op("LeakyReluGrad", dtypes.FLOATS, attrs=_LEAKY, grad={"gradients": _applying("LeakyReluGrad")})
 def leaky_relu_grad(xp: Namespace, gradients: Array, features: Array, *, alpha: float) -> Array:
     """`gradients` where `features` is positive, and `alpha * gradients` elsewhere."""
     if 0 < alpha <= 1:
@@ -142,13 +116,7 @@ def leaky_relu_grad(xp: Namespace, gradients: Array, features: Array, *, alpha: 
     return xp.where(features > 0, gradients, gradients * alpha)
 
 
-@ELEMENTWISE.op(
-    "Elu",
-    _FORWARD,
-    attrs=_FLOAT,
-    shape=rules.unchanged,
-    grad={"features": lambda xp, g, activations: xp.op("EluGrad", g, activations)},
-)
+@FORWARD.op("Elu", dtypes.FLOATS, grad={"features": lambda xp, g, activations: xp.op("EluGrad", g, activations)})
 def elu(xp: Namespace, features: Array) -> Array:
     """`exp(features) - 1` where `features` is negative, and `features` elsewhere."""
     # As exact near 0 as expm1, which NumPy vectorises on few processors: expm1(x) = 2t / (1 - t) for t = tanh(x / 2).
@@ -158,11 +126,9 @@ def elu(xp: Namespace, features: Array) -> Array:
     return xp.maximum(features, t)
 
 
-@ELEMENTWISE.op(
+@FROM_OUTPUTS.op(
     "EluGrad",
-    "gradients: T, outputs: T -> backprops: T",
-    attrs=_FLOAT,
-    shape=rules.same,
+    dtypes.FLOATS,
     grad={
         "gradients": lambda xp, g, outputs: xp.op("EluGrad", g, outputs),
         "outputs": lambda xp, g, gradients, outputs: xp.where(outputs < 0, g * gradients, 0),
@@ -173,7 +139,7 @@ def elu_grad(xp: Namespace, gradients: Array, outputs: Array) -> Array:
     return gradients * (xp.fmin(outputs, 0) + 1)
 
 
-@ELEMENTWISE.op("Softplus", _FORWARD, attrs=_FLOAT, shape=rules.unchanged, grad={"features": _applying("SoftplusGrad")})
+@FORWARD.op("Softplus", dtypes.FLOATS, grad={"features": _applying("SoftplusGrad")})
 def softplus(xp: Namespace, features: Array) -> Array:
     """`log(1 + exp(features))`, without overflow."""
     # As exact as log1p, which NumPy vectorises on few processors: the last term restores what the sum rounded away.
@@ -182,11 +148,9 @@ def softplus(xp: Namespace, features: Array) -> Array:
     return xp.at_least(features, xp.zeros((), features.dtype)) + xp.log(rounded) + (tail - (rounded - 1)) / rounded
 
 
-@ELEMENTWISE.op(
+@BACKWARD.op(
     "SoftplusGrad",
-    _BACKWARD,
-    attrs=_FLOAT,
-    shape=rules.same,
+    dtypes.FLOATS,
     grad={
         "gradients": _applying("SoftplusGrad"),
         "features": lambda xp, g, features, backprops: xp.op("SoftplusGrad", g * backprops, -features),
@@ -197,23 +161,15 @@ def softplus_grad(xp: Namespace, gradients: Array, features: Array) -> Array:
     return gradients / (xp.exp(-features) + 1)
 
 
-@ELEMENTWISE.op(
-    "Selu",
-    _FORWARD,
-    attrs=_FLOAT,
-    shape=rules.unchanged,
-    grad={"features": lambda xp, g, activations: xp.op("SeluGrad", g, activations)},
-)
+@FORWARD.op("Selu", dtypes.FLOATS, grad={"features": lambda xp, g, activations: xp.op("SeluGrad", g, activations)})
 def selu(xp: Namespace, features: Array) -> Array:
     """`1.0507 * 1.6733 * (exp(features) - 1)` where `features` is negative, and `1.0507 * features` elsewhere."""
     return _SELU_SCALE * (xp.maximum(features, 0) + _SELU_ALPHA * elu(xp, xp.minimum(features, 0)))
 
 
-@ELEMENTWISE.op(
+@FROM_OUTPUTS.op(
     "SeluGrad",
-    "gradients: T, outputs: T -> backprops: T",
-    attrs=_FLOAT,
-    shape=rules.same,
+    dtypes.FLOATS,
     grad={
         "gradients": lambda xp, g, outputs: xp.op("SeluGrad", g, outputs),
         "outputs": lambda xp, g, gradients, outputs: xp.where(outputs < 0, g * gradients, 0),
@@ -225,17 +181,15 @@ def selu_grad(xp: Namespace, gradients: Array, outputs: Array) -> Array:
     return gradients * xp.where(outputs < 0, outputs + _SELU_SCALE * _SELU_ALPHA, scale)
 
 
-@ELEMENTWISE.op("Softsign", _FORWARD, attrs=_FLOAT, shape=rules.unchanged, grad={"features": _applying("SoftsignGrad")})
+@FORWARD.op("Softsign", dtypes.FLOATS, grad={"features": _applying("SoftsignGrad")})
 def softsign(xp: Namespace, features: Array) -> Array:
     """`features / (abs(features) + 1)`."""
     return features / (xp.abs(features) + 1)
 
 
-@ELEMENTWISE.op(
+@BACKWARD.op(
     "SoftsignGrad",
-    _BACKWARD,
-    attrs=_FLOAT,
-    shape=rules.same,
+    dtypes.FLOATS,
     grad={
         "gradients": _applying("SoftsignGrad"),
         "features": lambda xp, g, features, backprops: -2 * g * backprops * xp.sign(features) / (abs(features) + 1),

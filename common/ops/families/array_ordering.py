@@ -22,6 +22,9 @@ def _sorted_shape(x: Operand, *, axis: int) -> Shape:
     return x.shape
 
 
+SORTS = FAMILY.having(attrs=_SORT_ATTRS, shape=_sorted_shape, widen=True, is_lean=True)
+
+
 def in_order(xp: Namespace, ascending: Kernel, x: Array, axis: int, descending: bool, stable: bool) -> Array:
     if not descending:
         return ascending(x, axis=axis, stable=stable)
@@ -34,15 +37,7 @@ def _sort_gradient(xp: Namespace, g: Array, x: Array, axis: int, descending: boo
     return xp.take_along_axis(g, ranks, axis=axis)
 
 
-@FAMILY.op(
-    "ArraySort",
-    "x: T -> y: T",
-    attrs=_SORT_ATTRS,
-    shape=_sorted_shape,
-    grad={"x": _sort_gradient},
-    widen=True,
-    is_lean=True,
-)
+@SORTS.op("ArraySort", "x: T -> y: T", grad={"x": _sort_gradient})
 def array_sort(xp: Namespace, x: Array, *, axis: int, descending: bool, stable: bool) -> Array:
     """Sorts along an axis. NaN is larger than any number, and complex numbers go by their real parts first."""
     # A long stable sort is many times slower. Among real numbers, only 0.0 and -0.0 are equal and yet distinguishable.
@@ -51,15 +46,7 @@ def array_sort(xp: Namespace, x: Array, *, axis: int, descending: bool, stable: 
     return in_order(xp, xp.sort, x, axis, descending, stable)
 
 
-@FAMILY.op(
-    "ArrayArgSort",
-    "x: T -> indices: int64",
-    attrs=_SORT_ATTRS,
-    shape=_sorted_shape,
-    grad=ZERO,
-    widen=True,
-    is_lean=True,
-)
+@SORTS.op("ArrayArgSort", "x: T -> indices: int64", grad=ZERO)
 def array_arg_sort(xp: Namespace, x: Array, *, axis: int, descending: bool, stable: bool) -> Array:
     """The indices that put an axis in ArraySort's order. If `stable`, equal elements keep theirs."""
     indices = in_order(xp, xp.argsort, x, axis, descending, stable)
@@ -135,7 +122,7 @@ def _repeat_shape(x: Operand, repeats: Operand, total: HostArray, *, axis: int) 
     fits = repeats.shape in ((), (1,), x.shape[axis : axis + 1])
     rules.require(fits, f"repeats of shape {repeats.shape} do not fit axis {axis} of shape {x.shape}")
     rules.require(size >= 0, "repeats must not be negative")
-    return (*x.shape[:axis], size * x.shape[axis] if repeats.size == 1 else size, *x.shape[axis + 1 :])
+    return rules.resized(x.shape, axis, size * x.shape[axis] if repeats.size == 1 else size)
 
 
 def _repeat_gradient(xp: Namespace, g: Array, x_shape: Shape, repeats: Array, total: HostArray, axis: int) -> Array:

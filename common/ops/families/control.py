@@ -12,14 +12,13 @@ from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.specs import PartialShape, Shape, fits
 
 FAMILY = Family("Values and control")
-PASSING = FAMILY.having(is_view=True, is_lean=True)
+IDENTITIES = FAMILY.having(shape=rules.unchanged, is_view=True, is_lean=True)
 
 
-@PASSING.op(
+@IDENTITIES.op(
     "Identity",
     "input: T -> output: T",
     attrs={"T": attrs.dtype((*dtypes.ALL, dtypes.RESOURCE))},
-    shape=rules.unchanged,
     grad={"input": lambda xp, g: g},
     is_explicit_copy=True,
 )
@@ -42,12 +41,11 @@ def identity_n(xp: Namespace, inputs: list[Array]) -> list[Array]:
     return inputs
 
 
-PASSING.add(
+IDENTITIES.add(
     "StopGradient",
     "input: T -> output: T",
     "The input, as a constant for gradients.",
     attrs={"T": attrs.dtype()},
-    shape=rules.unchanged,
     kernel=identity,
     grad=ZERO,
 )
@@ -80,7 +78,7 @@ def _default_shape(default: Operand, *, shape: PartialShape) -> Shape:
     return default.shape
 
 
-PASSING.add(
+IDENTITIES.add(
     "PlaceholderWithDefault",
     "input: dtype -> output: dtype",
     "A graph's input that is `input` unless it is fed.",

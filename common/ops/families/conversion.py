@@ -1,16 +1,15 @@
 """Casts between dtypes, and the parts of complex numbers."""
 
-from teletensor.common.dtypes import BFLOAT16, COMPLEX, COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64, NUMBERS, DType
+from teletensor.common.dtypes import COMPLEX, COMPLEX64, FLOAT32, FLOAT64, MANTISSA_BITS, NUMBERS, DType
 from teletensor.common.ops import attrs, derivatives, rules
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.specs import Shape
 
 FAMILY = Family("Casts and complex numbers", is_elementwise=True)
 
-_MANTISSA_BITS = {BFLOAT16: 7, FLOAT16: 10, FLOAT32: 23, COMPLEX64: 23, FLOAT64: 52, COMPLEX128: 52}
 _PART_DTYPE = attrs.dtype((FLOAT32, FLOAT64), FLOAT32)
 _COMPLEX_DTYPE = attrs.dtype(COMPLEX, COMPLEX64)
-_TO_PART = {"T": _COMPLEX_DTYPE, "Tout": _PART_DTYPE}
+TO_REAL = FAMILY.having(attrs={"T": _COMPLEX_DTYPE, "Tout": _PART_DTYPE}, shape=rules.unchanged)
 
 
 @FAMILY.op(
@@ -27,8 +26,8 @@ def cast(xp: Namespace, x: Array, *, SrcT: DType, DstT: DType, Truncate: bool) -
     """
     if SrcT.kind == "c" and DstT.kind != "c":
         x = xp.real(x)
-    if Truncate and SrcT in _MANTISSA_BITS and DstT in _MANTISSA_BITS:
-        x = _truncated(xp, x, _MANTISSA_BITS[SrcT] - _MANTISSA_BITS[DstT])
+    if Truncate and SrcT in MANTISSA_BITS and DstT in MANTISSA_BITS:
+        x = _truncated(xp, x, MANTISSA_BITS[SrcT] - MANTISSA_BITS[DstT])
     return xp.astype(x, DstT, copy=False)
 
 
@@ -52,33 +51,19 @@ def from_parts(xp: Namespace, real: Array, imag: Array, *, Tout: DType) -> Array
     return xp.astype(xp.complex_from_parts(real, imag), Tout, copy=False)
 
 
-@FAMILY.op(
-    "Real",
-    "input: T -> output: Tout",
-    attrs=_TO_PART,
-    shape=rules.unchanged,
-    grad={"input": lambda xp, g: g},
-    is_view=True,
-)
+@TO_REAL.op("Real", "input: T -> output: Tout", grad={"input": lambda xp, g: g}, is_view=True)
 def real_part(xp: Namespace, x: Array, *, Tout: DType) -> Array:
     """The real part. `Tout` is float32 unless set."""
     return xp.astype(xp.real(x), Tout, copy=False)
 
 
-@FAMILY.op(
-    "Imag",
-    "input: T -> output: Tout",
-    attrs=_TO_PART,
-    shape=rules.unchanged,
-    grad={"input": lambda xp, g: g * -1j},
-    is_view=True,
-)
+@TO_REAL.op("Imag", "input: T -> output: Tout", grad={"input": lambda xp, g: g * -1j}, is_view=True)
 def imaginary_part(xp: Namespace, x: Array, *, Tout: DType) -> Array:
     """The imaginary part. `Tout` is float32 unless set."""
     return xp.astype(xp.imag(x), Tout, copy=False)
 
 
-@FAMILY.op("ComplexAbs", "x: T -> y: Tout", attrs=_TO_PART, shape=rules.unchanged, grad=derivatives.OF["abs"])
+@TO_REAL.op("ComplexAbs", "x: T -> y: Tout", grad=derivatives.OF["abs"])
 def magnitude(xp: Namespace, x: Array, *, Tout: DType) -> Array:
     """The magnitude. `Tout` is float32 unless set."""
     return xp.astype(xp.abs(x), Tout, copy=False)

@@ -7,7 +7,7 @@ filter's area, so they exist only a block at a time. Kernels work channels-last,
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,11 +16,12 @@ from teletensor.common.dtypes import HostArray
 from teletensor.common.layout import Layout
 from teletensor.common.ops import attrs, rules
 from teletensor.common.ops.attrs import Attrs
+from teletensor.common.ops.gradients import Partials
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.ops.sweeps import RANK, Sweep, pads_per_axis, require_per_axis, spatial_axes, sweep
 from teletensor.common.specs import Shape
 
-FAMILY = Family("Convolution")
+FAMILY = Family("Convolution", widen=True)
 
 # Few enough elements to stay in cache between the copy and the product, and enough to hide Python's overhead.
 _BLOCK_ELEMENTS = 2**19
@@ -36,6 +37,7 @@ _WINDOW = {
     "data_format": attrs.string("NHWC", ("NHWC", "NCHW")),
     "dilations": attrs.integers((1, 1, 1, 1)),
 }
+with_window = attrs.as_keywords("strides", "padding", "explicit_paddings", "data_format", "dilations")
 _FLOAT_OR_INT32 = attrs.dtype((*dtypes.FLOATS, dtypes.INT32))
 
 
@@ -65,7 +67,7 @@ class _Block(NamedTuple):
             yield in_patches, x[self.images, row.inputs, column.inputs, :]
 
 
-class Plan(NamedTuple):
+class Geometry(NamedTuple):
     """A convolution's checked geometry."""
 
     batch: int
@@ -81,12 +83,12 @@ class Plan(NamedTuple):
         return _reorder((self.batch, self.rows.windows, self.columns.windows, self.filters), "NHWC", self.data_format)
 
     @property
-    def is_channelwise(self) -> bool:
+    def is_depthwise(self) -> bool:
         """Whether each channel has one filter to itself, so that the matrices would be single columns."""
         return self.groups == self.channels == self.filters > 1
 
     @property
-    def is_ordinary(self) -> bool:
+    def suits_library(self) -> bool:
         """Whether a library can have it. Those take nothing empty, and may lay out the padding, which can be vast."""
         fits = all(max(along.extent, -along.start) <= 2 * along.size + _PADDING for along in (self.rows, self.columns))
         return fits and 0 not in (*self.output_shape, self.rows.size, self.columns.size, self.channels)
@@ -113,7 +115,7 @@ class Plan(NamedTuple):
         )
 
 
-def _plan(
+def _geometry(
     input_shape: Shape,
     filter_shape: Shape,
     strides: Shape,
@@ -121,7 +123,7 @@ def _plan(
     explicit_paddings: Shape,
     data_format: str,
     dilations: Shape,
-) -> Plan:
+) -> Geometry:
     for name, shape in ("input", input_shape), ("filter", filter_shape):
         rules.require(len(shape) == RANK, f"the {name} must have rank {RANK}, but has shape {shape}")
     for name, steps in ("strides", strides), ("dilations", dilations):
@@ -138,7 +140,7 @@ def _plan(
         sweep(input_shape[axis], taps, strides[axis], pads[axis], dilations[axis])
         for axis, taps in zip(spatial_axes(data_format), (height, width), strict=True)
     )
-    return Plan(batch, rows, columns, channels, filters, groups, data_format)
+    return Geometry(batch, rows, columns, channels, filters, groups, data_format)
 
 
 def _reorder(values: Shape, layout: str, wanted: str) -> Shape:
@@ -200,26 +202,39 @@ def _lines_of(xp: Namespace, x: Array, block: _Block) -> Array:
     return xp.reshape(lines, (*lines.shape[:4], 1, -1)) if block.columns.stride == 1 else lines
 
 
-def _conv_shape(
-    x: Operand,
-    weights: Operand,
-    *,
-    strides: Shape,
-    padding: str,
-    explicit_paddings: Shape,
-    data_format: str,
-    dilations: Shape,
-) -> Shape:
-    return _plan(x.shape, weights.shape, strides, padding, explicit_paddings, data_format, dilations).output_shape
+@with_window
+def _conv_shape(x: Operand, weights: Operand, **window: Any) -> Shape:
+    return _geometry(x.shape, weights.shape, **window).output_shape
 
 
-# Conv2D and its two gradients are the three derivatives of one trilinear form, so each one's are the other two.
-def _by_input(xp: Namespace, g: Array, input_shape: Shape, filter: Array, all_attrs: Attrs) -> Array:
-    return xp.op("Conv2DBackpropInput", np.array(input_shape, np.int32), filter, g, **all_attrs)
+def gradients_of(forward: str) -> tuple[Partials, Partials, Partials]:
+    """The gradients of a convolution op, of its BackpropInput op, and of its BackpropFilter op.
+
+    The three ops are the derivatives of one trilinear form, so the gradients of each are the other two.
+    """
+
+    def by_input(xp: Namespace, g: Array, input_shape: Shape, filter: Array, all_attrs: Attrs) -> Array:
+        return xp.op(f"{forward}BackpropInput", np.array(input_shape, np.int32), filter, g, **all_attrs)
+
+    def by_filter(xp: Namespace, g: Array, input: Array, filter_shape: Shape, all_attrs: Attrs) -> Array:
+        return xp.op(f"{forward}BackpropFilter", input, np.array(filter_shape, np.int32), g, **all_attrs)
+
+    of_backprop_input: Partials = {
+        "filter": lambda xp, g, filter_shape, out_backprop, all_attrs: by_filter(
+            xp, out_backprop, g, filter_shape, all_attrs
+        ),
+        "out_backprop": lambda xp, g, filter, all_attrs: xp.op(forward, g, filter, **all_attrs),
+    }
+    of_backprop_filter: Partials = {
+        "input": lambda xp, g, input_shape, out_backprop, all_attrs: by_input(
+            xp, out_backprop, input_shape, g, all_attrs
+        ),
+        "out_backprop": lambda xp, g, input, all_attrs: xp.op(forward, input, g, **all_attrs),
+    }
+    return {"input": by_input, "filter": by_filter}, of_backprop_input, of_backprop_filter
 
 
-def _by_filter(xp: Namespace, g: Array, input: Array, filter_shape: Shape, all_attrs: Attrs) -> Array:
-    return xp.op("Conv2DBackpropFilter", input, np.array(filter_shape, np.int32), g, **all_attrs)
+_OF_FORWARD, _OF_BACKPROP_INPUT, _OF_BACKPROP_FILTER = gradients_of("Conv2D")
 
 
 @FAMILY.op(
@@ -227,56 +242,39 @@ def _by_filter(xp: Namespace, g: Array, input: Array, filter_shape: Shape, all_a
     "input: T, filter: T -> output: T",
     attrs={"T": _FLOAT_OR_INT32, **_WINDOW},
     shape=_conv_shape,
-    widen=True,
-    grad={"input": _by_input, "filter": _by_filter},
+    grad=_OF_FORWARD,
 )
-def conv2d(
-    xp: Namespace,
-    x: Array,
-    weights: Array,
-    *,
-    strides: Shape,
-    padding: str,
-    explicit_paddings: Shape,
-    data_format: str,
-    dilations: Shape,
-) -> Array:
+@with_window
+def conv2d(xp: Namespace, x: Array, weights: Array, **window: Any) -> Array:
     """Cross-correlates images with a `[height, width, in, out]` filter, in groups if they have a multiple of `in`
     channels. `strides`, `dilations` and the pairs in `explicit_paddings` follow `data_format`; `use_cudnn_on_gpu` is
     ignored."""
-    plan = _plan(x.shape, weights.shape, strides, padding, explicit_paddings, data_format, dilations)
-    if xp.convolutions and plan.is_ordinary and x.dtype.kind == "f":
-        return xp.convolutions.forward(plan, x, weights)
-    output = (xp.zeros if 0 in x.shape else xp.empty)(plan.output_shape, dtype=x.dtype)
-    x, y = _channels_last(xp, x, data_format), _channels_last(xp, output, data_format)
-    matrices = _by_group(xp, weights, plan.groups)
-    for block in plan.blocks():
+    geometry = _geometry(x.shape, weights.shape, **window)
+    if xp.convolutions and geometry.suits_library and x.dtype.kind == "f":
+        return xp.convolutions.forward(geometry, x, weights)
+    output = (xp.zeros if 0 in x.shape else xp.empty)(geometry.output_shape, dtype=x.dtype)
+    x, y = _channels_last(xp, x, geometry.data_format), _channels_last(xp, output, geometry.data_format)
+    matrices = _by_group(xp, weights, geometry.groups)
+    for block in geometry.blocks():
         results = y[block.outputs]
-        if plan.is_channelwise and block.is_compact:
+        if geometry.is_depthwise and block.is_compact:
             lines = _lines_of(xp, x, block)
-            repeated = xp.tile(weights[:, :, 0, :], (1, 1, lines.shape[-1] // plan.channels))
+            repeated = xp.tile(weights[:, :, 0, :], (1, 1, lines.shape[-1] // geometry.channels))
             results[...] = xp.reshape(xp.einsum("nyijxc,ijc->nyxc", lines, repeated), results.shape)
-        elif plan.groups == 1 and data_format == "NHWC":  # The block's results lie in one piece, as a matrix.
-            matrix = xp.reshape(results, (1, -1, plan.filters), copy=False)
+        elif (
+            geometry.groups == 1 and geometry.data_format == "NHWC"
+        ):  # The block's results lie in one piece, as a matrix.
+            matrix = xp.reshape(results, (1, -1, geometry.filters), copy=False)
             xp.matmul(_patches(xp, x, block, 1), matrices, out=matrix)
         else:
-            results[...] = _merge_groups(xp, _patches(xp, x, block, plan.groups) @ matrices, results.shape)
+            results[...] = _merge_groups(xp, _patches(xp, x, block, geometry.groups) @ matrices, results.shape)
     return output
 
 
-def _filter_grad_shape(
-    x: Operand,
-    filter_sizes: HostArray,
-    out_backprop: Operand,
-    *,
-    strides: Shape,
-    padding: str,
-    explicit_paddings: Shape,
-    data_format: str,
-    dilations: Shape,
-) -> Shape:
+@with_window
+def _filter_grad_shape(x: Operand, filter_sizes: HostArray, out_backprop: Operand, **window: Any) -> Shape:
     shape = rules.shape_vector("filter_sizes", filter_sizes)
-    _plan(x.shape, shape, strides, padding, explicit_paddings, data_format, dilations).require_output(out_backprop)
+    _geometry(x.shape, shape, **window).require_output(out_backprop)
     return shape
 
 
@@ -285,41 +283,29 @@ def _filter_grad_shape(
     "input: T, const filter_sizes: int32, out_backprop: T -> output: T",
     attrs={"T": attrs.dtype(dtypes.FLOATS), **_WINDOW},
     shape=_filter_grad_shape,
-    widen=True,
-    grad={
-        "input": lambda xp, g, input_shape, out_backprop, all_attrs: _by_input(
-            xp, out_backprop, input_shape, g, all_attrs
-        ),
-        "out_backprop": lambda xp, g, input, all_attrs: xp.op("Conv2D", input, g, **all_attrs),
-    },
+    grad=_OF_BACKPROP_FILTER,
 )
+@with_window
 def conv2d_backprop_filter(
-    xp: Namespace,
-    x: Array,
-    filter_sizes: HostArray,
-    out_backprop: Array,
-    *,
-    strides: Shape,
-    padding: str,
-    explicit_paddings: Shape,
-    data_format: str,
-    dilations: Shape,
+    xp: Namespace, x: Array, filter_sizes: HostArray, out_backprop: Array, **window: Any
 ) -> Array:
     """The gradient of `Conv2D` by its filter, whose shape is `filter_sizes`."""
     shape = tuple(filter_sizes.tolist())
-    plan = _plan(x.shape, shape, strides, padding, explicit_paddings, data_format, dilations)
-    if xp.convolutions and plan.is_ordinary:
-        return xp.convolutions.by_filter(plan, x, out_backprop)
-    x, dy = _channels_last(xp, x, data_format), _channels_last(xp, out_backprop, data_format)
-    matrices = xp.zeros((plan.groups, math.prod(shape[:-1]), plan.filters // plan.groups), dtype=x.dtype)
-    for block in plan.blocks():
-        if plan.is_channelwise and block.is_compact:
+    geometry = _geometry(x.shape, shape, **window)
+    if xp.convolutions and geometry.suits_library:
+        return xp.convolutions.by_filter(geometry, x, out_backprop)
+    x, dy = _channels_last(xp, x, geometry.data_format), _channels_last(xp, out_backprop, geometry.data_format)
+    matrices = xp.zeros((geometry.groups, math.prod(shape[:-1]), geometry.filters // geometry.groups), dtype=x.dtype)
+    for block in geometry.blocks():
+        if geometry.is_depthwise and block.is_compact:
             lines = _lines_of(xp, x, block)
             gradients = xp.reshape(dy[block.outputs], (*lines.shape[:2], *lines.shape[4:]))
-            sums = xp.reshape(xp.einsum("nyijxc,nyxc->ijc", lines, gradients), (matrices.shape[1], -1, plan.channels))
+            sums = xp.reshape(
+                xp.einsum("nyijxc,nyxc->ijc", lines, gradients), (matrices.shape[1], -1, geometry.channels)
+            )
             matrices[:, :, 0] += xp.sum(sums, axis=1).mT
         else:
-            matrices += _patches(xp, x, block, plan.groups).mT @ _by_group(xp, dy[block.outputs], plan.groups)
+            matrices += _patches(xp, x, block, geometry.groups).mT @ _by_group(xp, dy[block.outputs], geometry.groups)
     return _merge_groups(xp, matrices, shape)
 
 
@@ -330,22 +316,12 @@ def _input_shape(input_sizes: HostArray, weights: Array, out_backprop: Array, da
     return _reorder((out_backprop.shape[0], *sizes, weights.shape[2]), "NHWC", data_format)
 
 
-def _input_grad_shape(
-    input_sizes: HostArray,
-    weights: Operand,
-    out_backprop: Operand,
-    *,
-    strides: Shape,
-    padding: str,
-    explicit_paddings: Shape,
-    data_format: str,
-    dilations: Shape,
-) -> Shape:
+@with_window
+def _input_grad_shape(input_sizes: HostArray, weights: Operand, out_backprop: Operand, **window: Any) -> Shape:
     rules.require_rank("filter", weights, RANK)
     rules.require_rank("out_backprop", out_backprop, RANK)
-    shape = _input_shape(input_sizes, weights, out_backprop, data_format)
-    plan = _plan(shape, weights.shape, strides, padding, explicit_paddings, data_format, dilations)
-    plan.require_output(out_backprop)
+    shape = _input_shape(input_sizes, weights, out_backprop, window["data_format"])
+    _geometry(shape, weights.shape, **window).require_output(out_backprop)
     return shape
 
 
@@ -354,49 +330,36 @@ def _input_grad_shape(
     "const input_sizes: int32, filter: T, out_backprop: T -> output: T",
     attrs={"T": _FLOAT_OR_INT32, **_WINDOW},
     shape=_input_grad_shape,
-    widen=True,
-    grad={
-        "filter": lambda xp, g, filter_shape, out_backprop, all_attrs: _by_filter(
-            xp, out_backprop, g, filter_shape, all_attrs
-        ),
-        "out_backprop": lambda xp, g, filter, all_attrs: xp.op("Conv2D", g, filter, **all_attrs),
-    },
+    grad=_OF_BACKPROP_INPUT,
 )
+@with_window
 def conv2d_backprop_input(
-    xp: Namespace,
-    input_sizes: HostArray,
-    weights: Array,
-    out_backprop: Array,
-    *,
-    strides: Shape,
-    padding: str,
-    explicit_paddings: Shape,
-    data_format: str,
-    dilations: Shape,
+    xp: Namespace, input_sizes: HostArray, weights: Array, out_backprop: Array, **window: Any
 ) -> Array:
     """The gradient of `Conv2D` by its input, also known as transposed convolution. `input_sizes` is the input's shape,
     or only its height and width."""
-    shape = _input_shape(input_sizes, weights, out_backprop, data_format)
-    plan = _plan(shape, weights.shape, strides, padding, explicit_paddings, data_format, dilations)
-    if xp.convolutions and plan.is_ordinary and weights.dtype.kind == "f":
-        return xp.convolutions.by_input(plan, weights, out_backprop)
-    dy, matrices = _channels_last(xp, out_backprop, data_format), _by_group(xp, weights, plan.groups)
-    is_planar = plan.groups == 1 and plan.channels < _SHORT_RUN
+    shape = _input_shape(input_sizes, weights, out_backprop, window["data_format"])
+    geometry = _geometry(shape, weights.shape, **window)
+    if xp.convolutions and geometry.suits_library and weights.dtype.kind == "f":
+        return xp.convolutions.by_input(geometry, weights, out_backprop)
+    data_format = geometry.data_format
+    dy, matrices = _channels_last(xp, out_backprop, data_format), _by_group(xp, weights, geometry.groups)
+    is_planar = geometry.groups == 1 and geometry.channels < _SHORT_RUN
     layout = "NCHW" if is_planar else data_format
     dx = _channels_last(xp, xp.zeros(_reorder(shape, data_format, layout), dtype=weights.dtype), layout)
-    for block in plan.blocks():
-        patches_shape = block.patches_shape(plan.channels)
-        if plan.is_channelwise:
+    for block in geometry.blocks():
+        patches_shape = block.patches_shape(geometry.channels)
+        if geometry.is_depthwise:
             factors = dy[block.outputs][:, :, :, None, None, :], weights[:, :, 0, :]
             pairs = (block.overlaps(xp, xp.broadcast_to(factor, patches_shape), dx) for factor in factors)
             for (gradient, in_input), (weight, _) in zip(*pairs, strict=True):
                 in_input += gradient * weight
             continue
-        gradients = _by_group(xp, dy[block.outputs], plan.groups)
+        gradients = _by_group(xp, dy[block.outputs], geometry.groups)
         if is_planar:
             patches = xp.reshape((matrices @ gradients.mT).mT, patches_shape)
         else:
-            by_tap = xp.reshape(gradients @ matrices.mT, (plan.groups, -1, weights.shape[2]))
+            by_tap = xp.reshape(gradients @ matrices.mT, (geometry.groups, -1, weights.shape[2]))
             patches = _merge_groups(xp, by_tap, patches_shape)
         for in_patches, in_input in block.overlaps(xp, patches, dx):
             in_input += in_patches

@@ -7,6 +7,7 @@ from typing import Any
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
 from teletensor.common.ops import attrs, matrix_gradients, rules, scratch
+from teletensor.common.ops.families.linalg import solution_shape
 from teletensor.common.ops.registry import Array, Family, K, Namespace, Operand, Origin
 from teletensor.common.specs import Shape
 
@@ -25,42 +26,30 @@ def _matrix(x: Operand) -> tuple[Shape, int, int]:
     return x.shape[:-2], x.shape[-2], x.shape[-1]
 
 
-def _square(x: Operand) -> Shape:
-    _, rows, columns = _matrix(x)
-    rules.require(rows == columns, f"shape {x.shape} does not end in a square matrix")
-    return x.shape
-
-
 def _require_out(given: DType, wanted: DType) -> None:
     rules.require(given == wanted, f"Tout must be {wanted}, but is {given}")
 
 
-@_factorization("ArrayCholesky", "x: T -> output: T", shape=_square, grad={"x": matrix_gradients.cholesky})
+@_factorization("ArrayCholesky", "x: T -> output: T", shape=rules.square, grad={"x": matrix_gradients.cholesky})
 def cholesky(xp: Namespace, x: Array) -> Array:
     """`Cholesky`, except that a matrix which is not positive definite is an error."""
     return xp.factorize("cholesky", x) if x.size else x
 
 
-def _solution_shape(matrix: Operand, rhs: Operand) -> Shape:
-    size, (batch, rows, columns) = _square(matrix)[-1], _matrix(rhs)
-    rules.require(rows == size, f"rhs must have {size} rows, as matrix does, but has shape {rhs.shape}")
-    return (*rules.broadcast_shapes(matrix.shape[:-2], batch), rows, columns)
-
-
 @_factorization(
     "ArraySolve",
     "matrix: T, rhs: T -> output: T",
-    shape=_solution_shape,
+    shape=solution_shape,
     grad={"matrix": matrix_gradients.broadcast_solve_by_matrix, "rhs": matrix_gradients.broadcast_solve_by_rhs},
 )
 def solve(xp: Namespace, matrix: Array, rhs: Array) -> Array:
     """`MatrixSolve` with batch axes that broadcast."""
-    return xp.solve(matrix, rhs) if rhs.size else xp.zeros(_solution_shape(matrix, rhs), dtype=rhs.dtype)
+    return xp.solve(matrix, rhs) if rhs.size else xp.zeros(solution_shape(matrix, rhs), dtype=rhs.dtype)
 
 
 def _slogdet_shapes(x: Operand, *, Tout: DType) -> list[Shape]:
     _require_out(Tout, dtypes.real_of(x.dtype))
-    return [_square(x)[:-2]] * 2
+    return [rules.square(x)[:-2]] * 2
 
 
 @_factorization(
@@ -160,7 +149,7 @@ def _identities(xp: Namespace, shapes: list[Shape], dtype: DType) -> list[Array]
 
 def _eigh_shapes(x: Operand, *, Tout: DType) -> list[Shape]:
     _require_out(Tout, dtypes.real_of(x.dtype))
-    return [_square(x)[:-1], x.shape]
+    return [rules.square(x)[:-1], x.shape]
 
 
 @_factorization(
@@ -178,7 +167,7 @@ def eigh(xp: Namespace, x: Array, *, Tout: DType) -> Any:
 
 def _eig_shapes(x: Operand, *, Tout: DType) -> list[Shape]:
     _require_out(Tout, dtypes.complex_of(x.dtype))
-    return [_square(x)[:-1], x.shape]
+    return [rules.square(x)[:-1], x.shape]
 
 
 @_factorization(
@@ -204,7 +193,7 @@ _SPECTRA = {
 def _spectrum_shape(x: Operand, *, function: str, Tout: DType) -> Shape:
     _require_out(Tout, (dtypes.complex_of if function == "eigvals" else dtypes.real_of)(x.dtype))
     batch, rows, columns = _matrix(x)
-    return (*batch, min(rows, columns)) if function == "svdvals" else _square(x)[:-1]
+    return (*batch, min(rows, columns)) if function == "svdvals" else rules.square(x)[:-1]
 
 
 @_factorization(

@@ -30,7 +30,7 @@ def _shape(x: Operand, *, function: str, n: int, axis: int, Tout: DType) -> Shap
     axis = rules.axis_index(axis, x.ndim)
     points = _points(function, n, x.shape[axis])
     rules.require(points > 0, f"axis {axis} of shape {x.shape} is too short for {function}")
-    return (*x.shape[:axis], points // 2 + 1 if function in FROM_REAL else points, *x.shape[axis + 1 :])
+    return rules.resized(x.shape, axis, points // 2 + 1 if function in FROM_REAL else points)
 
 
 def _gradient(xp: Namespace, g: Array, x_shape: Shape, function: str, n: int, axis: int, norm: str) -> Array:

@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
@@ -18,7 +19,7 @@ from teletensor.common.ops.families import activations, convolution, elementary,
 from teletensor.common.ops.registry import OPS, Array, Family, Namespace, Operand
 from teletensor.common.specs import Shape
 
-FAMILY = Family("Fusions of TensorFlow's optimiser")
+FAMILY = Family("Fusions of TensorFlow's optimiser", widen=True)
 
 _OP_OF_STAGE = {"Inv": "Reciprocal"} | {
     name: name
@@ -85,7 +86,6 @@ FAMILY.add(
     attrs={"T": _NO_BFLOAT16, "op_names": Attr("string", is_list=True)},
     shape=_composition_shape,
     kernel=composition,
-    widen=True,
     is_elementwise=True,
 )
 
@@ -160,45 +160,28 @@ FAMILY.add(
     },
     shape=_matmul_shape,
     kernel=matmul,
-    widen=True,
 )
 
 
-def _conv_shape(
-    x: Operand,
-    weights: Operand,
-    args: list[Operand],
-    *,
-    strides: Shape,
-    padding: str,
-    explicit_paddings: Shape,
-    data_format: str,
-    dilations: Shape,
-    fused_ops: Sequence[str],
-) -> Shape:
-    window = {"strides": strides, "padding": padding, "explicit_paddings": explicit_paddings, "dilations": dilations}
-    product = OPS["Conv2D"].shape(x, weights, data_format=data_format, **window)
-    return _staged_shape(product, x.dtype, args, fused_ops, data_format)
+@convolution.with_window
+def _conv_shape(x: Operand, weights: Operand, args: list[Operand], *, fused_ops: Sequence[str], **window: Any) -> Shape:
+    return _staged_shape(OPS["Conv2D"].shape(x, weights, **window), x.dtype, args, fused_ops, window["data_format"])
 
 
+@convolution.with_window
 def conv2d(
     xp: Namespace,
     x: Array,
     weights: Array,
     args: list[Array],
     *,
-    strides: Shape,
-    padding: str,
-    explicit_paddings: Shape,
-    data_format: str,
-    dilations: Shape,
     fused_ops: Sequence[str],
     epsilon: float,
     leakyrelu_alpha: float,
+    **window: Any,
 ) -> Array:
-    steps = {"strides": strides, "explicit_paddings": explicit_paddings, "dilations": dilations}
-    product = convolution.conv2d(xp, x, weights, padding=padding, data_format=data_format, **steps)
-    return _apply_stages(xp, product, args, fused_ops, epsilon, leakyrelu_alpha, data_format)
+    product = convolution.conv2d(xp, x, weights, **window)
+    return _apply_stages(xp, product, args, fused_ops, epsilon, leakyrelu_alpha, window["data_format"])
 
 
 FAMILY.add(
@@ -215,5 +198,4 @@ FAMILY.add(
     },
     shape=_conv_shape,
     kernel=conv2d,
-    widen=True,
 )

@@ -92,8 +92,7 @@ def _add_tensor_scatter(
 ) -> None:
     def kernel(xp: Namespace, tensor: Array, indices: Array, updates: Array, *, bad_indices_policy: str) -> Array:
         index, updates = indexing.scatter_nd_operands(xp, tensor.shape, indices, updates, bad_indices_policy)
-        output = xp.empty(tensor.shape, dtype=tensor.dtype)  # Row-major, which a plain copy of a view need not be.
-        output[...] = tensor
+        output = xp.asarray(tensor, copy=True, order="C")
         xp.scatter_into(output, index, updates, combine)
         return output
 

@@ -14,10 +14,6 @@ from teletensor.common.specs import Shape
 FAMILY = Family("Joining and splitting")
 
 
-def _resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
-
-
 def _single_axis(name: str, value: HostArray, rank: int) -> int:
     if value.shape not in ((), (1,)):
         raise InvalidArgumentError(f"{name} must hold one value, but has shape {value.shape}")
@@ -82,7 +78,7 @@ def _concat_offset(xp: Namespace, concat_dim: HostArray, shapes: list[HostArray]
     origin = (0,) * shapes[0].size
     axis = concat_dim.item() % len(origin)
     starts = itertools.accumulate((shape.item(axis) for shape in shapes[:-1]), initial=0)
-    return [xp.asarray(_resized(origin, axis, start), dtype=shapes[0].dtype) for start in starts]
+    return [xp.asarray(rules.resized(origin, axis, start), dtype=shapes[0].dtype) for start in starts]
 
 
 def _pack_shape(values: list[Operand], *, axis: int) -> Shape:
@@ -131,7 +127,7 @@ def _split_shapes(split_dim: HostArray, x: Operand, *, num_split: int) -> list[S
     axis = rules.axis_index(rules.int_scalar("split_dim", split_dim), x.ndim)
     size, left_over = divmod(x.shape[axis], num_split)
     rules.require(not left_over, f"axis {axis} of shape {x.shape} does not divide into {num_split} equal parts")
-    return [_resized(x.shape, axis, size)] * num_split
+    return [rules.resized(x.shape, axis, size)] * num_split
 
 
 @FAMILY.op(
@@ -160,7 +156,7 @@ def _split_v_shapes(x: Operand, size_splits: HostArray, split_dim: HostArray, *,
     rules.require(given.count(-1) <= 1, f"size_splits {given} has more than one size of -1")
     sizes = _with_remainder(given, total)
     rules.require(min(sizes) >= 0 and sum(sizes) == total, f"size_splits {given} does not cut an axis of size {total}")
-    return [_resized(x.shape, axis, size) for size in sizes]
+    return [rules.resized(x.shape, axis, size) for size in sizes]
 
 
 @FAMILY.op(

@@ -163,18 +163,13 @@ def band_part(xp: Namespace, x: Array, num_lower: HostArray, num_upper: HostArra
     return xp.where(band, x, xp.zeros((), dtype=x.dtype))
 
 
-def _square_shape(x: Operand) -> Shape:
-    rules.require(x.ndim >= 2 and x.shape[-2] == x.shape[-1], f"shape {x.shape} does not end in a square matrix")
-    return x.shape
-
-
 SOLVERS.add(
     "Cholesky",
     "input: T -> output: T",
     "The lower triangular `L` whose product with its adjoint is the input, of which only the lower triangle is read. "
     "A matrix that is not positive definite gives NaN.",
     attrs={"T": _FACTORABLE},
-    shape=_square_shape,
+    shape=rules.square,
     kernel="cholesky_or_nan",
     grad={"input": matrix_gradients.cholesky},
 )
@@ -184,7 +179,7 @@ SOLVERS.add(
     "MatrixDeterminant",
     "input: T -> output: T",
     attrs={"T": _FACTORABLE},
-    shape=lambda x: _square_shape(x)[:-2],
+    shape=lambda x: rules.square(x)[:-2],
     grad={"input": matrix_gradients.determinant},
 )
 def determinant(xp: Namespace, x: Array) -> Array:
@@ -199,7 +194,7 @@ _INVERSION_ATTRS = {"adjoint": attrs.flag(False), "T": _FACTORABLE}
     "MatrixInverse",
     "input: T -> output: T",
     attrs=_INVERSION_ATTRS,
-    shape=_square_shape,
+    shape=rules.square,
     grad={"input": matrix_gradients.inverse},
 )
 def inverse(xp: Namespace, x: Array, *, adjoint: bool) -> Array:
@@ -207,8 +202,8 @@ def inverse(xp: Namespace, x: Array, *, adjoint: bool) -> Array:
     return xp.inverse(_adjoint(xp, x) if adjoint else x)
 
 
-def _solution_shape(matrix: Operand, rhs: Operand) -> Shape:
-    size = _square_shape(matrix)[-1]
+def solution_shape(matrix: Operand, rhs: Operand) -> Shape:
+    size = rules.square(matrix)[-1]
     rules.require_min_rank("rhs", rhs, 2)
     rules.require(rhs.shape[-2] == size, f"rhs must have {size} rows, as matrix does, but has shape {rhs.shape}")
     return rules.broadcast_shapes(matrix.shape[:-2], rhs.shape[:-2]) + rhs.shape[-2:]
@@ -216,7 +211,7 @@ def _solution_shape(matrix: Operand, rhs: Operand) -> Shape:
 
 def _unbroadcast_solution_shape(matrix: Operand, rhs: Operand) -> Shape:
     rules.require(matrix.shape[:-2] == rhs.shape[:-2], f"shapes {matrix.shape} and {rhs.shape} differ in batch axes")
-    return _solution_shape(matrix, rhs)
+    return solution_shape(matrix, rhs)
 
 
 _SYSTEM = "matrix: T, rhs: T -> output: T"
@@ -243,7 +238,7 @@ def solve(xp: Namespace, matrix: Array, rhs: Array, *, adjoint: bool) -> Array:
     "MatrixTriangularSolve",
     _SYSTEM,
     attrs={"lower": attrs.flag(True), "adjoint": attrs.flag(False), "T": attrs.dtype(dtypes.INEXACT)},
-    shape=_solution_shape,
+    shape=solution_shape,
     grad={"matrix": matrix_gradients.triangular_solve_by_matrix, "rhs": matrix_gradients.triangular_solve_by_rhs},
 )
 def triangular_solve(xp: Namespace, matrix: Array, rhs: Array, *, lower: bool, adjoint: bool) -> Array:

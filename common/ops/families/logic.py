@@ -27,32 +27,25 @@ def _equality_shape(x: Operand, y: Operand, *, incompatible_shape_error: bool) -
     return rules.broadcast(x, y) if incompatible_shape_error or _broadcastable(x.shape, y.shape) else ()
 
 
-_EQUALITY_ATTRS = {"T": attrs.dtype(), "incompatible_shape_error": attrs.flag(True)}
+def _add_equality(name: str, function: str, symbol: str, fallback: bool) -> None:
+    def kernel(xp: Namespace, x: Array, y: Array, *, incompatible_shape_error: bool) -> Array:
+        if incompatible_shape_error or _broadcastable(x.shape, y.shape):
+            return getattr(xp, function)(x, y)
+        return xp.asarray(fallback)
+
+    ELEMENTWISE.add(
+        name,
+        "x: T, y: T -> z: bool",
+        f"`x {symbol} y`. Without `incompatible_shape_error`, shapes that do not broadcast give a scalar {fallback}.",
+        attrs={"T": attrs.dtype(), "incompatible_shape_error": attrs.flag(True)},
+        shape=_equality_shape,
+        kernel=kernel,
+        function=lambda bound: function if bound["incompatible_shape_error"] else None,
+    )
 
 
-@ELEMENTWISE.op(
-    "Equal",
-    "x: T, y: T -> z: bool",
-    attrs=_EQUALITY_ATTRS,
-    shape=_equality_shape,
-    function=lambda bound: "equal" if bound["incompatible_shape_error"] else None,
-)
-def equal(xp: Namespace, x: Array, y: Array, *, incompatible_shape_error: bool) -> Array:
-    """`x == y`. Without `incompatible_shape_error`, shapes that do not broadcast give a scalar False."""
-    return xp.equal(x, y) if incompatible_shape_error or _broadcastable(x.shape, y.shape) else xp.asarray(False)
-
-
-@ELEMENTWISE.op(
-    "NotEqual",
-    "x: T, y: T -> z: bool",
-    attrs=_EQUALITY_ATTRS,
-    shape=_equality_shape,
-    function=lambda bound: "not_equal" if bound["incompatible_shape_error"] else None,
-)
-def not_equal(xp: Namespace, x: Array, y: Array, *, incompatible_shape_error: bool) -> Array:
-    """`x != y`. Without `incompatible_shape_error`, shapes that do not broadcast give a scalar True."""
-    return xp.not_equal(x, y) if incompatible_shape_error or _broadcastable(x.shape, y.shape) else xp.asarray(True)
-
+_add_equality("Equal", "equal", "==", False)
+_add_equality("NotEqual", "not_equal", "!=", True)
 
 PREDICATE.add("IsFinite", FLOATS, "isfinite", "Whether `x` is neither infinite nor NaN.")
 PREDICATE.add("IsInf", FLOATS, "isinf", "Whether `x` is infinite, with either sign.")

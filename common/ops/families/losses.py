@@ -6,9 +6,9 @@ from teletensor.common.ops import attrs, rules
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.specs import Shape
 
-FAMILY = Family("Softmax and losses")
-
 _FLOAT = {"T": attrs.dtype(dtypes.FLOATS)}
+
+FAMILY = Family("Softmax and losses", attrs=_FLOAT, widen=True)
 
 
 def _shifted(xp: Namespace, logits: Array) -> Array:
@@ -33,15 +33,7 @@ def _softmax_gradient(xp: Namespace, g: Array, softmax: Array) -> Array:
     return softmax * (g - xp.sum(g * softmax, axis=-1, keepdims=True))
 
 
-@FAMILY.op(
-    "Softmax",
-    "logits: T -> softmax: T",
-    attrs=_FLOAT,
-    shape=_softmax_shape,
-    widen=True,
-    grad={"logits": _softmax_gradient},
-    is_lean=True,
-)
+@FAMILY.op("Softmax", "logits: T -> softmax: T", shape=_softmax_shape, grad={"logits": _softmax_gradient}, is_lean=True)
 def softmax(xp: Namespace, logits: Array) -> Array:
     """`exp(logits) / sum(exp(logits))` along the last axis, without overflow."""
     if 0 in logits.shape:
@@ -59,9 +51,7 @@ def _log_softmax_gradient(xp: Namespace, g: Array, logsoftmax: Array) -> Array:
 @FAMILY.op(
     "LogSoftmax",
     "logits: T -> logsoftmax: T",
-    attrs=_FLOAT,
     shape=_softmax_shape,
-    widen=True,
     grad={"logits": _log_softmax_gradient},
     is_lean=True,
 )
@@ -96,9 +86,7 @@ def _cross_entropy_by_labels(xp: Namespace, g: list[Array], features: Array) -> 
 @FAMILY.op(
     "SoftmaxCrossEntropyWithLogits",
     "features: T, labels: T -> loss: T, backprop: T",
-    attrs=_FLOAT,
     shape=_cross_entropy_shapes,
-    widen=True,
     grad={"features": _cross_entropy_by_features, "labels": _cross_entropy_by_labels},
 )
 def cross_entropy(xp: Namespace, features: Array, labels: Array) -> tuple[Array, Array]:
@@ -134,7 +122,6 @@ def _sparse_cross_entropy_gradient(
     "features: T, labels: Tlabels -> loss: T, backprop: T",
     attrs={**_FLOAT, "Tlabels": attrs.index_dtype(dtypes.INT64)},
     shape=_sparse_cross_entropy_shapes,
-    widen=True,
     grad={"features": _sparse_cross_entropy_gradient},
 )
 def sparse_cross_entropy(xp: Namespace, features: Array, labels: Array) -> tuple[Array, Array]:
@@ -152,15 +139,7 @@ def sparse_cross_entropy(xp: Namespace, features: Array, labels: Array) -> tuple
     return xp.log(totals[:, 0]) - shifted[labelled], backprop
 
 
-@FAMILY.op(
-    "L2Loss",
-    "t: T -> output: T",
-    attrs=_FLOAT,
-    shape=rules.scalar,
-    widen=True,
-    grad={"t": lambda xp, g, t: g * t},
-    is_lean=True,
-)
+@FAMILY.op("L2Loss", "t: T -> output: T", shape=rules.scalar, grad={"t": lambda xp, g, t: g * t}, is_lean=True)
 def l2_loss(xp: Namespace, t: Array) -> Array:
     """`sum(t ** 2) / 2`."""
     flat = xp.reshape(t, (-1,))

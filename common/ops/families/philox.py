@@ -25,7 +25,6 @@ _ROUNDS = np.arange(10, dtype=np.uint64).reshape(-1, 1, 1)
 _LOW_WORD = 2**32 - 1
 _SEEDING_KEY = 0x02461E29_3EC8F720
 _PHILOX, _ANY_ALGORITHM = 1, 3
-_MANTISSA_BITS = {dtypes.BFLOAT16: 7, dtypes.FLOAT16: 10, dtypes.FLOAT32: 23, dtypes.FLOAT64: 52}
 _WORDS_PER_TRUNCATED_VALUE = 256  # Set aside for its attempts, so that no value depends on the luck of those before.
 _GROUPS_AT_ONCE = 2**13  # All ten rounds then stay in cache.
 
@@ -64,7 +63,7 @@ def _uniform(stream: _Stream, groups: HostArray, dtype: DType) -> HostArray:
     bits, unsigned, one = stream.words(groups), f"u{dtype.itemsize}", np.ones((), dtype)
     if dtype == dtypes.FLOAT64:
         bits = bits[:, ::2].astype(unsigned) << 32 | bits[:, 1::2]
-    mantissas = bits.astype(unsigned, copy=False) & (2 ** _MANTISSA_BITS[dtype] - 1)
+    mantissas = bits.astype(unsigned, copy=False) & (2 ** dtypes.MANTISSA_BITS[dtype] - 1)
     values: HostArray = (mantissas | one.view(unsigned)).view(dtype) - one
     return values
 
@@ -93,11 +92,8 @@ def _draw(
 ) -> HostArray:
     rules.require(int(alg) in (_PHILOX, _ANY_ALGORITHM), f"alg must be 1 (Philox) or 3 (any), but is {int(alg)}")
     key, counter = to_host(key), to_host(counter)
-    stream, count, size = (
-        _Stream(int(key[0]), int(counter[0]), int(counter[1])),
-        math.prod(shape.tolist()),
-        _group_size(dtype),
-    )
+    stream = _Stream(int(key[0]), int(counter[0]), int(counter[1]))
+    count, size = math.prod(shape.tolist()), _group_size(dtype)
     values = np.empty((-(-count // size), size), dtype)
     for first in range(0, len(values), _GROUPS_AT_ONCE):
         part = values[first : first + _GROUPS_AT_ONCE]

@@ -6,6 +6,7 @@ both layouts at no cost.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,8 +18,7 @@ from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.ops.sweeps import RANK, Run, Sweep, pads_per_axis, require_per_axis, sweep
 from teletensor.common.specs import Shape
 
-FAMILY = Family("Pooling")
-
+FAMILY = Family("Pooling", widen=True)
 
 _WINDOW = {"ksize": attrs.integers(minimum=RANK), "strides": attrs.integers(minimum=RANK)}
 _AVG_ATTRS = _WINDOW | {
@@ -30,6 +30,8 @@ _MAX_WINDOW = _WINDOW | {
     "padding": attrs.string(allowed=("SAME", "VALID", "EXPLICIT")),
     "explicit_paddings": attrs.integers(()),
 }
+_with_avg_window = attrs.as_keywords(*_WINDOW, "padding", "data_format")
+_with_max_window = attrs.as_keywords(*_MAX_WINDOW, "data_format")
 
 
 def _sweeps(
@@ -60,10 +62,6 @@ def _passes(sweeps: Sequence[Sweep]) -> list[tuple[int, Sweep]]:
     return sorted(passes, key=lambda item: item[1].windows > item[1].size)
 
 
-def _resized(x: Array, axis: int, size: int) -> Shape:
-    return (*x.shape[:axis], size, *x.shape[axis + 1 :])
-
-
 def _indices(axis: int, run: Run) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
     """Indexes a run in the pooled tensor and in the input. A single window keeps its axis, and so broadcasts."""
     windows = slice(run.windows, run.windows + 1) if isinstance(run.windows, int) else run.windows
@@ -86,7 +84,7 @@ def _by_images(xp: Namespace, pool: Callable[..., Array], sweeps: Sequence[Sweep
 
 def _window_sums(xp: Namespace, x: Array, sweeps: Sequence[Sweep]) -> Array:
     for axis, along in _passes(sweeps):
-        sums = xp.zeros(_resized(x, axis, along.windows), dtype=x.dtype)
+        sums = xp.zeros(rules.resized(x.shape, axis, along.windows), dtype=x.dtype)
         for run in along.runs():
             windows, inputs = _indices(axis, run)
             sums[windows] += xp.sum(x[inputs], axis=axis, keepdims=True) if isinstance(run.windows, int) else x[inputs]
@@ -97,7 +95,7 @@ def _window_sums(xp: Namespace, x: Array, sweeps: Sequence[Sweep]) -> Array:
 def _spread(xp: Namespace, shares: Array, sweeps: Sequence[Sweep]) -> Array:
     """Adds each window's share to all its inputs."""
     for axis, along in reversed(_passes(sweeps)):
-        spread = xp.zeros(_resized(shares, axis, along.size), dtype=shares.dtype)
+        spread = xp.zeros(rules.resized(shares.shape, axis, along.size), dtype=shares.dtype)
         for run in along.runs():
             windows, inputs = _indices(axis, run)
             spread[inputs] += shares[windows]
@@ -116,7 +114,7 @@ def _lowest(x: Array) -> float:
 
 
 def _maxima_along(xp: Namespace, x: Array, axis: int, along: Sweep) -> Array:
-    maxima = xp.full(_resized(x, axis, along.windows), _lowest(x), dtype=x.dtype)
+    maxima = xp.full(rules.resized(x.shape, axis, along.windows), _lowest(x), dtype=x.dtype)
     for run in along.runs():
         windows, inputs = _indices(axis, run)
         found = xp.max(x[inputs], axis=axis, keepdims=True) if isinstance(run.windows, int) else x[inputs]
@@ -168,8 +166,9 @@ def _route_to_maxima(xp: Namespace, grad: Array, x: Array, passes: Sequence[tupl
     return routed
 
 
-def _avg_pool_shape(value: Operand, *, ksize: Shape, strides: Shape, padding: str, data_format: str) -> Shape:
-    return _pooled_shape(_sweeps(value.shape, ksize, strides, padding, data_format))
+@_with_avg_window
+def _avg_pool_shape(value: Operand, **window: Any) -> Shape:
+    return _pooled_shape(_sweeps(value.shape, **window))
 
 
 def _avg_pool_gradient(xp: Namespace, g: Array, value_shape: Shape, all_attrs: Attrs) -> Array:
@@ -181,24 +180,23 @@ def _avg_pool_gradient(xp: Namespace, g: Array, value_shape: Shape, all_attrs: A
     "value: T -> output: T",
     attrs=_AVG_ATTRS,
     shape=_avg_pool_shape,
-    widen=True,
     grad={"value": _avg_pool_gradient},
 )
-def avg_pool(xp: Namespace, value: Array, *, ksize: Shape, strides: Shape, padding: str, data_format: str) -> Array:
+@_with_avg_window
+def avg_pool(xp: Namespace, value: Array, **window: Any) -> Array:
     """The mean of each window of a rank-4 tensor, not counting padding. `ksize` and `strides` have an entry per
     axis, in the order of `data_format`."""
-    sweeps = _sweeps(value.shape, ksize, strides, padding, data_format)
+    sweeps = _sweeps(value.shape, **window)
     if 0 in _pooled_shape(sweeps):
         return xp.zeros(_pooled_shape(sweeps), dtype=value.dtype)
     sizes = _window_sizes(xp, sweeps, value)
     return _by_images(xp, lambda images: _window_sums(xp, images, sweeps) / sizes, sweeps, value)
 
 
-def _avg_pool_grad_shape(
-    orig_input_shape: HostArray, grad: Operand, *, ksize: Shape, strides: Shape, padding: str, data_format: str
-) -> Shape:
+@_with_avg_window
+def _avg_pool_grad_shape(orig_input_shape: HostArray, grad: Operand, **window: Any) -> Shape:
     shape = rules.shape_vector("orig_input_shape", orig_input_shape)
-    _require_pooled("grad", grad, _pooled_shape(_sweeps(shape, ksize, strides, padding, data_format)))
+    _require_pooled("grad", grad, _pooled_shape(_sweeps(shape, **window)))
     return shape
 
 
@@ -207,32 +205,22 @@ def _avg_pool_grad_shape(
     "const orig_input_shape: int32, grad: T -> output: T",
     attrs=_AVG_ATTRS,
     shape=_avg_pool_grad_shape,
-    widen=True,
     grad={"grad": lambda xp, g, all_attrs: xp.op("AvgPool", g, **all_attrs)},
 )
-def avg_pool_grad(
-    xp: Namespace,
-    orig_input_shape: HostArray,
-    grad: Array,
-    *,
-    ksize: Shape,
-    strides: Shape,
-    padding: str,
-    data_format: str,
-) -> Array:
+@_with_avg_window
+def avg_pool_grad(xp: Namespace, orig_input_shape: HostArray, grad: Array, **window: Any) -> Array:
     """The gradient of `AvgPool`: shares each element of `grad` evenly among the inputs in its window."""
     shape = tuple(orig_input_shape.tolist())
     if 0 in grad.shape:
         return xp.zeros(shape, dtype=grad.dtype)
-    sweeps = _sweeps(shape, ksize, strides, padding, data_format)
+    sweeps = _sweeps(shape, **window)
     sizes = _window_sizes(xp, sweeps, grad)
     return _by_images(xp, lambda images: _spread(xp, images / sizes, sweeps), sweeps, grad)
 
 
-def _max_pool_shape(
-    x: Operand, *, ksize: Shape, strides: Shape, padding: str, explicit_paddings: Shape, data_format: str
-) -> Shape:
-    return _pooled_shape(_sweeps(x.shape, ksize, strides, padding, data_format, explicit_paddings))
+@_with_max_window
+def _max_pool_shape(x: Operand, **window: Any) -> Shape:
+    return _pooled_shape(_sweeps(x.shape, **window))
 
 
 @FAMILY.op(
@@ -244,32 +232,21 @@ def _max_pool_shape(
         "data_format": attrs.string("NHWC", ("NHWC", "NCHW", "NCHW_VECT_C")),
     },
     shape=_max_pool_shape,
-    widen=True,
     grad={"input": lambda xp, g, input, all_attrs: xp.op("MaxPoolGrad", input, g, g, **all_attrs)},
 )
-def max_pool(
-    xp: Namespace, x: Array, *, ksize: Shape, strides: Shape, padding: str, explicit_paddings: Shape, data_format: str
-) -> Array:
+@_with_max_window
+def max_pool(xp: Namespace, x: Array, **window: Any) -> Array:
     """The maximum of each window of a rank-4 tensor, or NaN if it has one; padding never wins. `ksize` and `strides`
     have an entry per axis, channels included, in the order of `data_format`; `NCHW_VECT_C` is not supported."""
-    sweeps = _sweeps(x.shape, ksize, strides, padding, data_format, explicit_paddings)
+    sweeps = _sweeps(x.shape, **window)
     if 0 in x.shape + _pooled_shape(sweeps):
         return xp.full(_pooled_shape(sweeps), _lowest(x), dtype=x.dtype)
     return _by_images(xp, lambda images: _window_maxima(xp, images, sweeps), sweeps, x)
 
 
-def _max_pool_grad_shape(
-    x: Operand,
-    orig_output: Operand,
-    grad: Operand,
-    *,
-    ksize: Shape,
-    strides: Shape,
-    padding: str,
-    explicit_paddings: Shape,
-    data_format: str,
-) -> Shape:
-    pooled = _pooled_shape(_sweeps(x.shape, ksize, strides, padding, data_format, explicit_paddings))
+@_with_max_window
+def _max_pool_grad_shape(x: Operand, orig_output: Operand, grad: Operand, **window: Any) -> Shape:
+    pooled = _pooled_shape(_sweeps(x.shape, **window))
     _require_pooled("orig_output", orig_output, pooled)
     _require_pooled("grad", grad, pooled)
     return x.shape
@@ -294,26 +271,15 @@ def _at_maxima(xp: Namespace, g: Array, orig_input: Array, all_attrs: Attrs) -> 
         "T": attrs.dtype(dtypes.REALS, dtypes.FLOAT32),
     },
     shape=_max_pool_grad_shape,
-    widen=True,
     grad={"grad": _at_maxima},
 )
-def max_pool_grad(
-    xp: Namespace,
-    x: Array,
-    orig_output: Array,
-    grad: Array,
-    *,
-    ksize: Shape,
-    strides: Shape,
-    padding: str,
-    explicit_paddings: Shape,
-    data_format: str,
-) -> Array:
+@_with_max_window
+def max_pool_grad(xp: Namespace, x: Array, orig_output: Array, grad: Array, **window: Any) -> Array:
     """The gradient of `MaxPool`: gives each element of `grad` to the first maximum of its window, in row-major order.
     Only the shape of `orig_output` matters."""
     if 0 in x.shape + grad.shape:
         return xp.zeros(x.shape, dtype=x.dtype)
-    sweeps = _sweeps(x.shape, ksize, strides, padding, data_format, explicit_paddings)
+    sweeps = _sweeps(x.shape, **window)
     # The axis that is pooled last has the first say in a tie, so row-major order means pooling from the last axis on.
     passes = sorted(_passes(sweeps), reverse=True)
     return _by_images(xp, lambda dy, images: _route_to_maxima(xp, dy, images, passes), sweeps, grad, x)

@@ -22,7 +22,6 @@ Distribution: TypeAlias = Callable[[Generator, int, DType], HostArray]
 
 _STATEFUL = "Calls with the same `seed` and `seed2`, not both 0, continue one stream: NumPy's, not TensorFlow's."
 _STATELESS = "The two integers in `seed` decide the values, which are NumPy's, not TensorFlow's."
-_GAP_BELOW_ONE = {dtypes.BFLOAT16: 2**-8, dtypes.FLOAT16: 2**-11}
 _SHAPE_TYPE = {"T": attrs.dtype(dtypes.INDICES)}
 _SEED_TYPE = {"Tseed": attrs.index_dtype(dtypes.INT64)}
 
@@ -50,7 +49,7 @@ def _uniform(generator: Generator, count: int, dtype: DType) -> HostArray:
     if dtype not in dtypes.HALVES:
         return values
     # Rounding to the nearest would reach 1, so round down to a grid that the dtype holds exactly.
-    step = _GAP_BELOW_ONE[dtype]
+    step = 2 ** -(dtypes.MANTISSA_BITS[dtype] + 1)
     on_grid: HostArray = np.floor(values / step) * step
     return on_grid
 

@@ -15,9 +15,9 @@ from teletensor.common.specs import Shape
 FAMILY = Family("Slicing")
 
 _Subscript: TypeAlias = tuple[int | slice | EllipsisType | None, ...]
-_Masks: TypeAlias = tuple[int, int, int, int, int]
 
 _MASK_ATTRS = {f"{name}_mask": attrs.integer(0) for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")}
+_with_masks = attrs.as_keywords(*_MASK_ATTRS)
 
 
 def _slice_shape(x: Operand, begin: HostArray, size: HostArray) -> Shape:
@@ -56,21 +56,9 @@ def _slice(xp: Namespace, x: Array, begin: HostArray, size: HostArray) -> Array:
     return x[_spans(begin, size)]
 
 
-def _with_masks(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Asks for the five mask attrs, and hands them to a rule or kernel as one last argument."""
-
-    def bundling(
-        *inputs: Any, begin_mask: int, end_mask: int, ellipsis_mask: int, new_axis_mask: int, shrink_axis_mask: int
-    ) -> Any:
-        return function(*inputs, (begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask))
-
-    bundling.__doc__ = function.__doc__  # functools.wraps would also hide the signature, which is the point.
-    return bundling
-
-
-def _subscript(begin: HostArray, end: HostArray, strides: HostArray, masks: _Masks) -> _Subscript:
+def _subscript(begin: HostArray, end: HostArray, strides: HostArray, masks: Attrs) -> _Subscript:
     """Decodes a strided slice into what Python would have between the brackets."""
-    open_begin, open_end, ellipsis, new_axis, shrink = masks
+    open_begin, open_end, ellipsis, new_axis, shrink = map(masks.__getitem__, _MASK_ATTRS)
     items: list[int | slice | EllipsisType | None] = []
     bit = 1
     for start, stop, step in zip(begin.tolist(), end.tolist(), strides.tolist(), strict=True):
@@ -86,7 +74,7 @@ def _subscript(begin: HostArray, end: HostArray, strides: HostArray, masks: _Mas
     return tuple(items)
 
 
-def _sliced_shape(shape: Shape, begin: HostArray, end: HostArray, strides: HostArray, masks: _Masks) -> Shape:
+def _sliced_shape(shape: Shape, begin: HostArray, end: HostArray, strides: HostArray, masks: Attrs) -> Shape:
     rules.require(
         begin.ndim == 1 and begin.shape == end.shape == strides.shape,
         f"begin, end and strides must be vectors of one length, not {begin.shape}, {end.shape} and {strides.shape}",
@@ -114,7 +102,7 @@ def _sliced_shape(shape: Shape, begin: HostArray, end: HostArray, strides: HostA
 
 
 @_with_masks
-def _strided_slice_shape(x: Operand, begin: HostArray, end: HostArray, strides: HostArray, masks: _Masks) -> Shape:
+def _strided_slice_shape(x: Operand, begin: HostArray, end: HostArray, strides: HostArray, **masks: int) -> Shape:
     return _sliced_shape(x.shape, begin, end, strides, masks)
 
 
@@ -122,7 +110,7 @@ def _through_subscript(use: Callable[[_Subscript, Array], Any]) -> Callable[...,
     def gradient(
         xp: Namespace, g: Array, begin: HostArray, end: HostArray, strides: HostArray, all_attrs: Attrs
     ) -> Any:
-        return use(_subscript(begin, end, strides, tuple(all_attrs[name] for name in _MASK_ATTRS)), g)
+        return use(_subscript(begin, end, strides, all_attrs), g)
 
     return gradient
 
@@ -137,7 +125,7 @@ def _through_subscript(use: Callable[[_Subscript, Array], Any]) -> Callable[...,
 )
 @_with_masks
 def _strided_slice(
-    xp: Namespace, x: Array, begin: HostArray, end: HostArray, strides: HostArray, masks: _Masks
+    xp: Namespace, x: Array, begin: HostArray, end: HostArray, strides: HostArray, **masks: int
 ) -> Array:
     """Python's subscript, whose entry `i` is `begin[i]:end[i]:strides[i]`. Bit `i` of a mask leaves that bound open
     (`begin_mask`, `end_mask`), or makes the entry `...` (`ellipsis_mask`), `None` (`new_axis_mask`) or the single
@@ -147,7 +135,7 @@ def _strided_slice(
 
 @_with_masks
 def _strided_slice_grad_shape(
-    shape: HostArray, begin: HostArray, end: HostArray, strides: HostArray, dy: Operand, masks: _Masks
+    shape: HostArray, begin: HostArray, end: HostArray, strides: HostArray, dy: Operand, **masks: int
 ) -> Shape:
     whole = rules.shape_vector("shape", shape)
     part = _sliced_shape(whole, begin, end, strides, masks)
@@ -164,7 +152,7 @@ def _strided_slice_grad_shape(
 )
 @_with_masks
 def _strided_slice_grad(
-    xp: Namespace, shape: HostArray, begin: HostArray, end: HostArray, strides: HostArray, dy: Array, masks: _Masks
+    xp: Namespace, shape: HostArray, begin: HostArray, end: HostArray, strides: HostArray, dy: Array, **masks: int
 ) -> Array:
     """Gives zeros of shape `shape`, with `dy` in the part that StridedSlice would take."""
     output = xp.zeros(tuple(shape.tolist()), dtype=dy.dtype)

@@ -73,7 +73,7 @@ def stage(state: KernelState, area: Area, types: tuple[DType, ...], values: list
 @_area_op("Unstage", "-> values: dtypes", shape=lambda count: [None] * count, end="front")
 def unstage(state: KernelState, area: Area, types: tuple[DType, ...]) -> Outcome:
     """Takes the oldest element, once there is one. If it does not have `dtypes`, the op fails and it stays."""
-    return area.take(types, on_approval=False, taker=state.client)
+    return area.take(types, reserve=False, taker=state.client)
 
 
 @_area_op("StagePeek", "index: int32 -> values: dtypes", shape=_peek_shapes, end="front")
@@ -125,7 +125,7 @@ def area_handle(state: KernelState, area: Area, types: tuple[DType, ...]) -> Are
 def take(state: KernelState, area: Area, types: tuple[DType, ...]) -> Outcome:
     """`Unstage` on approval. When `receipt` is released, or its session ends, the element goes back to the front unless
     `StageKeep` has said otherwise."""
-    return area.take(types, on_approval=True, taker=state.client)
+    return area.take(types, reserve=True, taker=state.client)
 
 
 @FAMILY.op(

@@ -26,9 +26,7 @@ from teletensor.common.ops.registry import Array, Family, Namespace, Operand, Or
 from teletensor.common.ops.state import KernelState, VariableCell
 from teletensor.common.specs import PartialShape, Shape, fits
 
-FAMILY = Family("Variables")
-_op = functools.partial(FAMILY.op, stateful=True)
-_add = functools.partial(FAMILY.add, stateful=True)
+FAMILY = Family("Variables", stateful=True)
 
 _DTYPE = {"dtype": attrs.dtype()}
 _INDICES = {"Tindices": attrs.dtype(dtypes.INDICES)}
@@ -65,7 +63,7 @@ def _locked(like: Array, *resources: object) -> Iterator[None]:
         yield
 
 
-@_op(
+@FAMILY.op(
     "VarHandleOp",
     "-> resource: resource",
     attrs={
@@ -84,13 +82,13 @@ def var_handle(xp: Namespace, *, state: KernelState, container: str, shared_name
     return state.variable(container, shared_name)
 
 
-@_op("VarIsInitializedOp", "resource: resource -> is_initialized: bool", attrs={}, shape=rules.scalar)
+@FAMILY.op("VarIsInitializedOp", "resource: resource -> is_initialized: bool", attrs={}, shape=rules.scalar)
 def is_initialized(xp: Namespace, resource: object) -> Array:
     """Whether the variable has a value."""
     return xp.asarray(_cell(resource).value is not None)
 
 
-@_op(
+@FAMILY.op(
     "DestroyResourceOp",
     "resource: resource ->",
     attrs={"ignore_lookup_error": attrs.flag(True)},
@@ -105,7 +103,7 @@ def destroy(xp: Namespace, resource: object, *, ignore_lookup_error: bool) -> No
         cell.destroy()
 
 
-@_op(
+@FAMILY.op(
     "ReadVariable",
     "resource: resource -> value: dtype",
     attrs={**_DTYPE, "shape": Attr("shape")},
@@ -121,7 +119,7 @@ def read_as(xp: Namespace, resource: object, *, dtype: DType, shape: PartialShap
         return cell.value
 
 
-@_op(
+@FAMILY.op(
     "ReadVariableOp",
     "resource: resource -> value: dtype",
     attrs=_DTYPE,
@@ -134,7 +132,7 @@ def read(xp: Namespace, resource: object, *, dtype: DType) -> Array:
     return read_as(xp, resource, dtype=dtype, shape=None)
 
 
-@_op(
+@FAMILY.op(
     "VariableShape",
     "input: resource -> output: out_type",
     attrs={"out_type": attrs.index_dtype()},
@@ -148,7 +146,7 @@ def variable_shape(xp: Namespace, resource: object, *, out_type: DType) -> Array
     return xp.asarray(shape, dtype=out_type)
 
 
-@_op(
+@FAMILY.op(
     "AssignVariableOp",
     "resource: resource, value: dtype ->",
     attrs={**_DTYPE, "validate_shape": attrs.flag(False)},
@@ -163,7 +161,7 @@ def assign(xp: Namespace, resource: object, value: Array, *, validate_shape: boo
         cell.assign(value)
 
 
-@_op(
+@FAMILY.op(
     "InitializeVariable",
     "resource: resource, value: dtype ->",
     attrs=_DTYPE,
@@ -202,7 +200,7 @@ for _name, _verb, _kernel, _by_value in (
     ("Add", "Adds to", _add_to, lambda xp, g: g),
     ("Sub", "Subtracts from", _subtract_from, lambda xp, g: -g),
 ):
-    _add(
+    FAMILY.add(
         f"Assign{_name}VariableOp",
         "resource: resource, value: dtype ->",
         f"{_verb} the variable a value of the same shape.",
@@ -217,7 +215,7 @@ def _gather_gradient(xp: Namespace, g: Array, resource_shape: Shape, indices: Ar
     return index_gradients.gather(xp, g, resource_shape, indices, len(indices.shape[:batch_dims]), batch_dims)
 
 
-@_op(
+@FAMILY.op(
     "ResourceGather",
     "resource: resource, indices: Tindices -> output: dtype",
     attrs={"batch_dims": attrs.integer(0), "validate_indices": attrs.flag(True), **_DTYPE, **_INDICES},
@@ -232,7 +230,7 @@ def gather(xp: Namespace, resource: object, indices: Array, *, batch_dims: int, 
         return indexing.gather(xp, cell.value, indices, axis, batch_dims)
 
 
-@_op(
+@FAMILY.op(
     "ResourceGatherNd",
     "resource: resource, indices: Tindices -> output: dtype",
     attrs=_DTYPE | _INDICES,
@@ -292,7 +290,7 @@ _SCATTERS = {
 }
 for _name, (_combine, _verb) in _SCATTERS.items():
     _repeats = "Of repeated indices the last wins." if _name == "Update" else "Repeated indices all count."
-    _add(
+    FAMILY.add(
         f"ResourceScatter{_name}",
         "resource: resource, indices: Tindices, updates: dtype ->",
         f"{_verb} the variable's rows at `indices`. {_repeats}",
@@ -302,7 +300,7 @@ for _name, (_combine, _verb) in _SCATTERS.items():
         grad=_scatter_gradients(_name, "resource"),
     )
     if _name in ("Update", "Add", "Sub"):
-        _add(
+        FAMILY.add(
             f"ResourceScatterNd{_name}",
             "ref: resource, indices: Tindices, updates: T ->",
             f"{_verb} the variable's slices at the coordinates in `indices`. {_repeats}",
@@ -336,7 +334,7 @@ def _assign_all(xp: Namespace, dtype: DType, *updates: tuple[VariableCell, Array
         cell.assign(value)
 
 
-@_op(
+@FAMILY.op(
     "ResourceApplyGradientDescent",
     "var: resource, alpha: T, delta: T ->",
     attrs=_OPTIMIZER,
@@ -348,7 +346,7 @@ def apply_gradient_descent(xp: Namespace, var: object, alpha: Array, delta: Arra
     _subtract_from(xp, var, xp.asarray(alpha * delta))
 
 
-@_op(
+@FAMILY.op(
     "ResourceApplyMomentum",
     "var: resource, accum: resource, lr: T, grad: T, momentum: T ->",
     attrs=_NESTEROV,
@@ -371,7 +369,7 @@ def apply_momentum(
         _assign_all(xp, grad.dtype, (accum, velocity), (var, var.value - lr * step))
 
 
-@_op(
+@FAMILY.op(
     "ResourceApplyAdam",
     "var: resource, m: resource, v: resource, beta1_power: T, beta2_power: T, lr: T, beta1: T, beta2: T, epsilon: T, "
     "grad: T ->",

@@ -12,7 +12,7 @@ from ctypes import PYFUNCTYPE, c_size_t, c_void_p, py_object
 from typing import Any
 
 import numpy as np
-from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
+from numpy._core._multiarray_umath import _ARRAY_API  # type: ignore[import-not-found]
 
 _Malloc = PYFUNCTYPE(c_void_p, c_void_p, c_size_t)
 _Calloc = PYFUNCTYPE(c_void_p, c_void_p, c_size_t, c_size_t)
@@ -65,6 +65,6 @@ def _wrap(default_capsule: object) -> object:
     return _new_capsule(ctypes.addressof(handler), name, None)
 
 
-_table = ctypes.cast(_capsule_content(_multiarray_umath._ARRAY_API, None), ctypes.POINTER(c_void_p))
+_table = ctypes.cast(_capsule_content(_ARRAY_API, None), ctypes.POINTER(c_void_p))
 _set_handler = PYFUNCTYPE(py_object, py_object)(_table[_SET_HANDLER])
 _capsule = _wrap(py_object.from_address(_table[_DEFAULT_HANDLER]).value)

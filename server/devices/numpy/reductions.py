@@ -1,7 +1,7 @@
 """Reductions of large row-major arrays, rearranged so that NumPy's inner loops are long.
 
-An inner loop costs 20 to 200 ns to start, and NumPy starts one for each run along the last axis, however short. Here
-an array is seen as `[outer, count, inner]` with the middle axis reduced, and is taken a block of `outer` at a time.
+An inner loop costs 20 to 200 ns to start, and NumPy starts one for each run along the last axis, however short. This
+module views an array as `[outer, count, inner]`, reduces the middle axis, and works through `outer` in blocks.
 """
 
 import builtins
@@ -27,14 +27,14 @@ _LARGE = 2048
 _MIN_ROWS = 256
 _NARROW = 32
 _SHORT = 128  # NumPy's pairwise sum also adds this many in a row.
-_WIDE = 2048  # Elements in an inner loop whose start no longer matters.
+_WIDE = 2048  # An inner loop of this many elements hides the cost of starting it.
 _LONG = 1 << 16
 _MAX_ONES = 1 << 16
 _MAX_ROW = 1 << 22  # The partial sums of a row stay too small to count against the worker's memory.
 
 
 def sum(x: HostArray, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False) -> Any:
-    """As products with ones, in an order that is no less exact than NumPy's."""
+    """Sums large float arrays as BLAS products with a vector of ones, in an order at least as accurate as NumPy's."""
     if x.size >= _LARGE and x.dtype in (FLOAT32, FLOAT64) and (dtype is None or dtype == x.dtype):
         return _reduce(np.add, x, axis, keepdims)
     return _ADD.reduce(x, axis, dtype, None, keepdims)
@@ -42,7 +42,7 @@ def sum(x: HostArray, axis: Axes = None, dtype: DType | None = None, keepdims: b
 
 def prod(x: HostArray, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False) -> Any:
     if x.size >= _LONG and x.dtype in (FLOAT32, FLOAT64) and (dtype is None or dtype == x.dtype):
-        # Factors that offset each other in their own order may leave the range in another.
+        # Reordering the factors can overflow or underflow where NumPy's order does not. NumPy's is then used.
         with contextlib.suppress(FloatingPointError), np.errstate(over="raise", under="raise"):
             return _reduce(np.multiply, x, axis, keepdims)
     return _MULTIPLY.reduce(x, axis, dtype, None, keepdims)
@@ -62,12 +62,12 @@ all, any = _reduction(np.logical_and, "b"), _reduction(np.logical_or, "b")
 
 
 def _reduce(ufunc: np.ufunc, x: HostArray, axis: Axes, keepdims: bool) -> Any:
-    # No plan pays for a short vector, and a loop over ever new lengths would miss the cache of plans every time.
+    # No strategy helps a short vector, and a loop over ever new lengths would miss the cache every time.
     may_pay = (x.ndim > 1 or x.size >= _LONG) and x.flags.c_contiguous
-    plan = _plan(ufunc, x.shape, axis, keepdims) if may_pay else None
-    if plan is None:
+    strategy = _strategy(ufunc, x.shape, axis, keepdims) if may_pay else None
+    if strategy is None:
         return ufunc.reduce(x, axis, keepdims=keepdims)
-    method, folded, step, shape = plan
+    method, folded, step, shape = strategy
     x = x.reshape(folded)
     if step >= len(x):
         return method(x).reshape(shape)
@@ -78,24 +78,24 @@ def _reduce(ufunc: np.ufunc, x: HostArray, axis: Axes, keepdims: bool) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(
+def _strategy(
     ufunc: np.ufunc, shape: Shape, axis: Axes, keepdims: bool
 ) -> tuple[Callable[[HostArray], HostArray], Shape, int, Shape] | None:
-    """A method, the shape that it takes, how much of that at a time, and the result's shape. Or None, for NumPy's."""
+    """Returns a reducing function, its input's shape, the block length and the result's shape, or None to use NumPy."""
     axes = sorted(np.lib.array_utils.normalize_axis_tuple(range(len(shape)) if axis is None else axis, len(shape)))
     if not axes or axes[-1] - axes[0] >= len(axes):
         return None
     before, after = shape[: axes[0]], shape[axes[-1] + 1 :]
     outer, count, inner = math.prod(before), math.prod(shape[axes[0] : axes[-1] + 1]), math.prod(after)
     reduced = before + (1,) * (len(axes) * keepdims) + after
-    # Folding rows takes as much memory as they do, and the other methods a small part of that.
+    # Folding needs as much memory as the rows themselves, and the other methods a small part of that.
     step = builtins.max(BLOCK * (1 if inner == 1 and ufunc is not np.add else 8) // (count * inner), 1)
     if inner > 1 or (ufunc is np.multiply and count >= _LONG):
         if ufunc is np.add:
             pays = count >= _NARROW and outer * count >= _MIN_ROWS
         else:
             pays = count >= _NARROW and outer * count >= 4 * _MIN_ROWS and inner <= _SHORT
-        return (functools.partial(_down_columns, ufunc), (outer, count, inner), step, reduced) if pays else None
+        return (functools.partial(_reduce_columns, ufunc), (outer, count, inner), step, reduced) if pays else None
     if count <= _SHORT:
         pays = count > 1 and outer >= _MIN_ROWS
     else:  # NumPy vectorises the other reductions of a long row.
@@ -104,19 +104,21 @@ def _plan(
     return (along, (outer, count), step, reduced) if pays else None
 
 
-def _down_columns(ufunc: np.ufunc, x: HostArray) -> Any:
+def _reduce_columns(ufunc: np.ufunc, x: HostArray) -> Any:
     """Lays several narrow rows side by side as one wide row, reduces those, and then the parts of the result."""
     outer, count, inner = x.shape
-    abreast = builtins.min(_WIDE // inner, math.isqrt(count))
-    if abreast < 2 or (ufunc is np.add and count <= (_MAX_ONES if inner >= _NARROW else _WIDE)):
-        return _down(ufunc, x)
-    whole = count - count % abreast
-    parts = _down(ufunc, x[:, :whole].reshape(outer, -1, abreast * inner)).reshape(outer, abreast, inner)
+    rows_per_line = builtins.min(_WIDE // inner, math.isqrt(count))
+    if rows_per_line < 2 or (ufunc is np.add and count <= (_MAX_ONES if inner >= _NARROW else _WIDE)):
+        return _reduce_middle(ufunc, x)
+    whole = count - count % rows_per_line
+    parts = _reduce_middle(ufunc, x[:, :whole].reshape(outer, -1, rows_per_line * inner)).reshape(
+        outer, rows_per_line, inner
+    )
     ufunc(parts[:, : count - whole], x[:, whole:], out=parts[:, : count - whole])
-    return _down(ufunc, parts)
+    return _reduce_middle(ufunc, parts)
 
 
-def _down(ufunc: np.ufunc, x: HostArray) -> Any:
+def _reduce_middle(ufunc: np.ufunc, x: HostArray) -> Any:
     count = x.shape[1]
     return _ones(x.dtype)[:count] @ x if ufunc is np.add and count <= _MAX_ONES else ufunc.reduce(x, 1)
 
@@ -131,7 +133,7 @@ def _sum_rows(rows: HostArray) -> Any:
         return _sum_rows((rows.reshape(-1, _SHORT) @ ones[:_SHORT]).reshape(height, pieces))
     sums = np.empty((height, pieces + 1), rows.dtype)
     cut, out = rows[:, :-rest].reshape(height, pieces, _SHORT), sums[:, :-1]
-    if pieces < height:  # BLAS is called once for each along the first axis.
+    if pieces < height:  # BLAS is called once per item of the first axis.
         cut, out = cut.swapaxes(0, 1), out.T
     np.matmul(cut, ones[:_SHORT], out=out)
     np.matmul(rows[:, -rest:], ones[:rest], out=sums[:, -1])
@@ -143,7 +145,7 @@ def _along_rows(ufunc: np.ufunc, rows: HostArray) -> Any:
     if rows.dtype == BOOL:
         while rows.shape[1] % 8 == 0:
             rows = rows.view(np.uint64) != 0 if ufunc is np.logical_or else (~rows).view(np.uint64) == 0
-    while rows.shape[1] % 8 == 0 and rows.shape[1] >= 8 * _SHORT:  # Eighths that are long loops in themselves.
+    while rows.shape[1] % 8 == 0 and rows.shape[1] >= 8 * _SHORT:  # Each eighth is still a long loop.
         rows = ufunc.reduce(rows.reshape(len(rows), 8, -1), 1)
     while rows.shape[1] >= _NARROW:
         rows = _fold_in_eight(ufunc, rows)
@@ -151,7 +153,7 @@ def _along_rows(ufunc: np.ufunc, rows: HostArray) -> Any:
 
 
 def _fold_in_eight(ufunc: np.ufunc, rows: HostArray) -> HostArray:
-    """Each fold is one loop over the whole array against itself, shifted. What it mixes across rows is dropped."""
+    """Each fold combines the whole array with a shifted copy in one loop. Results that mix two rows are discarded."""
     eighth, rest = divmod(rows.shape[1], 8)
     folded, buffers = rows.reshape(-1), [np.empty(rows.size, rows.dtype) for _ in range(2)]
     for shift, buffer in zip((4 * eighth, 2 * eighth, eighth), (*buffers, buffers[0]), strict=True):

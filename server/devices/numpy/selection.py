@@ -75,11 +75,11 @@ def where(condition: Any, x: Any, y: Any) -> Any:
     also clears an infinity or NaN.
     """
     if getattr(condition, "size", 0) >= _MIN_MASKED and condition.dtype == dtypes.BOOL:
-        if _is_zero_beside(y, x):
+        if _is_zero_like(y, x):
             return np.multiply(x.view(_BITS[x.dtype]), condition).view(x.dtype)
-        if _is_zero_beside(x, y):
+        if _is_zero_like(x, y):
             return where(~condition, y, x)
-        if condition.size >= LARGE and _are_words(x, y):
+        if condition.size >= LARGE and _fit_one_integer_dtype(x, y):
             return by_blocks(_blend, x.dtype, condition, x, y)
     return np.where(condition, x, y)
 
@@ -94,7 +94,7 @@ def cleared_at_zeros(temporary: HostArray, x: HostArray) -> HostArray:
     return temporary
 
 
-def _are_words(x: Any, y: Any) -> bool:
+def _fit_one_integer_dtype(x: Any, y: Any) -> bool:
     """Whether both have one dtype, which an integer can stand for."""
     return hasattr(x, "dtype") and hasattr(y, "dtype") and x.dtype == y.dtype and x.itemsize <= 8
 
@@ -106,7 +106,7 @@ def _blend(out: HostArray, condition: HostArray, x: HostArray, y: HostArray) -> 
     bits ^= y
 
 
-def _is_zero_beside(value: Any, floats: Any) -> bool:
+def _is_zero_like(value: Any, floats: Any) -> bool:
     if getattr(floats, "dtype", None) not in _BITS:
         return False
     if type(value) is int:

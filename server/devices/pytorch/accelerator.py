@@ -23,7 +23,7 @@ class TorchAccelerator:
         self._device = device
 
     def adapt(self, kernel: Kernel, bound: BoundOp, count_host_op: Callable[[], None]) -> Kernel:
-        xp, tally, overwrites = self.xp, self.xp.tally, bound.op.overwrites
+        xp, host_use, overwrites = self.xp, self.xp.host_use, bound.op.overwrites
         draws_on_host = bound.op.is_random
         data_positions = [
             position
@@ -33,7 +33,7 @@ class TorchAccelerator:
 
         def adapted(*given: Any) -> Any:
             inputs = list(given)
-            tally.used_host = draws_on_host
+            host_use.used_host = draws_on_host
             try:
                 for position in data_positions:
                     value = inputs[position]
@@ -43,7 +43,7 @@ class TorchAccelerator:
                 result = kernel(*inputs)
             except RuntimeError as error:
                 raise typed(error, self._device) from None
-            if tally.used_host:
+            if host_use.used_host:
                 count_host_op()
             return result
 
@@ -99,12 +99,12 @@ def _check_present(gpu: int) -> None:
         raise FailedPreconditionError(
             f"Cannot use cuda:{gpu}: torch {torch.__version__} was built without CUDA. Install a build that has it."
         )
-    with warnings.catch_warnings(record=True) as complaints:  # The only way in which it tells of a bad driver.
+    with warnings.catch_warnings(record=True) as caught:  # The only way in which it tells of a bad driver.
         warnings.simplefilter("always")
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if gpu >= count:
         found = ", ".join(f"cuda:{number}" for number in range(count)) or "no GPU"
-        causes = "".join(f" ({complaint.message})" for complaint in complaints)
+        causes = "".join(f" ({warning.message})" for warning in caught)
         raise FailedPreconditionError(
             f"Cannot use cuda:{gpu}: torch finds {found}{causes}. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
         )

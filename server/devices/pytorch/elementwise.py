@@ -32,7 +32,7 @@ _Function: TypeAlias = Callable[..., torch.Tensor]
 _WEAK = (int, float, complex)
 
 
-def _same(x: torch.Tensor) -> torch.Tensor:
+def _copy(x: torch.Tensor) -> torch.Tensor:
     return x.clone()
 
 
@@ -49,7 +49,7 @@ def _float_remainder(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return x.remainder(y).copysign(y)  # Torch leaves a zero with the sign of `x`.
 
 
-def _harmless(divisor: torch.Tensor) -> torch.Tensor:
+def _safe_divisor(divisor: torch.Tensor) -> torch.Tensor:
     """Dividing by 0, or the lowest integer by -1, stops a CPU and gives nonsense on a GPU."""
     return divisor.masked_fill(_is_unit_or_zero(divisor), 1)
 
@@ -59,7 +59,7 @@ def _is_unit_or_zero(x: torch.Tensor) -> torch.Tensor:
 
 
 def _integer_quotient(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    return torch.where(_is_unit_or_zero(y), x * y, x.floor_divide(_harmless(y)))
+    return torch.where(_is_unit_or_zero(y), x * y, x.floor_divide(_safe_divisor(y)))
 
 
 def _heaviside(x: torch.Tensor, at_zero: torch.Tensor) -> torch.Tensor:
@@ -78,24 +78,24 @@ _LOOPS: dict[str, dict[str, _Function]] = {
     **_torch("biuf", "fmax fmin greater greater_equal less less_equal maximum minimum"),
     **_torch("biuw", "bitwise_and bitwise_or bitwise_xor"),
     **_torch("biuwfc", "isfinite isinf isnan logical_and logical_not logical_or logical_xor not_equal"),
-    **{name: {"f": getattr(torch, name), "biuw": _same} for name in ("ceil", "floor", "trunc")},
-    "abs": {"ifc": torch.abs, "buw": _same},
+    **{name: {"f": getattr(torch, name), "biuw": _copy} for name in ("ceil", "floor", "trunc")},
+    "abs": {"ifc": torch.abs, "buw": _copy},
     "add": {"biuwf": torch.add, "c": _by_parts(torch.add)},
     "bitwise_invert": {"biuw": torch.bitwise_not},
     "bitwise_left_shift": {"iu": torch.bitwise_left_shift},
     "bitwise_right_shift": {"iu": torch.bitwise_right_shift},
-    "conj": {"c": torch.conj_physical, "iuwf": _same},
+    "conj": {"c": torch.conj_physical, "iuwf": _copy},
     "equal": {"biuwfc": torch.eq},
     "fabs": {"f": torch.abs},
     "float_power": {"f": torch.pow},
     "floor_divide": {"f": torch.floor_divide, "iu": _integer_quotient},
-    "fmod": {"f": torch.fmod, "iu": lambda x, y: x.fmod(_harmless(y))},
+    "fmod": {"f": torch.fmod, "iu": lambda x, y: x.fmod(_safe_divisor(y))},
     "heaviside": {"f": _heaviside},
     "multiply": {"biuwfc": torch.multiply},
     "negative": {"iuwf": torch.negative, "c": _by_parts(torch.negative)},
-    "positive": {"iuwfc": _same},
+    "positive": {"iuwfc": _copy},
     "power": {"iuf": torch.pow},
-    "remainder": {"f": _float_remainder, "iu": lambda x, y: x.remainder(_harmless(y))},
+    "remainder": {"f": _float_remainder, "iu": lambda x, y: x.remainder(_safe_divisor(y))},
     "rint": {"f": torch.round, "c": _by_parts(torch.round)},
     "sign": {"f": _float_sign, "iu": torch.sign},
     "square": {"iuwfc": lambda x: x * x},

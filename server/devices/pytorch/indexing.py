@@ -26,7 +26,7 @@ def extremes(xp: Namespace, indices: TorchArray) -> tuple[int, int]:
 
 
 def all_in_range(xp: Namespace, indices: TorchArray, size: int) -> bool:
-    return _lie_in(xp, indices, 0, size)
+    return _are_within(xp, indices, 0, size)
 
 
 def nonzero(xp: Namespace, x: TorchArray) -> tuple[TorchArray, ...]:
@@ -57,7 +57,7 @@ def assign(xp: Namespace, x: TorchArray, key: Any, value: Any) -> None:
     """Of repeated indices, any may win."""
     value = value if isinstance(value, TorchArray) else xp.operand(np.asarray(value, x.dtype))
     source = xp.astype(value, x.dtype, copy=False).tensor
-    if not value.ndim and (mask := _lone_mask(x, key)) is not None:
+    if not value.ndim and (mask := _broadcast_mask(x, key)) is not None:
         x.tensor.copy_(torch.where(mask, source, x.tensor))  # Its positions could not be had without a wait.
         return
     if key is ... and value.ndim <= x.ndim:
@@ -116,7 +116,7 @@ def _axes_taken(item: Any) -> int:
 
 def _checked(xp: Namespace, index: TorchArray, sizes: tuple[int, ...]) -> list[Any]:
     if index.dtype != dtypes.BOOL:
-        if not _lie_in(xp, index, -sizes[0], sizes[0]):
+        if not _are_within(xp, index, -sizes[0], sizes[0]):
             raise IndexError(f"an index is out of bounds for an axis of size {sizes[0]}")
         return [as_positions(index) if index.ndim else int(index)]
     if index.size and index.shape != sizes:
@@ -124,11 +124,11 @@ def _checked(xp: Namespace, index: TorchArray, sizes: tuple[int, ...]) -> list[A
     return list(index.tensor.nonzero(as_tuple=True)) if index.ndim else [bool(index)]
 
 
-def _lie_in(xp: Namespace, indices: TorchArray, start: int, stop: int) -> bool:
+def _are_within(xp: Namespace, indices: TorchArray, start: int, stop: int) -> bool:
     return not indices.size or all(start <= extreme < stop for extreme in extremes(xp, indices))
 
 
-def _lone_mask(x: TorchArray, key: Any) -> torch.Tensor | None:
+def _broadcast_mask(x: TorchArray, key: Any) -> torch.Tensor | None:
     """For a subscript that is a mask after colons, that mask in a shape which broadcasts to that of `x`."""
     *colons, mask = key if isinstance(key, tuple) and key else (key,)
     if not (isinstance(mask, TorchArray) and mask.dtype == dtypes.BOOL):

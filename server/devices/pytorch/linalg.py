@@ -29,8 +29,8 @@ def vecdot(xp: Namespace, x: TorchArray, y: TorchArray) -> TorchArray:
 def cholesky_or_nan(xp: Namespace, matrices: TorchArray) -> TorchArray:
     if not matrices.size:  # Torch would report on every matrix, and a batch of empty ones can have any length.
         return matrices
-    factors, faults = torch.linalg.cholesky_ex(matrices.tensor)
-    return matrices.like(factors.masked_fill_(faults[..., None, None] != 0, math.nan).tril_())
+    factors, status = torch.linalg.cholesky_ex(matrices.tensor)
+    return matrices.like(factors.masked_fill_(status[..., None, None] != 0, math.nan).tril_())
 
 
 def inverse(xp: Namespace, matrices: TorchArray) -> TorchArray:
@@ -63,8 +63,8 @@ def _diagonal(xp: Namespace, x: TorchArray, offset: int = 0) -> TorchArray:
     return x.like(x.tensor.diagonal(offset, -2, -1))
 
 
-def _unless_singular(xp: Namespace, result: torch.Tensor, faults: torch.Tensor) -> TorchArray:
-    if xp.any(TorchArray(xp, faults)):
+def _unless_singular(xp: Namespace, result: torch.Tensor, status: torch.Tensor) -> TorchArray:
+    if xp.any(TorchArray(xp, status)):
         raise LinAlgError("the matrix is not invertible")
     return _array(xp, result)
 

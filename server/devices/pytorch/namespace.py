@@ -34,7 +34,7 @@ _MODULES = (creation, elementwise, indexing, linalg, manipulation, ordering, red
 _MAX_SCALARS = 4096
 
 
-class _Tally(threading.local):
+class _HostUse(threading.local):
     used_host = False  # Since the thread's current op began.
 
 
@@ -49,7 +49,7 @@ class TorchNamespace:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.transfers = Transfers(device)
-        self.tally = _Tally()
+        self.host_use = _HostUse()
         self._scalar = functools.lru_cache(_MAX_SCALARS)(self._new_scalar)
         vars(self).update(self._bound(elementwise.UFUNCS))
         for module in _MODULES:
@@ -88,7 +88,7 @@ class TorchNamespace:
         return call
 
     def _on_host(self, name: str, /, *arguments: Any, out: TorchArray | None = None, **options: Any) -> Any:
-        self.tally.used_host = True
+        self.host_use.used_host = True
         given = list(_mapped(to_host, arguments))
         if name.endswith("_into"):
             out, given[0] = arguments[0], given[0].copy()

@@ -28,7 +28,7 @@ def scatter_into(
         target.tensor.index_put_(positions, values if combine == "add" else -values, accumulate=True)
         return
     # A GPU writes in no particular order, so all that share a position are given the same value to write.
-    last = _last_alike(positions, target.shape)
+    last = _last_duplicates(positions, target.shape)
     if combine != "update":
         require_kind(target.dtype, "iuf")
         slots = last.view(-1, *[1] * len(row)).expand(values.shape)
@@ -42,7 +42,7 @@ def weighted_counts(xp: Namespace, x: TorchArray, weights: TorchArray, length: i
     return bins if weights.ndim else xp.multiply(bins, weights, out=bins)
 
 
-def _last_alike(positions: tuple[torch.Tensor, ...], shape: tuple[int, ...]) -> torch.Tensor:
+def _last_duplicates(positions: tuple[torch.Tensor, ...], shape: tuple[int, ...]) -> torch.Tensor:
     """For each point, the number of the last one at its position."""
     flat = positions[0] % shape[0]
     for coordinates, size in zip(positions[1:], shape[1:], strict=False):

@@ -35,7 +35,7 @@ def deleting(draw, op):
 @calls_of("StageKeep")
 def keeping(draw, op):
     number = draw(st.integers(0, 9))
-    return Call([Resource(lambda: area_of(number).take(INT, on_approval=True)[0])])
+    return Call([Resource(lambda: area_of(number).take(INT, reserve=True)[0])])
 
 
 def area_of(*numbers, capacity=0, memory_limit=0):

@@ -1,6 +1,6 @@
 """The Ray actor that holds one worker's resources, and runs the worker as its child. Neither outlives the other.
 
-Ray restarts actors, so the keeper's exit is how a dead worker comes back. The worker has a process of its own, because
+Ray restarts actors, so the actor's exit is how a dead worker comes back. The worker has a process of its own, because
 it tunes the allocator and the interpreter's threads, and should share neither with Ray.
 """
 
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import ray
 
-from teletensor.client.clusters.worker_process import WorkerProcess, stop_all
+from teletensor.client.clusters.local_cluster import WorkerProcess, stop_all
 from teletensor.common.addresses import parse_address
 from teletensor.common.errors import InvalidArgumentError, UnavailableError
 from teletensor.common.sizes import DEFAULT_MEMORY_PERCENT
@@ -27,7 +27,7 @@ _PAUSE_SECONDS = 0.05
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class WorkerSpec:
     """The workers that a cluster wants. `needs` has the amounts of Ray's resources that each takes, without zeros."""
 
     workers: int
@@ -47,19 +47,19 @@ class Location(NamedTuple):
     pid: int
 
 
-class Keeper:
+class WorkerActor:
     """It takes two calls at a time, since one always waits in `locate`."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, spec: WorkerSpec) -> None:
         context = ray.get_runtime_context()
         node = next(node for node in ray.nodes() if node["NodeID"] == context.get_node_id())
         host = node["NodeManagerAddress"]
-        flags = {**order.flags, "listen": f"[{host}]:0" if ":" in host else f"{host}:0"}
+        flags = {**spec.flags, "listen": f"[{host}]:0" if ":" in host else f"{host}:0"}
         if flags.get("memory_limit") is None:
-            share = f"{DEFAULT_MEMORY_PERCENT / max(order.room_in(node['Resources']), 1):f}%"
-            flags["memory_limit"] = int(order.needs.get("memory", 0) * DEFAULT_MEMORY_PERCENT / 100) or share
+            share = f"{DEFAULT_MEMORY_PERCENT / max(spec.room_in(node['Resources']), 1):f}%"
+            flags["memory_limit"] = int(spec.needs.get("memory", 0) * DEFAULT_MEMORY_PERCENT / 100) or share
         self._is_stopping = threading.Event()
-        self._worker = WorkerProcess(flags, order.token, threads=math.floor(order.needs.get("CPU", 0)))
+        self._worker = WorkerProcess(flags, spec.token, threads=math.floor(spec.needs.get("CPU", 0)))
         # Kept for `locate` to give. Raised here, it would reach the cluster as text, without its type.
         self._outcome: Location | InvalidArgumentError | UnavailableError
         try:
@@ -68,24 +68,24 @@ class Keeper:
             self._outcome = error
         except UnavailableError as error:
             if context.was_current_actor_reconstructed:  # It has started before, so the cause may pass.
-                _give_way(str(error))
+                _exit_for_restart(str(error))
             self._outcome = error
 
-    def locate(self, but_not: Location | None) -> Location | Exception | None:
+    def locate(self, other_than: Location | None) -> Location | Exception | None:
         """Where the worker is, or why it did not start, or None once it has been stopped.
 
-        If it is dead or at `but_not`, the answer is left to the next keeper, on which Ray repeats this call.
+        If it is dead or at `other_than`, the answer is left to the next actor, on which Ray repeats this call.
         """
         if isinstance(self._outcome, Exception):
             return self._outcome
         process = self._worker.process
-        while self._outcome != but_not and process.poll() is None:
-            if _answers(self._outcome.address):
+        while self._outcome != other_than and process.poll() is None:
+            if _is_listening(self._outcome.address):
                 return self._outcome
             time.sleep(_PAUSE_SECONDS)
         status = process.wait()
         if not self._is_stopping.is_set():
-            _give_way(f"The worker at {self._outcome.address} ended with status {status}")
+            _exit_for_restart(f"The worker at {self._outcome.address} ended with status {status}")
         return None
 
     def stop(self) -> None:
@@ -93,7 +93,7 @@ class Keeper:
         stop_all([self._worker])
 
 
-def _answers(address: str) -> bool:
+def _is_listening(address: str) -> bool:
     """A process that is dying still seems to run. Only a live one greets or hangs up in order, with TLS or without."""
     host, port = parse_address(address)
     try:
@@ -105,7 +105,7 @@ def _answers(address: str) -> bool:
     return True
 
 
-def _give_way(reason: str) -> NoReturn:
+def _exit_for_restart(reason: str) -> NoReturn:
     """Ray restarts only an actor that crashes, and not one that exits in good order."""
     log.warning("%s. Its Ray actor exits, to be restarted.", reason.rstrip("."))
     os._exit(1)

@@ -19,18 +19,18 @@ from grpc._cython import cygrpc as core  # type: ignore[attr-defined]
 
 from teletensor.common.errors import CancelledError, Error, ResourceExhaustedError
 from teletensor.common.transport import FINAL
-from teletensor.server.tensorflow.runner import Ending, as_error
+from teletensor.server.tensorflow.runner import CancelScope, as_error
 
 MAX_CALLS = 16384
 # Fewer, so that there is room for the calls that would end their waits.
 MAX_WAITING_CALLS = 8192
-_PATIENCE_SECONDS = 0.004
+_MAX_CALLBACK_SECONDS = 0.004
 _FINISHED = CancelledError("the call has ended")
 
 log = logging.getLogger(__name__)
 
 
-class Call(Ending):
+class Call(CancelScope):
     """Any thread may use it, with one send and one receive under way at a time. Once it has ended, it does nothing."""
 
     def __init__(self, call: Any, open_calls: set["Call"], waiting_calls: set["Call"]) -> None:
@@ -117,10 +117,10 @@ class Call(Ending):
 
 
 class _Poller:
-    moves = 0  # Odd while it is in a callback.
+    transitions = 0  # Odd while it is in a callback.
 
 
-class Switchboard:
+class CallbackServer:
     def __init__(self, server: grpc.Server, methods: Mapping[str, Callable[[Call, bytes | None], None]]) -> None:
         """Make it before the server starts. A method is given its call, and the first message of that."""
         self._state = server._state  # type: ignore[attr-defined]
@@ -128,7 +128,7 @@ class Switchboard:
         self._events = core.CompletionQueue()
         self._open_calls: set[Call] = set()
         self._waiting_calls: set[Call] = set()
-        self._stirred = threading.Event()
+        self._saw_event = threading.Event()
         self._state.server.register_completion_queue(self._events)
         for path in methods:
             self._state.server.register_method(path)
@@ -162,17 +162,17 @@ class Switchboard:
     def _poll(self, poller: _Poller) -> None:
         while self._poller is poller:
             event = self._events.poll()
-            poller.moves += 1
-            if not self._stirred.is_set():
-                self._stirred.set()
+            poller.transitions += 1
+            if not self._saw_event.is_set():
+                self._saw_event.set()
             event.tag(event)
             del event
-            poller.moves += 1
+            poller.transitions += 1
 
     def _supervise(self) -> None:
-        while self._stirred.wait():
-            self._stirred.clear()
-            moves = self._poller.moves
-            time.sleep(_PATIENCE_SECONDS)
-            if moves % 2 and moves == self._poller.moves:
+        while self._saw_event.wait():
+            self._saw_event.clear()
+            transitions = self._poller.transitions
+            time.sleep(_MAX_CALLBACK_SECONDS)
+            if transitions % 2 and transitions == self._poller.transitions:
                 self._replace_poller()
