@@ -1,4 +1,4 @@
-"""Dtypes, shapes, tensors and attrs to and from their messages. Decoding trusts nothing."""
+"""Converts dtypes, shapes, tensors and attrs to and from protobuf messages. Decoding validates all input."""
 
 from collections.abc import Callable
 from typing import Any
@@ -124,11 +124,11 @@ def encode_attr(attr: Attr, value: Any) -> AttrValue:
 
 
 def decode_attr(name: str, attr: Attr, message: AttrValue) -> Any:
-    """Gives a value for `Attr.convert`."""
+    """Returns an unchecked value, to be passed to `Attr.convert`."""
     field, _, decode = _ATTR_FIELDS[attr.kind]
     if attr.is_list:
         if message.HasField("list") and all(filled.name == field for filled, _ in message.list.ListFields()):
-            return list(map(decode, getattr(message.list, field)[: MAX_LIST_ITEMS + 1]))  # Enough to be refused.
+            return list(map(decode, getattr(message.list, field)[: MAX_LIST_ITEMS + 1]))  # One too many fails later.
     elif message.WhichOneof("value") == field:
         return decode(getattr(message, field))
     where = f"list.{field}" if attr.is_list else field

@@ -46,7 +46,7 @@ class DeviceName(NamedTuple):
         return outer._replace(**{field: value for field, value in self._asdict().items() if value is not None})
 
     def inside(self, scope: "DeviceName") -> "DeviceName":
-        """As `over`, but another job's name starts afresh: its tasks have nothing to do with the scope's."""
+        """Like `over`, but a name in another job inherits nothing, since that job's tasks are unrelated."""
         return self.over(scope) if None in (self.job, scope.job) or self.job == scope.job else self
 
     def matches(self, full: "DeviceName") -> bool:
@@ -62,7 +62,7 @@ class DeviceName(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def parse_device_name(text: str) -> DeviceName:
-    if len(text) > _MAX_NAME_CHARS:  # The cache would keep it, for longer than any session.
+    if len(text) > _MAX_NAME_CHARS:  # The cache would keep a huge name alive after its session.
         raise InvalidArgumentError(f"a device name has at most {_MAX_NAME_CHARS} characters, not {len(text):,}")
     found: dict[str, str] = {}
     for part in filter(None, "".join(text.split()).split("/")):

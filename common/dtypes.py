@@ -51,7 +51,7 @@ def name_of(dtype: DType) -> str:
 
 
 def real_of(dtype: DType) -> DType:
-    """The dtype of a complex number's parts. Any other dtype is its own."""
+    """The dtype of a complex number's parts. Any other dtype is returned unchanged."""
     return {COMPLEX64: FLOAT32, COMPLEX128: FLOAT64}.get(dtype, dtype)
 
 
@@ -60,7 +60,7 @@ def complex_of(dtype: DType) -> DType:
 
 
 def as_dtype(value: Any) -> DType:
-    """Gives the supported, native-order dtype that `value` spells in any way that `np.dtype` takes."""
+    """Converts anything that `np.dtype` accepts to a supported dtype in native byte order."""
     try:
         # np.dtype(None) is float64, which would turn a forgotten argument into a silent choice.
         dtype = np.dtype("O" if value is None else value)

@@ -16,12 +16,12 @@ class Error(Exception):
     code: ClassVar[StatusCode] = StatusCode.UNKNOWN
 
     def __str__(self) -> str:
-        """One line of plain text, whatever names it quotes."""
+        """One line of printable text, even if it quotes names with control characters."""
         return printable(super().__str__())
 
 
 class CancelledError(Error):
-    """The work was called off, for example by closing its session."""
+    """The work was cancelled, for example by closing its session."""
 
     code = StatusCode.CANCELLED
 
@@ -85,7 +85,7 @@ class FailedPreconditionError(Error, RuntimeError):
 
 
 class AbortedError(Error):
-    """The work was given up half way."""
+    """The work was abandoned before it finished."""
 
     code = StatusCode.ABORTED
 

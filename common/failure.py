@@ -1,4 +1,4 @@
-"""A failure as data: it stands in for the outputs of a failed op, and travels to whoever reads them."""
+"""A failure as data: it replaces the outputs of a failed op, and is sent to whoever reads them."""
 
 import dataclasses
 from typing import Self
@@ -11,7 +11,7 @@ _MAX_MESSAGE_CHARS = 4000
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Failure:
-    """Unlike an exception, it keeps no frames alive, and so no tensors."""
+    """Unlike an exception, a failure has no traceback, so it keeps no tensors alive."""
 
     code: int
     message: str
@@ -27,7 +27,7 @@ class Failure:
         if isinstance(error, MemoryError) and not isinstance(error, errors.Error):
             error = errors.ResourceExhaustedError(f"the worker is out of memory ({error}). Drop tensors, or use less")
         elif type(error) is ValueError and str(error).startswith("array is too big"):
-            # NumPy's word for a size that overflows, which no shape rule can foresee if it depends on data.
+            # NumPy's error for a size that overflows. No shape rule can foresee a size that depends on data.
             error = errors.InvalidArgumentError("the result has more elements than any machine can address")
         elif not isinstance(error, errors.Error):
             error = errors.InternalError(f"unexpected {type(error).__name__}: {error}")

@@ -1,4 +1,4 @@
-"""What the commands' flags share. Each has an environment variable: `--memory-limit` has `TELETENSOR_MEMORY_LIMIT`."""
+"""Helpers for command-line flags. Each flag has a variable: `--memory-limit` has `TELETENSOR_MEMORY_LIMIT`."""
 
 import os
 from collections.abc import Callable
@@ -13,7 +13,8 @@ from teletensor.common.transport import clean_token
 
 DEFAULT_ADDRESS = "127.0.0.1:7470"
 FILE = click.Path(dir_okay=False, path_type=Path)
-# A key of `Context.meta`. A program that starts a worker says all on the command line, whatever its own user has set.
+# A key of `Context.meta`. A program that starts a worker passes every setting on the command line, and the variables
+# that its user has set must not change them.
 IGNORES_ENVIRONMENT = "teletensor.ignores_environment"
 
 

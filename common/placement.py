@@ -1,4 +1,4 @@
-"""The placement policy: the one rule by which client and worker judge an input that is on another device."""
+"""The placement policy, which client and worker both apply to an input that is on another device than its op."""
 
 import enum
 
@@ -28,7 +28,7 @@ class PlacementWarning(UserWarning):
 def judge(
     policy: DevicePlacementPolicy, op_type: str, input_name: str, dtype: DType, source: str, target: str
 ) -> str | None:
-    """Raises if the policy refuses the input, and gives the text of a warning if it calls for one."""
+    """Raises if the policy refuses the input, and returns a warning's text if the policy asks for one."""
     is_explicit = op_type in OPS and OPS[op_type].is_explicit_copy
     if source == target or is_explicit or policy is DevicePlacementPolicy.SILENT:
         return None

@@ -1,4 +1,4 @@
-"""Amounts of memory as people type and read them, and how much of it this process has."""
+"""Parses and formats amounts of memory, and finds how much this process may use."""
 
 import contextlib
 import os
@@ -41,16 +41,16 @@ def show_size(size: int) -> str:
 
 
 def total_memory(root: Path = Path("/")) -> int:
-    """The machine's, or less if a container or another control group limits this process."""
+    """The machine's memory, or less if a container or another control group limits this process."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for file in _limit_files(root):
-        with contextlib.suppress(OSError, ValueError):  # No such level, or "max".
+        with contextlib.suppress(OSError, ValueError):  # The file is missing, or says "max".
             limits.append(int(file.read_text()))
     return min(limits)
 
 
 def _limit_files(root: Path) -> Iterator[Path]:
-    """Every ancestor's limit binds too. A container often sees its own group as the top one."""
+    """The limits of all ancestor groups apply too. A container often sees its own group as the root."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

@@ -1,4 +1,4 @@
-"""What both adapters for TensorFlow's protocol share: its methods, and the names of the tensors that it passes on."""
+"""What the client's and the worker's adapters for TensorFlow's protocol share: methods and rendezvous keys."""
 
 from typing import Any, NamedTuple
 
@@ -8,8 +8,8 @@ EAGER_SERVICE = "tensorflow.eager.EagerService"
 WORKER_SERVICE = "tensorflow.WorkerService"
 # The outputs of an op with this id come back in its response, and are not kept.
 INLINE_OP_ID = -1
-# A stock server hangs up on those who ping it, and its own methods queue behind its ops. So a call of a method that it
-# lacks shows whether it is alive: gRPC says at once that there is none.
+# A stock server disconnects clients that send keepalive pings, and its own methods queue behind its ops. So we check
+# that it is alive by calling a method that it lacks, which gRPC refuses at once.
 NO_PINGS = (("grpc.keepalive_time_ms", 2**31 - 1),)
 PROBE_PATH = "/grpc.health.v1.Health/Check"
 
@@ -40,10 +40,10 @@ RUN_COMPONENT_FUNCTION = Method(
 
 
 def signed(number: int) -> int:
-    """A context's id is unsigned, but signed as a step's id. So is a device's incarnation as an attr."""
+    """TensorFlow sends an unsigned context id as a signed step id, and a device's incarnation as a signed attr."""
     return (number + 2**63) % 2**64 - 2**63
 
 
 def rendezvous_key(send_device: str, incarnation: int, recv_device: str, tensor_name: str) -> str:
-    """With a step's id, it names a tensor between `_Send` and `RecvTensor`. The end stands for "in no loop"."""
+    """With a step id, this key identifies a tensor between `_Send` and `RecvTensor`. "0:0" means outside any loop."""
     return f"{send_device};{incarnation % 2**64:016x};{recv_device};{tensor_name};0:0"

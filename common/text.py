@@ -1,8 +1,8 @@
-"""Text that others chose, made safe to show."""
+"""Makes untrusted text safe to print."""
 
 
 def printable(text: str) -> str:
-    """Spells line breaks, escape codes and the like as `repr` does, so that none acts on a terminal or forges a log."""
+    """Escapes control characters as `repr` does, so that the text cannot drive a terminal or forge a log line."""
     if text.isprintable():
         return text
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -1,4 +1,4 @@
-"""Certificates, checked when they are read, because gRPC would only fail each handshake."""
+"""TLS certificates. They are checked when read, because with a bad one gRPC would just fail every handshake."""
 
 import os
 from dataclasses import dataclass
@@ -17,10 +17,10 @@ class Tls:
     """How to reach workers over TLS. The files are PEM.
 
     Args:
-        ca: The certificates of the authorities that vouch for workers. By default, the public ones.
+        ca: The certificate authorities that signed the workers' certificates. By default, the public ones.
         cert: This side's certificate chain, for workers that ask for one.
         key: Its private key, without a password.
-        server_name: The name that workers' certificates bear, if not the host in their addresses.
+        server_name: The name in the workers' certificates, if not the host in their addresses.
     """
 
     ca: File | None = None
@@ -43,7 +43,7 @@ def server_credentials(tls: Tls, require_client_cert: bool) -> grpc.ServerCreden
 
 
 def _read(tls: Tls) -> tuple[bytes | None, bytes | None, bytes | None]:
-    import ssl  # It takes a while, and most sessions never need it.
+    import ssl  # Importing it is slow, and most sessions never need it.
 
     if (tls.cert is None) != (tls.key is None):
         raise InvalidArgumentError("A TLS certificate and its key go together. Give both.")
@@ -65,6 +65,6 @@ def _content(file: File | None) -> bytes | None:
     try:
         return None if file is None else Path(file).read_bytes()
     except (OSError, TypeError, ValueError) as error:
-        # Without the name if it is long, since it may be the key itself.
+        # A long "path" may be the private key itself, so the message leaves it out.
         cause = error if isinstance(error, OSError) and len(str(file)) < 200 else "that is not a file's path"
         raise InvalidArgumentError(f"Cannot read a TLS file: {cause}.") from None

@@ -65,7 +65,7 @@ class _WorkerCommand(click.Command):
 
 @contextlib.contextmanager
 def _reporting_to_supervisor(ctx: click.Context, is_supervised: bool) -> Iterator[None]:
-    """Hands a supervisor the complaint, for it to raise."""
+    """Prints a usage error on stdout, for the supervising process to raise."""
     try:
         yield
     except click.ClickException as error:
@@ -116,9 +116,13 @@ def _reporting_to_supervisor(ctx: click.Context, is_supervised: bool) -> Iterato
     help="The most that all tensors may take: 4G, 512MiB, bytes, or a share of the machine's or container's memory.",
 )
 @flag("--tls-cert", type=FILE, help="The worker's certificate chain, as PEM. Clients and peers must use TLS.")
-@flag("--tls-key", type=FILE, help="Its private key.")
-@flag("--tls-ca", type=FILE, help="The authorities that vouch for peers and clients.  [default: the public ones]")
-@flag("--tls-require-client-cert", is_flag=True, help="Serve only those with a certificate from --tls-ca.")
+@flag("--tls-key", type=FILE, help="The certificate's private key.")
+@flag(
+    "--tls-ca",
+    type=FILE,
+    help="The authorities that sign peers' and clients' certificates.  [default: the public ones]",
+)
+@flag("--tls-require-client-cert", is_flag=True, help="Serve only callers with a certificate from --tls-ca.")
 @flag(
     "--allow-peer",
     "allowed_peers",
@@ -158,7 +162,7 @@ def _reporting_to_supervisor(ctx: click.Context, is_supervised: bool) -> Iterato
     help="[default: info]",
 )
 @flag("--insecure", is_flag=True, help="Serve anyone who can reach the port, without a token.")
-# For LocalCluster: prints the address on stdout, and stops at the end of stdin, which is when the parent has gone.
+# For LocalCluster: prints the address on stdout, and stops at the end of stdin, which comes when the parent exits.
 @click.option("--supervised", is_flag=True, hidden=True)
 def worker_command(
     listen: Address,
@@ -201,7 +205,7 @@ def worker_command(
     except Error as error:
         raise click.ClickException(str(error)) from None
 
-    gc.freeze()  # Or every full collection would walk all that the imports made.
+    gc.freeze()  # Otherwise every full collection would walk all the objects that imports made.
     names = ", ".join(device.name.local_name for device in settings.devices)
     guards = ["token required" if token else "no token", "mutual TLS" if is_mutual else "TLS" if tls else "no TLS"]
     guards += ["serving TensorFlow"] * settings.tensorflow

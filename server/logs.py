@@ -1,4 +1,4 @@
-"""The worker's log, as text or JSON. Whatever a client has chosen stays text, and no reader can hold the worker up."""
+"""The worker's log, as text or JSON. Text from clients is escaped, and a slow reader cannot block the worker."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ class _TextFormatter(logging.Formatter):
         return printable(super().formatMessage(record))
 
     def formatException(self, ei: Any) -> str:
-        """Only frames, which quote our own source, may span lines."""
+        """Escapes everything but the stack frames, which quote only our own source."""
         parts = (part.strip("\n") for part in traceback.format_exception(*ei))
         return "\n".join(part if part.startswith('  File "') else printable(part) for part in parts)
 
@@ -37,7 +37,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 class _Handler(logging.StreamHandler[TextIO]):
-    """Drops lines while stderr is full, as a pipe that nobody reads soon is, and says so afterwards."""
+    """Drops lines while stderr is full, as with a pipe that nobody reads, and later logs how many it dropped."""
 
     _dropped = 0
 

@@ -16,7 +16,7 @@ from teletensor.server.services.service import WorkerService
 from teletensor.server.sessions.registry import Sessions
 from teletensor.server.sessions.settings import Settings
 
-# Every open stream holds a thread, made on demand. Past this many, a call is refused and does not queue for ever.
+# Every open stream holds a thread, made on demand. Past this many, a call is refused instead of queueing.
 MAX_CALLS = 4096
 _GRACE_SECONDS = 0.5
 # TensorFlow's client makes a call for each tensor that it drops, all at once. gRPC would cancel those past 1,000.

@@ -1,4 +1,4 @@
-"""Which workers a session uses, from the forms in which people give them."""
+"""Parses the forms in which users say which workers a session should use."""
 
 import contextlib
 import json
@@ -24,7 +24,7 @@ _TASK_INDEX = re.compile(r"[0-9]{1,9}")
 
 
 class TensorFlowAddress(Address):
-    """That of a stock TensorFlow server."""
+    """The address of a stock TensorFlow server."""
 
     __slots__ = ()
 
@@ -33,7 +33,7 @@ class TensorFlowAddress(Address):
 
 
 def cluster_from_environment() -> Any:
-    """`TELETENSOR_CLUSTER`, else the cluster in `TF_CONFIG`, else None. `tasks_of` accepts what it gives."""
+    """`TELETENSOR_CLUSTER`, else the cluster in `TF_CONFIG`, else None. The result can be passed to `tasks_of`."""
     for variable, read in ("TELETENSOR_CLUSTER", _read_cluster), ("TF_CONFIG", _read_tf_config):
         text = os.environ.get(variable, "").strip(_WRAPPING)
         try:
@@ -46,7 +46,7 @@ def cluster_from_environment() -> Any:
 
 
 def tasks_of(cluster: Any) -> dict[str, Address]:
-    """From task name to address. Jobs keep the order given."""
+    """Maps task names to addresses. Jobs keep the order given."""
     given = getattr(cluster, "addresses", cluster)
     tasks: dict[str, Address] = {}
     for job, addresses in (given if isinstance(given, Mapping) else {"worker": given}).items():
@@ -67,7 +67,7 @@ def tasks_of(cluster: Any) -> dict[str, Address]:
 
 
 def current_address(cluster: Any, task: str) -> Address | None:
-    """Where a cluster object now has a task, if it can tell. A plain list or dict counts only as it was given."""
+    """A task's current address, if `cluster` has `.addresses`. A plain list or dict is never read again."""
     if hasattr(cluster, "addresses"):
         with contextlib.suppress(InvalidArgumentError):  # One worker may have taken the port of another that is down.
             return tasks_of(cluster).get(task)
@@ -108,7 +108,7 @@ def _read_tf_config(text: str) -> Any:
     config = _load_json(text)
     if not isinstance(config, dict):
         raise InvalidArgumentError('It must be a JSON object, like {"cluster": {"worker": ["host:7470"]}}.')
-    if config and "cluster" not in config:  # No error, since launchers write this for a job on one machine.
+    if config and "cluster" not in config:  # Not an error, since launchers write this for a job on one machine.
         log.warning('TF_CONFIG has no "cluster", only %.80r, so it is ignored.', list(config))
     return config.get("cluster") or None
 

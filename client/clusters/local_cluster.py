@@ -27,16 +27,16 @@ class LocalCluster:
     Args:
         workers: How many processes.
         devices: The devices of each, as `teletensor worker --device` takes them.
-        flags: Other flags of `teletensor worker`, with `_` for `-`. `data_dir`, in which `load` and `save` work, is
-            the current folder unless it is given; None leaves the workers without one. `memory_limit` is for each
-            worker; by default they divide what a single one would take. With `tensorflow=True` there is no token, and
-            so no `data_dir` unless it is given.
+        flags: Other flags of `teletensor worker`, with `_` for `-`. `data_dir`, in which `load` and `save` work,
+            defaults to the current folder; None leaves the workers without one. `memory_limit` is for each worker; by
+            default the workers share the default limit of one worker. With `tensorflow=True` there is no token, and so
+            no `data_dir` unless it is given.
     """
 
     def __init__(self, workers: int = 2, devices: Sequence[str] = ("cpu",), **flags: Any) -> None:
         check_cluster(workers, devices)
         self.token = token_for(flags)
-        if self.token:  # Or every user of this machine could read and write the folder.
+        if self.token:  # Without a token, every user of this machine could read and write the folder.
             with contextlib.suppress(FileNotFoundError):  # The current folder may have been deleted.
                 flags.setdefault("data_dir", os.getcwd())
         if flags.get("memory_limit") is None:
@@ -87,8 +87,8 @@ class WorkerProcess:
     """A worker as a child process. It stops when its stdin closes, which happens however its parent ends.
 
     Args:
-        flags: Those of `teletensor worker`, with `_` for `-`.
-        threads: For BLAS, unless the environment says how many.
+        flags: The flags of `teletensor worker`, with `_` for `-`.
+        threads: The number of BLAS threads, unless the environment sets it.
     """
 
     def __init__(self, flags: Mapping[str, Any], token: str | None, threads: int) -> None:
@@ -97,13 +97,13 @@ class WorkerProcess:
         environment = os.environ | {"TELETENSOR_TOKEN": token or ""}
         if not any(name in environment for name in _BLAS_THREADS):
             environment |= dict.fromkeys(_BLAS_THREADS, str(max(threads, 1)))
-        # A session of its own keeps the terminal's Ctrl-C from reaching the worker.
+        # A separate process session keeps the terminal's Ctrl-C from reaching the worker.
         self.process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, env=environment, start_new_session=True
         )
 
     def await_address(self, name: str) -> str:
-        """The worker's stdout carries its address, or why it did not start. `name` is for the error."""
+        """Reads the worker's address from its stdout, or raises why it did not start. `name` is used in the error."""
         process = self.process
         assert process.stdout is not None
         with process.stdout:
@@ -121,7 +121,7 @@ class WorkerProcess:
 
 
 def stop_all(workers: Sequence[WorkerProcess]) -> None:
-    """Returns when they are gone."""
+    """Stops the workers, and returns when they have exited."""
     for worker in workers:
         worker.close_pipes()
         worker.process.terminate()
@@ -142,7 +142,7 @@ def _arguments(flags: Mapping[str, Any]) -> list[str]:
     return arguments
 
 
-@atexit.register  # Before the sessions' own handler is, and so it runs after that.
+@atexit.register  # Registered before the sessions' handler, so it runs after that one.
 def _close_all() -> None:
     for cluster in list(_running):
         cluster.close()

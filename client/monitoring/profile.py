@@ -33,7 +33,7 @@ class OpTotal:
 
 
 class Profile:
-    """Made by `EagerSession.profile`. Its results are there once the block has ended."""
+    """Made by `EagerSession.profile`. Its results are available once the block has ended."""
 
     def __init__(self, connection: Connection, path: str | os.PathLike[str] | None) -> None:
         self._connection = connection
@@ -49,7 +49,7 @@ class Profile:
         if connection.is_tensorflow:
             raise errors.UnimplementedError("A TensorFlow server records no profile for us. Use TensorFlow's profiler.")
         if self._path is not None:
-            with _writing(self._path, "a"):  # So that a bad path shows now, and not after the work.
+            with _writing(self._path, "a"):  # A bad path should fail now, and not after the work.
                 pass
         with issuer.lock:
             if issuer.waits is not None or self._entered:
@@ -67,7 +67,7 @@ class Profile:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """After an exception the trace is of what has run so far, which is what shows why a program was stuck."""
+        """After an exception, the trace covers what has run so far, which helps to show why a program was stuck."""
         was_interrupted = error is not None
         try:
             if not was_interrupted:

@@ -1,4 +1,4 @@
-"""Asks workers for their status, and lays the answers out."""
+"""Asks workers for their status, and formats the answers."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ class Report(NamedTuple):
 
 
 def survey(tasks: Mapping[str, Address], dialer: Dialer, limit: int, timeout: float) -> list[Report]:
-    """Asks all at once, so that workers which are frozen cost one timeout together."""
+    """Asks all workers concurrently, so that any number of frozen workers cost one timeout in total."""
 
     def ask(task: str, address: Address) -> Report:
         if isinstance(address, TensorFlowAddress):
@@ -40,7 +40,8 @@ def survey(tasks: Mapping[str, Address], dialer: Dialer, limit: int, timeout: fl
         allowed = timeout
         try:
             with open_channel(address, timeout, dialer.tls, dialer.server_name) as channel:
-                # The timeout is for a sign of life. Listing millions of tensors takes seconds, and is no outage.
+                # The timeout applies to a quick liveness check. Listing millions of tensors takes seconds even on a
+                # healthy worker, so it gets longer.
                 stub = InspectorStub(channel)
                 stub.Clock(ClockRequest(), allowed, dialer.metadata)
                 allowed += _LISTING_SECONDS

@@ -21,8 +21,8 @@ from teletensor.common.transport import MAX_LISTED, credentials
 
 @click.command("status")
 @click.argument("addresses", nargs=-1)
-@flag("--watch", is_flag=True, help="Go on asking, until Ctrl-C.")
-@flag("--json", "is_json", is_flag=True, help="Print JSON. With --watch, one line for each time.")
+@flag("--watch", is_flag=True, help="Refresh until Ctrl-C.")
+@flag("--json", "is_json", is_flag=True, help="Print JSON. With --watch, one line per refresh.")
 @flag(
     "--limit",
     type=click.IntRange(0, MAX_LISTED),
@@ -30,15 +30,15 @@ from teletensor.common.transport import MAX_LISTED, credentials
     show_default=True,
     help="The most tensors, variables, staging areas and parked ops to list for each worker.",
 )
-@flag("--interval", default=1.0, show_default=True, callback=parsed_by(seconds), help="Seconds between two times.")
+@flag("--interval", default=1.0, show_default=True, callback=parsed_by(seconds), help="Seconds between refreshes.")
 @flag(
-    "--timeout", default=5.0, show_default=True, callback=parsed_by(seconds), help="Seconds to wait for a sign of life."
+    "--timeout", default=5.0, show_default=True, callback=parsed_by(seconds), help="Seconds to wait for a first answer."
 )
 @token_flag
 @flag("--tls", is_flag=True, help="Use TLS. The other --tls flags imply it.")
-@flag("--tls-ca", type=FILE, help="The authorities that vouch for the workers.  [default: the public ones]")
+@flag("--tls-ca", type=FILE, help="The authorities that sign the workers' certificates.  [default: the public ones]")
 @flag("--tls-cert", type=FILE, help="A certificate chain, for workers that ask for one.")
-@flag("--tls-key", type=FILE, help="Its private key.")
+@flag("--tls-key", type=FILE, help="The certificate's private key.")
 @flag("--tls-server-name", metavar="NAME", help="The name in the workers' certificates, if not their host.")
 def status_command(
     addresses: Sequence[str],

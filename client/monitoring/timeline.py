@@ -1,6 +1,7 @@
 """Lays a profile out as events of Chrome's trace format, which Perfetto reads too.
 
-The client and each worker are a process. A *track* is what the format calls a thread, and its slices must nest.
+The client and each worker appear as one process each. A *track* is what the format calls a thread. Its slices must
+nest.
 """
 
 import itertools
@@ -69,13 +70,13 @@ class Timeline:
             self._transfers += [_Transfer(recording.local(it.arrived), reached, it, here) for it in span.copies]
 
     def _transfer_events(self) -> Iterator[Event]:
-        """Each is a slice on the sender, from when the tensor both exists and is wanted, with arrows in and out."""
+        """A transfer is a slice on the sender, from when the tensor both exists and is wanted, with two arrows."""
         track_ends: dict[str, list[int]] = {}
         for arrived, start, copy, consumer in sorted(self._transfers, key=lambda transfer: transfer.arrived):
             producer, sender = self._ops.get(copy.op_id), parse_device_name(copy.device).task_name
             start = min(max(start, producer.end) if producer else start, arrived)
             facts = {"bytes": copy.bytes, "from": copy.device, "took_us": (arrived - start) / 1000}
-            # With more under way than there are tracks, a slice shows only the end of its transfer.
+            # With more transfers under way than there are tracks, a slice shows only the end of its transfer.
             ends = track_ends.setdefault(sender, [self._origin] * _TRANSFER_TRACKS)
             track = min(range(_TRANSFER_TRACKS), key=lambda number: max(ends[number], start))
             start = max(start, ends[track])
@@ -117,7 +118,7 @@ class Timeline:
             }
 
     def _slice(self, where: _Slice, category: str, name: str, facts: Event) -> Event:
-        duration = max(where.end - where.start, 1) / 1000  # An arrow cannot attach to a slice without one.
+        duration = max(where.end - where.start, 1) / 1000  # An arrow cannot attach to a slice of zero length.
         return {"ph": "X", "cat": category, "name": name, **self._start_of(where), "dur": duration, "args": facts}
 
     def _arrow(self, tail: _Slice | None, head: _Slice | None) -> Iterator[Event]:

@@ -1,4 +1,4 @@
-"""Tables for terminals, strings and notebooks. In all three, a cell is text and never markup."""
+"""Tables for terminals, strings and notebooks. A cell is always shown as text, never as markup."""
 
 import html
 import io
@@ -14,7 +14,7 @@ UNBOUNDED_WIDTH = 1 << 14
 
 
 class Table(NamedTuple):
-    """A column whose heading begins with ">" is set flush right. A table with neither rows nor a note is left out."""
+    """A column whose heading begins with ">" is right-aligned. A table with neither rows nor a note is left out."""
 
     title: str
     headings: Sequence[str]

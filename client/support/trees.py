@@ -1,4 +1,4 @@
-"""Nests of lists, tuples and dicts, as `grad` and `function` take and give them."""
+"""Nests of lists, tuples and dicts, as `grad` and `function` take and return them."""
 
 import collections
 from collections.abc import Container, Hashable, Iterator
@@ -15,7 +15,7 @@ class Branch(NamedTuple):
 
 
 def flatten(tree: Any, leaves: list[Any], whole: Container[int] = ()) -> Branch | None:
-    """Adds the leaves to `leaves`, and gives the structure. Containers whose ids are in `whole` count as leaves."""
+    """Adds the leaves to `leaves`, and returns the structure. Containers whose ids are in `whole` count as leaves."""
     if not isinstance(tree, (dict, list, tuple)) or id(tree) in whole:
         leaves.append(tree)
         return None

@@ -39,7 +39,7 @@ class Attr:
         return f"list({self.kind})" if self.is_list else self.kind
 
     def convert(self, name: str, value: Any) -> Any:
-        """Checks `value` and gives its canonical form, which is hashable unless it holds a tensor."""
+        """Checks `value` and returns its canonical form, which is hashable unless it holds a tensor."""
         try:
             if not self.is_list:
                 items = (_CONVERTERS[self.kind](value),)
@@ -64,7 +64,7 @@ class Attr:
 
 
 def show(value: Any) -> str:
-    """An attr value as messages and docs spell it."""
+    """Formats an attr value for messages and docs."""
     if isinstance(value, tuple):
         return f"[{', '.join(map(show, value))}]"
     return dtypes.name_of(value) if isinstance(value, np.dtype) else repr(value)
@@ -123,7 +123,7 @@ def _at_most(limit: int, items: Iterable[Any], what: str) -> list[Any]:
 
 
 def _to_string(value: Any) -> str:
-    # String attrs are bytes on the wire, and the escape carries any of them there and back.
+    # String attrs are bytes on the wire. With surrogate escapes, any bytes survive the round trip.
     data = value.encode(errors="surrogateescape") if isinstance(value, str) else value
     if not isinstance(data, bytes):
         raise TypeError

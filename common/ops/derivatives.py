@@ -1,10 +1,10 @@
-"""Gradients of elementwise functions, by their names in NumPy. Each serves TensorFlow's op and ours alike.
+"""Gradients of elementwise functions, by NumPy's names for them. TensorFlow's ops and ours share them.
 
-A function of one argument maps `x` to `y`, and one of two maps `x` and `y` to `z`. An untracked argument may be a NumPy
-scalar, so what involves only that one uses NumPy's ufuncs, which leave it on the host.
+A unary function maps `x` to `y`, and a binary one maps `x` and `y` to `z`. An untracked argument may be a NumPy scalar,
+so expressions of that argument alone use NumPy's ufuncs, which keep it on the host.
 
-Where a derivative has poles or a limited domain, `over` and `times` apply it. So a branch that `where` did not
-take adds zero, and not NaN.
+A derivative with poles or a limited domain is applied with `over` or `times`. Then a branch that `where` did not take
+contributes zero instead of NaN.
 """
 
 import math
@@ -24,14 +24,14 @@ def _is_on_host(x: Array) -> bool:
 
 
 def over(xp: Namespace, g: Array, divisor: Array) -> Array:
-    """`g / divisor`, but zero wherever `g` is."""
+    """`g / divisor`, but zero wherever `g` is zero."""
     if _is_on_host(divisor) and abs(divisor) > 0:
         return g / divisor
     return xp.op("Xdivy", g, divisor.astype(g.dtype, copy=False))
 
 
 def times(xp: Namespace, g: Array, factor: Array) -> Array:
-    """`g * factor`, but zero wherever `g` is."""
+    """`g * factor`, but zero wherever `g` is zero."""
     return xp.op("MulNoNan", factor.astype(g.dtype, copy=False), g)
 
 
@@ -40,7 +40,7 @@ def conj(x: Array) -> Array:
 
 
 def nonzero(x: Array) -> Array:
-    """`x`, with ones for its zeros."""
+    """`x`, with its zeros replaced by ones."""
     return x + (x == 0)
 
 
@@ -54,7 +54,7 @@ def sign(dtype: DType) -> Partials:
 
 def _power_by_base(xp: Namespace, g: Array, x: Array, y: Array) -> Array:
     if not _is_on_host(y):
-        return times(xp, g, y * (x + ((x == 0) & (y == 0))) ** (y - 1))  # 0 ** 0 is as flat as any other x ** 0.
+        return times(xp, g, y * (x + ((x == 0) & (y == 0))) ** (y - 1))  # The slope of x ** 0 is 0 at x = 0 too.
     if y == 2:
         return g * y * x
     return times(xp, g, y * x ** (y - 1)) if y else None
@@ -117,7 +117,8 @@ _STEPS = """ceil floor rint trunc floor_divide bitwise_invert isfinite isinf isn
     bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor equal gcd greater greater_equal lcm less less_equal
     logical_and logical_or logical_xor not_equal""".split()  # noqa: SIM905
 
-# Ties go to `y`. That takes one comparison where sharing takes two, and makes `maximum(x, 0)` flat at 0, as Relu is.
+# At a tie, `y` gets the whole gradient. That takes one comparison where splitting it would take two, and it gives
+# `maximum(x, 0)` a slope of 0 at 0, like Relu.
 _EXTREME: Partials = {
     "x": lambda xp, g, y, z: xp.where(z != y, g, 0),
     "y": lambda xp, g, y, z: xp.where(z == y, g, 0),

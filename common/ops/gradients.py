@@ -2,25 +2,26 @@
 
     grad={"x": lambda xp, g, y: g * y, "y": lambda xp, g, x: g * x}
 
-A function runs on the client, and issues ops on the forward op's device. So it can be differentiated and traced in
-turn. It takes `xp`, then `g`, the gradient of the output (a flat list for an op without a bare output), and then names
-what else it needs. A tape keeps only that:
+A gradient function runs on the client and issues ops on the forward op's device, so it can itself be differentiated and
+traced. Its parameters are `xp`, then `g`, the gradient of the output (a flat list if the op has several outputs), and
+then any of the following, by name. A tape keeps only what is named.
 
 - An input or output, as a tensor. A list argument is a list, and a `const` input is a NumPy array. A scalar
   that came from the host stays a NumPy scalar.
 - `<input>_shape`, a tuple, or a list of them. Use it if the values do not matter.
 - An attr, or `all_attrs` for a mapping of them.
-- `reached`, which says for each output whether any gradient came to it. If not, its part of `g` is zeros.
+- `reached`, which says for each output whether any gradient reached it. If none did, its item of `g` is zeros.
 
 `xp` is `teletensor.array_api`, plus `xp.op(op_type, *inputs, **attrs)` for an op's first output, `xp.op_all` for all,
 `xp.sum_to(x, shape)`, which undoes broadcasting, and `xp.overwrite`, which replaces the first input by the output. The
-last function may overwrite `g`.
+last function in the mapping may overwrite `g`.
 
 The result, or each item of the list for a list argument, may still have the axes that broadcasting added and any
-inexact dtype: the caller sums and casts it to fit the input. An input that is left out has a zero gradient, and so
-does None. A costly item of a list may be a function of no arguments, which is called only if its input is tracked.
+inexact dtype: the caller sums and casts it to fit the input. An input that is left out has a zero gradient, and so does
+one whose function returns None. A costly item of a list may be a function of no arguments, which is called only if its
+input is tracked.
 
-For complex numbers, `g` stands for `dL/dx - i dL/dy`. A holomorphic op so multiplies by its plain derivative, with no
+For complex numbers, `g` stands for `dL/dx - i dL/dy`. So a holomorphic op multiplies by its plain derivative, with no
 conjugate, and the gradient that the user gets is conjugated once at the end.
 """
 
@@ -32,7 +33,7 @@ from teletensor.common.errors import UnimplementedError
 from teletensor.common.ops.attrs import Attrs
 
 Partials: TypeAlias = Mapping[str, Callable[..., Any]]
-# If the attrs decide which function the op is, a function of them gives the partials.
+# If the gradient depends on attrs, as ArrayUnary's does, `grad` is a function from the attrs to the partials.
 Gradient: TypeAlias = Partials | Callable[[Attrs], Partials | None]
 
 # For an op whose outputs are constant wherever they are continuous, such as Floor.
@@ -41,7 +42,7 @@ ZERO: Partials = {}
 
 @dataclass(frozen=True)
 class Unknown:
-    """Stands for the gradient by one input that has none. Leaving that input out would give it a gradient of zero."""
+    """Marks an input whose gradient is not implemented. Leaving the input out would silently give it zero."""
 
     message: str
 
@@ -50,6 +51,6 @@ class Unknown:
 
 
 class AddInto(NamedTuple):
-    """A gradient that is mostly zero. `add` adds it to a tensor in place, at the cost of the rest."""
+    """A sparse gradient. `add` adds it to a tensor in place, at a cost proportional to its nonzero part."""
 
     add: Callable[[Any], None]

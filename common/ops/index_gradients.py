@@ -29,12 +29,13 @@ def gather_nd(xp: Namespace, g: Array, shape: Shape, points: Array, policy: str 
 
 
 def added(xp: Namespace, g: Array, points: Array, policy: str = "") -> Array:
-    """By the updates of a scatter that adds."""
+    """The gradient with respect to the updates of a scatter that adds."""
     return xp.op("GatherNd", g, _wide(points), bad_indices_policy=policy)
 
 
 def written(xp: Namespace, g: Array, points: Array, policy: str = "") -> Array:
-    """By the updates of a scatter that replaces. Where points repeat, writing serial numbers shows which one stayed."""
+    """The gradient with respect to the updates of a scatter that replaces. Where points repeat, only one update
+    survives, and scattering serial numbers shows which."""
     outer, depth = points.shape[:-1], points.shape[-1]
     serials, stayed = xp.arange(math.prod(outer)).reshape(outer), xp.zeros(g.shape[:depth], dtype=dtypes.INT64)
     stayed = xp.op("TensorScatterUpdate", stayed, points, serials, bad_indices_policy=policy)
@@ -43,7 +44,7 @@ def written(xp: Namespace, g: Array, points: Array, policy: str = "") -> Array:
 
 
 def unwritten(xp: Namespace, g: Array, points: Array, policy: str = "") -> Array:
-    """By the target of a scatter that replaces."""
+    """The gradient with respect to the target of a scatter that replaces."""
     zeros = xp.zeros(points.shape[:-1] + g.shape[points.shape[-1] :], dtype=g.dtype)
     return xp.op("TensorScatterUpdate", g, points, zeros, bad_indices_policy=policy)
 

@@ -1,7 +1,8 @@
 """Reading and writing through tensors of indices: what the ops on tensors and the ops on variables share.
 
-Functions of shapes are for rules. Those that take a namespace are for kernels, and trust that the rule has passed.
-Indices never count from the end, and all are checked before any is used, so a refused write changes nothing.
+The functions that take shapes are for shape rules. Those that take a namespace are for kernels, and assume that the
+rule has passed. Negative indices are errors. All indices are checked before any is used, so a failed write changes
+nothing.
 """
 
 import numpy as np
@@ -31,10 +32,10 @@ def gather_shape(params: Shape, indices: Shape, axis: int, batch_dims: int = 0) 
 
 
 def gather(xp: Namespace, params: Array, indices: Array, axis: int, batch_dims: int = 0) -> Array:
-    """Gives a copy of the slices along `axis`. The first `batch_dims` axes of both inputs are paired up."""
+    """Returns a copy of the slices along `axis`. The first `batch_dims` axes of both inputs are paired up."""
     axis %= params.ndim
     check_indices(xp, indices, params.shape[axis])
-    if 0 in params.shape or 0 in indices.shape:  # The other sizes may be huge, and must not be counted through.
+    if 0 in params.shape or 0 in indices.shape:  # The other sizes may be huge, so avoid looping over them.
         return xp.empty(gather_shape(params.shape, indices.shape, axis, batch_dims), dtype=params.dtype)
     batch, picks = indices.shape[:batch_dims], indices.shape[batch_dims:]
     if not batch:
@@ -52,7 +53,7 @@ def gather_nd_shape(params: Shape, indices: Shape) -> Shape:
 
 
 def gather_nd(xp: Namespace, params: Array, indices: Array, bad_indices_policy: str = "") -> Array:
-    """Gives a copy of the slices whose coordinates lie along the last axis of `indices`."""
+    """Returns a copy of the slices whose coordinates lie along the last axis of `indices`."""
     if indices.shape[-1] == 0:
         return xp.broadcast_to(xp.asarray(params, copy=True), indices.shape[:-1] + params.shape)
     index, valid = _nd_index(xp, params.shape, indices, bad_indices_policy)
@@ -71,7 +72,7 @@ def check_scatter_shapes(target: Shape, indices: Shape, updates: Shape) -> None:
 
 
 def check_scatter_nd_shapes(target: Shape, indices: Shape, updates: Shape) -> None:
-    """For a write through coordinates. A vector of indices is a list of rows here, though gather_nd reads it as one."""
+    """For a write through coordinates. A vector of indices is a list of rows here, but one point to gather_nd."""
     wanted = gather_nd_shape(target, (*indices, 1) if len(indices) == 1 else indices)
     rules.require(len(indices) == 1 or indices[-1] > 0, f"indices of shape {indices} have no coordinates")
     rules.require(updates == wanted, f"updates must have shape {wanted}, not {updates}")
@@ -80,7 +81,7 @@ def check_scatter_nd_shapes(target: Shape, indices: Shape, updates: Shape) -> No
 def scatter_nd_operands(
     xp: Namespace, target: Shape, indices: Array, updates: Array, bad_indices_policy: str = ""
 ) -> tuple[tuple[Array, ...], Array]:
-    """Gives the checked index and the updates for `scatter_into`, without those that the policy ignores."""
+    """Returns the checked index and the updates for `scatter_into`, without those that the policy ignores."""
     index, valid = _nd_index(xp, target, indices[:, None] if indices.ndim == 1 else indices, bad_indices_policy)
     if valid is None:
         return index, updates
@@ -88,7 +89,7 @@ def scatter_nd_operands(
 
 
 def _nd_index(xp: Namespace, shape: Shape, indices: Array, policy: str) -> tuple[tuple[Array, ...], Array | None]:
-    """Gives an array of coordinates per axis, and a mask of the valid points unless all of them are."""
+    """Returns an array of coordinates per axis, and a mask of the valid points, or None if all are valid."""
     index = tuple(indices[..., axis] for axis in range(indices.shape[-1]))
     if all(map(xp.all_in_range, index, shape)):
         return index, None

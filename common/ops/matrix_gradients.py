@@ -1,8 +1,8 @@
 """The gradients of solvers and factorisations, in the notation of `gradients.py`.
 
-The literature states them for `conj(g)`. Conjugating the forward values instead gives the same in our convention, so
-that is each formula's first step. Eigenvectors and singular vectors are determined only up to a phase, or up to a
-rotation where values repeat: their gradients hold for a loss that does not depend on that choice.
+The literature states these formulas for `conj(g)`. In our convention, conjugating the forward values gives the same
+result, so each formula does that first. Eigenvectors and singular vectors are determined only up to a phase, or up to a
+rotation where values repeat. Their gradients are valid for a loss that does not depend on that choice.
 """
 
 from teletensor.common.ops.derivatives import conj
@@ -24,7 +24,7 @@ def _lower_half(xp: Namespace, x: Array) -> Array:
 
 
 def _onto_lower_triangle(xp: Namespace, g: Array) -> Array:
-    """From the gradient of a Hermitian matrix to that of the triangle which it was read from."""
+    """Converts the gradient of a Hermitian matrix to that of the lower triangle from which the matrix was read."""
     return _lower_half(xp, g + _adjoint(g))
 
 
@@ -42,7 +42,7 @@ def _solve_right(xp: Namespace, x: Array, triangle: Array, *, lower: bool) -> Ar
 
 
 def _reduced(xp: Namespace, g: Array, basis: Array, rank: int) -> tuple[Array, Array]:
-    """Drops the columns that complete a basis. They move only so as to stay orthogonal to the first `rank`."""
+    """Drops the columns of a full basis past `rank`. They change only to stay orthogonal to the first `rank`."""
     if basis.shape[-1] == rank:
         return g, basis
     kept, rest = basis[..., :rank], basis[..., rank:]
@@ -77,7 +77,7 @@ def inverse(xp: Namespace, g: Array, output: Array, adjoint: bool) -> Array:
 
 
 def determinant(xp: Namespace, g: Array, input: Array, output: Array) -> Array:
-    """By way of the inverse, so it fails for a singular matrix."""
+    """Uses the inverse, so it fails for a singular matrix."""
     return (g * output)[..., None, None] * xp.linalg.inv(input).mT
 
 
@@ -111,7 +111,7 @@ def qr(xp: Namespace, g: list[Array], q: Array, r: Array) -> Array:
     rank = min(q.shape[-2], r.shape[-1])
     g_q, q = _reduced(xp, g[0], conj(q), rank)
     g_r, r = g[1][..., :rank, :], conj(r)[..., :rank, :]
-    # The columns of a wide matrix past the square do not shape q. They are only expressed in it.
+    # The columns of a wide matrix past its leading square do not affect q. They are only expressed in its basis.
     square, g_square, rest, g_rest = r[..., :rank], g_r[..., :rank], r[..., rank:], g_r[..., rank:]
     g_q = g_q + q @ (rest @ _adjoint(g_rest))
     half = _lower_half(xp, square @ _adjoint(g_square) - _adjoint(g_q) @ q)

@@ -6,11 +6,12 @@ A signature reads `"values: N * T, const axis: Tidx -> output: T"`:
 - `const` marks an input whose value decides the output's shape. Rule and kernel both get it as a NumPy array.
 
 Rules and kernels take the inputs by position (a list argument as a list) and name the attrs that they want as
-keyword-only parameters. An op with exactly one output gives it bare, and any other gives a flat sequence.
+keyword-only parameters. For an op with exactly one output they return that output itself, and otherwise a flat
+sequence.
 
-- A rule sees an `Operand` per input and gives shapes, with None for one that depends on data. It raises
-  `InvalidArgumentError` for whatever is wrong short of the data. The client calls it to fail early, and the worker
-  before every kernel, so a kernel checks only data.
+- A rule sees an `Operand` per input and returns shapes, with None for one that depends on data. It raises
+  `InvalidArgumentError` for every mistake that can be seen without the data. The client calls it to fail early, and the
+  worker before every kernel, so a kernel checks only data.
 - A kernel takes the device's array namespace first. It never writes to an input, but may return one or a view of one.
 - `gradients.py` says how a gradient is written.
 """

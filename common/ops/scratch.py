@@ -1,4 +1,4 @@
-"""Upper estimates of the memory that BLAS, LAPACK and the FFT take for themselves, past NumPy's allocator."""
+"""Upper estimates of the memory that BLAS, LAPACK and the FFT allocate without going through NumPy."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,12 +12,12 @@ Scratch: TypeAlias = Callable[[Sequence[HostArray], Sequence[TensorSpec], Attrs]
 
 
 def product(inputs: Sequence[HostArray], outputs: Sequence[TensorSpec], attrs: Attrs) -> int:
-    """A matrix that BLAS cannot read as it lies, such as a broadcast one, is copied first."""
+    """A matrix that BLAS cannot read in place, such as a broadcast one, is copied first."""
     return sum(math.prod(x.shape[-2:]) * x.itemsize for x in inputs if not (x.flags.forc or _suits_blas(x)))
 
 
 def contraction(inputs: Sequence[HostArray], outputs: Sequence[TensorSpec], attrs: Attrs) -> int:
-    """Any axes may end up in the matrices."""
+    """Einsum may merge any axes into its matrices, so a whole input may be copied."""
     return sum(x.nbytes for x in inputs if len(inputs) > 1 and not (x.flags.forc or (x.ndim == 2 and _suits_blas(x))))
 
 

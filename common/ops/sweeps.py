@@ -1,6 +1,7 @@
 """The geometry of a window that slides over a tensor, one axis at a time.
 
-Attrs can make padding any size, so a kernel can visit only the places where window and input meet.
+A *tap* is one position within a window. Attrs can make the padding arbitrarily large, so a kernel must visit only the
+places where a window overlaps the input.
 """
 
 from collections.abc import Iterator
@@ -37,17 +38,17 @@ class Sweep(NamedTuple):
 
     @property
     def extent(self) -> int:
-        """From the first window's first tap to the last one's last, padding included."""
+        """The distance from the first window's first tap to the last window's last tap, padding included."""
         return (self.windows - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
     def covered(self) -> tuple[slice, slice]:
-        """The elements that the extent and the input share, by their places in each."""
+        """The overlap of the extent and the input, as a slice of each."""
         return self._clip(self.start, 1, self.extent) or (slice(0), slice(0))
 
     def runs(self) -> Iterator[Run]:
         """Covers each pair of window and tap that lies on the input, giving every window its taps in order.
 
-        It steps through whichever there are fewer of, so a 2x2 window and a global one both take few, long runs.
+        It loops over taps or windows, whichever are fewer, so 2x2 and global windows both take a few long runs.
         """
         if self.taps <= self.windows:
             for tap in range(self.taps):
@@ -65,7 +66,7 @@ class Sweep(NamedTuple):
             yield slice(first, first + count), self._replace(windows=count, start=self.start + first * self.stride)
 
     def _clip(self, origin: int, step: int, count: int) -> tuple[slice, slice] | None:
-        """Of `count` positions from `origin` on: which are on the input, and the elements that they are."""
+        """Which of the `count` positions from `origin` lie on the input, and the input's slice at those positions."""
         first = max(0, -(origin // step))
         last = min(count - 1, (self.size - 1 - origin) // step)
         if first > last:
@@ -84,7 +85,7 @@ def require_per_axis(name: str, values: Shape) -> None:
 
 
 def pads_per_axis(padding: str, explicit_paddings: Shape, data_format: str) -> list[tuple[int, int] | None]:
-    """Gives the padding before and after each axis, or None for as much as SAME needs."""
+    """Returns the padding before and after each axis. None stands for as much as SAME needs."""
     spatial = spatial_axes(data_format)
     if padding != "EXPLICIT":
         require(not explicit_paddings, f"explicit_paddings must be empty when padding is {padding!r}")

@@ -19,13 +19,13 @@ _FLAG = re.compile(r"(?P<kind>cpu|torch:cpu|cuda|gpu)(?::(?P<number>\d{1,4}))?",
 
 
 class Accelerator(Protocol):
-    """A device whose values are `DeviceArray`s, and whose kernels may return before they have ended."""
+    """A device whose values are `DeviceArray`s, and whose kernels may return before their work has finished."""
 
     xp: Namespace
     description: str
 
     def adapt(self, kernel: Kernel, bound: BoundOp, count_host_op: Callable[[], None]) -> Kernel:
-        """Lets a kernel of `xp` take inputs from anywhere, and gives it typed errors."""
+        """Wraps a kernel of `xp` so that it accepts inputs from any device and raises typed errors."""
 
     def host_bytes(self, op: Op, outputs: Sequence[TensorSpec]) -> int:
         """How much of the host's memory these results will take."""
@@ -47,11 +47,11 @@ class Device:
         return replace(self, name=self.name.over(task._replace(replica=0)))
 
     def take(self, array: Any) -> Any:
-        """The array as this device keeps it, from wherever on the worker it lies."""
+        """Moves an array to this device from wherever it is on the worker."""
         return self.xp.asarray(array) if self.accelerator else to_host(array)
 
     def memory(self) -> tuple[int, int] | None:
-        """The bytes that are used, and that there are, on the device itself. None if it uses the host's."""
+        """The used and total bytes of the device's own memory. None if the device uses the host's memory."""
         return self.accelerator.memory() if self.accelerator else None
 
     def synchronize(self) -> None:
@@ -91,7 +91,7 @@ def _name_for(flag: str, taken: list[DeviceName]) -> DeviceName:
 def _through_torch(name: DeviceName, flag: str, tf32: bool) -> Device:
     try:
         from teletensor.server.devices.pytorch.accelerator import open_accelerator
-    except (ImportError, OSError) as error:  # The latter is how it reports a missing shared library.
+    except (ImportError, OSError) as error:  # Torch raises OSError for a missing shared library.
         raise FailedPreconditionError(
             f"--device {flag} needs PyTorch, which cannot be imported ({error}). Install it with `pip install torch`."
         ) from None

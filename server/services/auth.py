@@ -12,7 +12,7 @@ _HEALTH = "/grpc.health.v1.Health/"
 
 
 class TokenGuard(grpc.ServerInterceptor):
-    """Guards every method but health, which orchestrators probe without credentials."""
+    """Checks the token on every method except health checks, which orchestrators probe without credentials."""
 
     def __init__(self, token: str, on_refusal: Callable[[], None]) -> None:
         self._on_refusal = on_refusal

@@ -21,7 +21,7 @@ class InspectorService:
         self._sessions = sessions
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """Unlike the generated one, it leaves requests for `parsed`."""
+        """Unlike the generated handler, this passes requests on as bytes, for `parsed` to decode."""
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Status": grpc.unary_unary_rpc_method_handler(self.Status, None, pb.WorkerStatus.SerializeToString),
             "Clock": grpc.unary_unary_rpc_method_handler(self.Clock, None, pb.ClockReply.SerializeToString),

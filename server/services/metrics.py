@@ -1,6 +1,6 @@
 """Prometheus metrics. They are read at each scrape, so ops pay nothing for them.
 
-The port has no token, so no label or value is anything that a client has named.
+The port has no token, so no label or value may contain a name that a client chose.
 """
 
 import logging
@@ -28,7 +28,7 @@ _SILENCE_SECONDS = 10
 _COUNTERS = {
     "sessions": ("sessions_opened", "Sessions opened."),
     "ops": ("ops", "Ops received, those in graphs included."),
-    "failed_ops": ("failed_ops", "Ops that failed for a cause of their own."),
+    "failed_ops": ("failed_ops", "Ops that failed themselves, and not through a failed input."),
     "host_ops": ("host_ops", "Ops on a torch device that computed on the host."),
     "peer_bytes_sent": ("peer_sent_bytes", "Tensor payload sent to other workers."),
     "peer_bytes_received": ("peer_received_bytes", "Tensor payload taken from other workers."),
@@ -84,7 +84,7 @@ class _WorkerCollector(Collector):
 
 
 class MetricsServer(socketserver.ThreadingTCPServer):
-    """The library's own server would keep a thread for every silent connection, without number or end."""
+    """The library's own server would keep a thread for every idle connection, with no limit and no timeout."""
 
     allow_reuse_address = daemon_threads = True
 

@@ -1,4 +1,4 @@
-"""How the worker's services take a request and give an error."""
+"""Request parsing and error reporting for the worker's gRPC services."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ M = TypeVar("M", bound=Message)
 
 
 def parsed(kind: type[M], message: bytes) -> M:
-    """Left to gRPC, a malformed message would be an internal error, with a traceback in the log."""
+    """If gRPC did the parsing, a malformed message would be an internal error, with a traceback in the log."""
     try:
         return kind.FromString(message)
     except DecodeError:

@@ -32,7 +32,7 @@ class WorkerService:
         self._offers_lanes = settings.has_lanes
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """Unlike the generated one, it leaves chunks serialized, and requests for `parsed`."""
+        """Unlike the generated handler, this leaves chunks serialized, and passes requests as bytes to `parsed`."""
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Session": grpc.stream_stream_rpc_method_handler(self.Session, None, pb.SessionReply.SerializeToString),
             "End": grpc.unary_unary_rpc_method_handler(self.End, None, pb.EndReply.SerializeToString),
@@ -120,7 +120,7 @@ class WorkerService:
                 return
             try:
                 yield from (self._lane_up if request.HasField("upload") else self._lane_down)(lane, request, context)
-            except errors.Error:  # Some are `OSError`s too.
+            except errors.Error:  # Some of our errors are `OSError`s too.
                 raise
             except OSError as error:
                 raise errors.AbortedError(f"the lane failed ({error}). Go on in chunks") from None

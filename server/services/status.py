@@ -1,4 +1,4 @@
-"""A worker's state, read from any thread while its sessions run on. Each list is a snapshot of its own."""
+"""A worker's status, read from any thread while sessions keep running. Each list is a separate snapshot."""
 
 import heapq
 import itertools
@@ -50,7 +50,7 @@ def status_of(sessions: Sessions, devices: Iterable[Device], limit: int) -> Work
     executors = [(info.number, session.executor) for session, info in open_sessions.items()]
     tensors = (tensor for number, executor in executors for tensor in _largest_tensors(number, executor.table, limit))
     status.largest_tensors.extend(heapq.nlargest(limit, tensors, key=lambda tensor: tensor.bytes))
-    # In turns, so that one session's flood does not hide what the others wait for.
+    # Round-robin, so that one session with many parked ops does not hide those of the others.
     turns = itertools.zip_longest(*(_parked_ops(number, it.scheduler.parked.copy()) for number, it in executors))
     parked = itertools.islice((op for turn in turns for op in turn if op is not None), limit)
     status.parked_ops.extend(sorted(parked, key=lambda op: op.session))

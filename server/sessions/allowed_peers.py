@@ -1,4 +1,4 @@
-"""Whom a worker may dial. Clients name its peers, and it presents its token to them."""
+"""Which peers a worker may dial. This matters because clients name the peers, and the worker sends them its token."""
 
 import contextlib
 import ipaddress
@@ -12,7 +12,7 @@ _ANY_PORT = 0
 
 
 class AllowedPeers:
-    """Each rule is `host`, `host:port` or a network. Without any, all are allowed.
+    """Each rule is `host`, `host:port` or a network. With no rules, every peer is allowed.
 
     Names are compared and never resolved, since they could resolve differently when they are dialled.
     """

@@ -1,7 +1,7 @@
-"""Tells a client that its ops have ended only once their kernels have, so that `sync()` also waits for GPUs.
+"""Reports ops to the client as finished only once their kernels have finished, so `sync()` also waits for GPUs.
 
-The executor does not wait with it. To it an op has ended when it is launched, since all that follows on a device queues
-behind it.
+The executor does not wait for that. It treats an op as finished once it is launched, since later work on the device
+queues behind it.
 """
 
 import threading
@@ -15,7 +15,7 @@ class Launches:
     def __init__(
         self, used: set[Accelerator], report: Callable[[int, int], None], fail: Callable[[Exception], None]
     ) -> None:
-        """`used` grows with the devices that the session works on. `fail` is told if one has broken."""
+        """`used` grows with the devices that the session works on. `fail` is called if one of them fails."""
         self._used = used
         self._report = report
         self._fail = fail

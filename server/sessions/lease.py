@@ -8,10 +8,10 @@ _TICK_SECONDS = 0.1
 
 
 class Lease:
-    """Held by the newest of a session's streams. It runs out if that one ends and no other follows in time."""
+    """Held by the newest of a session's streams. It expires if that stream ends and no other follows in time."""
 
     def __init__(self, seconds: float, on_change: Callable[[bool], None], expire: Callable[[], None]) -> None:
-        """`on_change` is told whether the lease is held."""
+        """`on_change` is called with whether the lease is held."""
         self._seconds = seconds
         self._on_change = on_change
         self._expire = expire
@@ -19,7 +19,7 @@ class Lease:
         self._superseded = threading.Event()
 
     def take(self) -> Callable[[], None]:
-        """Gives the function to call when the stream has ended."""
+        """Returns the function to call when the stream has ended."""
         with self._lock:
             self.stop()
             superseded = self._superseded = threading.Event()
@@ -38,6 +38,6 @@ class Lease:
         self._superseded.set()
 
     def _count_down(self, superseded: threading.Event) -> None:
-        # In ticks and not by the clock, so that a worker which was itself stalled expires nobody when it wakes.
+        # Counts ticks instead of reading the clock, so that a worker which was suspended expires no lease on waking.
         if not any(superseded.wait(_TICK_SECONDS) for _ in range(math.ceil(self._seconds / _TICK_SECONDS))):
             self._expire()

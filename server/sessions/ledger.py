@@ -1,4 +1,4 @@
-"""Who uses a worker, and what all its sessions have done since it started. The log, status and metrics read it."""
+"""A worker's open sessions, and totals over all sessions since it started, for the log, status and metrics."""
 
 import itertools
 import logging

@@ -1,4 +1,4 @@
-"""A worker's open sessions: making one, and finding the one that a call means."""
+"""Opens a worker's sessions, and finds the session that a call refers to."""
 
 import secrets
 import threading
@@ -26,7 +26,8 @@ from teletensor.server.state.resources import Resources
 
 MAX_SESSIONS = 256
 
-# A lane has no port, and a peer could name any local process's. So only a rule for all local ports allows it.
+# A local lane has no port, and a peer could offer any local process's socket. So lanes to peers are used only if a rule
+# allows all local ports.
 _THIS_HOST = [Address(host, 0) for host in ("127.0.0.1", "[::1]", "localhost")]
 _POLICIES = {codec.encode_policy(policy): policy for policy in DevicePlacementPolicy}
 
@@ -62,13 +63,13 @@ class Sessions:
         return session
 
     def find_for_transfer(self, session_id: bytes, call: grpc.ServicerContext) -> Session:
-        """The session's end will end the call."""
+        """Like `find`, and also cancels the call when the session ends."""
         session = self.find(session_id)
         session.transfers.add(call)
         return session
 
     def open(self, request: pb.Open, client: str) -> Session:
-        """A new session, or the one that the request takes up."""
+        """Returns a new session, or the existing one that the request resumes."""
         task = _checked_task(request)
         with self._lock:
             known = self._open.get(request.session_id)
@@ -93,7 +94,7 @@ class Sessions:
         return session
 
     def open_tensorflow(self, make: Callable[[], T]) -> T:
-        """Makes a session, whose protocol has its own ids. It counts as a session until it is dismissed."""
+        """Opens a TensorFlow context, which has ids of its own. It counts as a session while it is in the ledger."""
         with self._lock:
             self._check_room()
             self.ledger.add(session := make(), "tensorflow")

@@ -1,9 +1,10 @@
 """One client's session on this worker: the threads and queues around its executor.
 
 Three threads serve it. One reads and decodes requests, one runs the executor, and gRPC's own sends replies. So a long
-kernel holds up neither the reads of finished tensors, nor transfers, nor any other session.
+kernel does not block reads of finished tensors, transfers, or other sessions.
 
-A resumable session outlives its streams. For a moment it may have two, whose batches count once, by their numbers.
+A resumable session outlives its streams. For a moment it may have two. Sequence numbers ensure that each batch runs
+once.
 """
 
 import logging
@@ -45,13 +46,13 @@ from teletensor.server.sessions.usage import usage_of
 MAX_BACKLOG_BYTES = 128 << 20
 _ITEM_BYTES = 1024
 _READ_BYTES = 40
-# Reads that wait and replies that the other end has not taken. Twice what all the ops that may be parked can ask for.
+# The limit on waiting reads plus replies not yet taken. It is twice what the most parked ops can ask for.
 MAX_OWED = 2_000_000
 
 log = logging.getLogger(__name__)
 
 
-# A number, steps, packed records, reads, whether those are watched already, and a weight in the backlog.
+# A sequence number, steps, packed records, reads, whether those are watched already, and a weight in the backlog.
 _Batch: TypeAlias = tuple[int, list[Step], bytes, list[int], bool, int]
 
 
@@ -77,13 +78,13 @@ class Session:
         self.error: Error | None = None
         self.received = 0
         self.uploads = Uploads(context.allocate)
-        self.streams, self.transfers = Calls(), Calls()  # The former end by themselves, and say why.
+        self.streams, self.transfers = Calls(), Calls()  # Streams end by themselves, with the session's error.
         self.freed = threading.Event()
         self._on_end = on_end
         self._lease = Lease(settings.lease, context.presence.set, self.end)
         self._attachment = threading.Lock()
         self._admission = threading.Lock()
-        self._events: queue.SimpleQueue[_Batch | None] = queue.SimpleQueue()  # None announces mail.
+        self._events: queue.SimpleQueue[_Batch | None] = queue.SimpleQueue()  # None means the executor has mail.
         # The backlog is the difference of two totals, each written by one thread.
         self._weight_received = 0
         self._weight_done = 0
@@ -120,7 +121,7 @@ class Session:
     def attach(
         self, requests: Iterable[SessionRequest], notices_seen: int
     ) -> tuple[Iterator[SessionReply], Callable[[], None]]:
-        """Serves a stream in place of any other. Gives its replies, and the function to call when it has ended."""
+        """Serves a stream, replacing any earlier one. Returns its replies, and a function to call when it has ended."""
         with self._attachment:
             let_go = self._lease.take() if self.is_resumable else self.end
             replies, stop_replying = self.replies.stream(notices_seen)
@@ -198,7 +199,7 @@ class Session:
             raise ResourceExhaustedError(f"the limit is {MAX_OWED:,} reads that wait and replies that are not taken")
 
     def _read_ahead(self, reader: Reader, reads: Iterable[int]) -> list[int]:
-        """Answers at once what exists already, has the executor watch for the rest, and gives that rest."""
+        """Answers the reads of tensors that exist already. Has the executor watch for the others, and returns those."""
         waiting = []
         for read in reads:
             entry = self.table.get(abs(read))

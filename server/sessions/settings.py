@@ -9,7 +9,7 @@ from teletensor.server.devices.device import Device
 from teletensor.server.sessions.allowed_peers import AllowedPeers
 from teletensor.server.state.files.data_dir import DataDir
 
-# Longer than the time in which a client tries to resume.
+# Longer than a client keeps trying to resume.
 DEFAULT_LEASE_SECONDS = 12.0
 # Outlasts a client that is suspended for a while, or stopped in a debugger.
 DEFAULT_CLIENT_TIMEOUT_SECONDS = 600.0

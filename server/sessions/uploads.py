@@ -1,4 +1,4 @@
-"""A session's large values, from their first chunk until a put makes a tensor of them."""
+"""A session's uploads, from their first chunk until a put turns them into tensors."""
 
 import threading
 from collections import deque
@@ -17,11 +17,11 @@ class Uploads:
         self._allocate = allocate
         self._lock = threading.Lock()
         self._assemblies: dict[int, Assembly] = {}
-        # An upload has a connection of its own, so its first message can come after the op stream is done with it.
+        # An upload has a connection of its own, so its first message can come after the op stream has discarded it.
         self._ended: deque[int] = deque(maxlen=MAX_UPLOADS)
 
     def open(self, upload_id: int, spec: TensorSpec) -> Assembly:
-        """Begins the upload, or finds it to go on with."""
+        """Begins the upload, or returns the existing one to resume it."""
         with self._lock:
             if upload_id not in self._assemblies:
                 if upload_id in self._ended:

@@ -1,4 +1,4 @@
-"""How much sessions hold. A buffer counts once and in full, however many handles, views and variables lead to it."""
+"""How much sessions hold. A buffer counts once and in full, however many handles, views and variables refer to it."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable

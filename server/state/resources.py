@@ -28,7 +28,7 @@ class ResourceName(NamedTuple):
 
 
 class Resources:
-    """Names are looked up weakly. What must outlive its handles is also kept in a set."""
+    """The tables by name hold weak references. A resource that must outlive its handles is also in a `_kept` table."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

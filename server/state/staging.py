@@ -1,7 +1,7 @@
 """A staging area: a bounded first-in, first-out queue that any number of sessions share.
 
-Whoever must wait gets a future, and holds no thread. After every change, the waiters are served in order for as long
-as one of them can go on. So between calls no waiter can: nobody who is present waits to get while there is an element.
+A request that must wait gets a future, and holds no thread. After every change, waiters are served in order until none
+can proceed. So between calls, no connected client waits to get while the area has an element.
 """
 
 import bisect
@@ -21,7 +21,8 @@ from teletensor.common.ops.state import Outcome
 
 T = TypeVar("T")
 
-# Puts that wait hold their tensors. Callers that block are few; a flood of asynchronous ones is refused past both.
+# A waiting put holds its tensors. Blocking callers are few, but asynchronous puts can pile up, so a put is refused once
+# both limits are reached.
 MAX_WAITING_PUTS = 64
 MAX_WAITING_BYTES = 256 << 20
 
@@ -47,7 +48,7 @@ _Waiters: TypeAlias = OrderedDict[Future[list[Array]], _Request]
 
 
 class Wait(Future[list[Array]]):
-    """A future that can tell an operator what it is for."""
+    """A future with a description of what it waits for, which `teletensor status` shows."""
 
     def __init__(self, awaited: str) -> None:
         super().__init__()
@@ -55,7 +56,7 @@ class Wait(Future[list[Array]]):
 
 
 class Receipt:
-    """For an element taken on approval. Dropping it, by a release or the end of a session, returns it unless kept."""
+    """Stands for a reserved element. When it is dropped, the element goes back to the area unless `is_kept` is set."""
 
     nbytes = 0
 
@@ -69,7 +70,7 @@ class Receipt:
 
 
 class Presence:
-    """Whether a session's client is connected. If not it may be dead, so its gets stand aside until it is back."""
+    """Whether a session's client is connected. A disconnected one may be dead, so its gets pause until it is back."""
 
     def __init__(self) -> None:
         self.is_present = True
@@ -109,7 +110,7 @@ class StagingArea:
         self._waiting_bytes = 0
 
     def limit(self, capacity: int, memory_limit: int) -> None:
-        """The first to give a limit sets it, so a consumer that gives none may open the area before its producer."""
+        """The first caller with a nonzero limit sets it, so a consumer without limits may open the area first."""
         if capacity in (0, self.capacity) and memory_limit in (0, self.memory_limit):
             return
         with self._lock:
@@ -146,7 +147,7 @@ class StagingArea:
             return []
 
         if can_never_fit():
-            return fulfil()  # Raises at once, whoever else waits.
+            return fulfil()  # Raises at once, even if other puts are waiting.
         return self._change(lambda: self._request(self._putters, _Request(is_ready, fulfil, nbytes)))
 
     def take(self, dtypes: Sequence[DType], reserve: bool, taker: Presence | None = None) -> Outcome:
@@ -173,7 +174,7 @@ class StagingArea:
             return len(self._elements)
 
     def held(self) -> list[Array]:
-        """None stands for the element itself, which takes memory too."""
+        """The arrays in the area, and a None for each element, whose bookkeeping takes memory too."""
         return [value for element in self._elements.copy() for value in (None, *element.values)]
 
     def held_count(self) -> int:
@@ -193,7 +194,7 @@ class StagingArea:
         self._change(lambda: None)
 
     def _can_answer(self, index: int) -> bool:
-        """A closed area has not run dry while an element on approval may still come back."""
+        """A closed area is not exhausted while a reserved element may still come back."""
         return index < len(self._elements) or (self.is_closed and not self._reserved_count)
 
     def _values_at(self, index: int, dtypes: Sequence[DType]) -> list[Array]:

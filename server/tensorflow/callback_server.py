@@ -2,9 +2,10 @@
 
 TensorFlow's client sends a message for each op, and makes a call for each release. grpcio's handlers pass every one of
 those between two threads several times, which takes three times as long as a stock server does for the whole op. So
-this module, and no other, uses the layer beneath them, which grpcio does not document. No call holds a thread.
+this module, and no other, uses the layer beneath those handlers, which grpcio does not document. No call holds a
+thread.
 
-One thread takes events and runs their callbacks, kernels included. If it stays in one, another takes its place.
+One thread takes events and runs their callbacks, kernels included. If a callback takes long, a new thread takes over.
 """
 
 import logging
@@ -22,7 +23,7 @@ from teletensor.common.transport import FINAL
 from teletensor.server.tensorflow.runner import CancelScope, as_error
 
 MAX_CALLS = 16384
-# Fewer, so that there is room for the calls that would end their waits.
+# Below MAX_CALLS, to leave room for the calls that would end these waits.
 MAX_WAITING_CALLS = 8192
 _MAX_CALLBACK_SECONDS = 0.004
 _FINISHED = CancelledError("the call has ended")
@@ -69,7 +70,7 @@ class Call(CancelScope):
         self._start([core.SendMessageOperation(message, 0)], lambda _: self.attempt(then), True)
 
     def watch(self, on_end: Callable[[], object]) -> None:
-        """For a call that may wait, once. `on_end` is called however it ends, the client's cancellation included."""
+        """Call this once if the call may wait. `on_end` runs however the call ends, even if the client cancels it."""
         if len(self._waiting_calls) >= MAX_WAITING_CALLS:
             self.fail(ResourceExhaustedError(f"the limit is {MAX_WAITING_CALLS:,} streams and calls that wait"))
         with self._lock:
@@ -122,7 +123,7 @@ class _Poller:
 
 class CallbackServer:
     def __init__(self, server: grpc.Server, methods: Mapping[str, Callable[[Call, bytes | None], None]]) -> None:
-        """Make it before the server starts. A method is given its call, and the first message of that."""
+        """Create this before the server starts. Each method receives its call and that call's first message."""
         self._state = server._state  # type: ignore[attr-defined]
         self._methods = methods
         self._events = core.CompletionQueue()
@@ -141,7 +142,7 @@ class CallbackServer:
         threading.Thread(target=self._supervise, name="teletensor-supervise", daemon=True).start()
 
     def _expect(self, path: str) -> None:
-        with self._state.lock:  # Which keeps the server from beginning to stop.
+        with self._state.lock:  # Keeps the server from starting to shut down meanwhile.
             if self._state.stage.name == "STARTED":
                 self._state.server.request_registered_call(
                     self._events, self._events, path, partial(self._accept, path)

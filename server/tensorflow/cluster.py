@@ -1,4 +1,4 @@
-"""A context's calls to the other tasks of its cluster, the client among them. None holds a thread while it waits."""
+"""A context's calls to the other tasks of its cluster, including the client. No call holds a thread while it waits."""
 
 import threading
 from collections.abc import Callable
@@ -30,7 +30,8 @@ from teletensor.server.sessions.decoder import MAX_TASKS
 from teletensor.server.tensorflow import tensors
 from teletensor.server.tensorflow.runner import DONE, as_error, settle
 
-# What lies on the branch of a `Switch` that is not taken. As a failure it spreads by itself, and yields to a real one.
+# The value on the untaken branch of a `Switch`. It is a failure so that it propagates to dependents by itself, and its
+# op id is the highest so that any real failure takes precedence.
 DEAD: Entry = (
     Failure.of(InvalidArgumentError("its value is on a branch not taken")).blaming(MAX_OP_ID, "", "", 0),
     None,
@@ -38,7 +39,7 @@ DEAD: Entry = (
 
 
 class _Peer:
-    """While calls are open, a probe shows whether it still answers."""
+    """Another task. While calls to it are open, a probe checks that it still answers."""
 
     def __init__(self, address: Address) -> None:
         self.channel = open_channel(address, overrides=protocol.NO_PINGS)
@@ -52,7 +53,7 @@ class _Peer:
 
     def check(self) -> None:
         if self._probe and self._probe.done():
-            if self._probe.code() is grpc.StatusCode.DEADLINE_EXCEEDED:  # Any status of its own is an answer.
+            if self._probe.code() is grpc.StatusCode.DEADLINE_EXCEEDED:  # Any other status shows that it is alive.
                 for future in self.awaited.copy():
                     settle(future, UnavailableError(f"the task at {self._address} is frozen or unreachable"))
             self._probe = None
@@ -89,7 +90,7 @@ class Cluster:
         return self._call(sender, protocol.RECV_TENSOR, tf.RecvTensorRequest(step_id=step_id, rendezvous_key=key), read)
 
     def run(self, op: tf.Operation, inputs: list[Entry], output_count: int, device: str) -> Future[list[Entry]]:
-        """Has the task of `op.device` run it, with `inputs` after those that it has. The outputs come to `device`."""
+        """Runs `op` on the task of `op.device`, with `inputs` appended to its own. The outputs are put on `device`."""
         request = tf.EnqueueRequest(context_id=self._context_id)
         sent = request.queue.add(operation=op).operation
         sent.id = protocol.INLINE_OP_ID
@@ -108,7 +109,7 @@ class Cluster:
         return self._call(op.device, protocol.ENQUEUE, request, read)
 
     def check(self) -> None:
-        """Call it every so often. It fails the calls to tasks that have gone silent."""
+        """Fails the calls to tasks that have stopped answering. Call it periodically."""
         with self._lock:
             for peer in self._peers.values():
                 peer.check()

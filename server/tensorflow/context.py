@@ -1,7 +1,7 @@
 """One client's context: a session whose requests are TensorFlow's.
 
-TensorFlow's op ids come in no order, and all workers of a function share one. So they only key the table of handles,
-and ops run under numbers of the runner's.
+TensorFlow's op ids come in no order, and all workers of a function share one. So those ids only key the table of
+handles, and the runner assigns each op a number of its own.
 """
 
 from collections.abc import Callable, Sequence
@@ -35,7 +35,7 @@ _LONGEST_CACHED_BYTES = 2048
 
 @dataclass(slots=True)
 class Started:
-    """An item that has been taken on. Its reply is of the first `result_count` of its outputs."""
+    """A queue item that has been started. Its reply describes the first `result_count` of its outputs."""
 
     outputs: list[Entry]
     result_count: int = 0
@@ -48,7 +48,7 @@ _NOTHING = Started([])
 
 
 class Context:
-    """Methods that take a frame are for the executor's turn."""
+    """Methods that take a frame may be called only with the runner's executor lock held."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Context:
         self._rendezvous = rendezvous
         self._on_end = on_end
         self._calls: set[Call] = set()
-        self._last_failure: Error | None = None  # Of a call, if none has been opened since.
+        self._last_failure: Error | None = None  # The last call's, if no call has been opened since.
         self._orphaned_seconds = 0.0
         self._library = Library(session, self.cluster, rendezvous)
         self._nodes: dict[tuple[bytes, int], tuple[Node, str]] = {}
@@ -77,7 +77,7 @@ class Context:
         self._table = self.executor.table
 
     def open(self, call: Call, step_id: int | None = None, on_end: Callable[[], None] = lambda: None) -> Frame:
-        """Ties a call to the context: it ends with that, and its parked ops end with it."""
+        """Registers a call. The call fails when the context ends, and its parked ops are cancelled when it fails."""
         frame = Frame(self.runner, call, signed(self.id) if step_id is None else step_id, self.runner.new_number())
 
         def close() -> None:
@@ -177,7 +177,7 @@ class Context:
         return Started(outputs, count, op_id == INLINE_OP_ID, device if is_call else "")
 
     def _node(self, op: tf.Operation, input_count: int) -> tuple[Node, str]:
-        """Takes from the message what differs between repeats of an op, so that the rest can key a cache."""
+        """Clears the fields of `op` that differ between repeats, so that the rest can be a cache key."""
         op.id = 0
         op.ClearField("op_inputs")
         key = (op.SerializeToString(deterministic=True), input_count)

@@ -1,7 +1,7 @@
 """Runs the bodies of functions, and what calls them: calls, branches and loops.
 
-A body's ops go to the executor one by one, so those that lack an input park, and the others go on. What must see a
-value before it can continue is a *routine*: a generator that yields entries, and is resumed once they have come.
+A body's ops go to the executor one by one, so an op whose input is missing parks while the others run. Control flow
+that must see a value is a *routine*: a generator that yields entries, and is resumed once they are ready.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ Routine: TypeAlias = Generator[list[Entry] | None, list[Entry], list[Entry]]
 
 
 class Frame(NamedTuple):
-    """Where an op runs: at depth 0 for itself, and deeper as part of a function, which `run` stops."""
+    """Where an op runs. Depth 0 is an eager op, and a greater depth is inside a function, which `run` can cancel."""
 
     runner: Runner
     call: CancelScope
@@ -39,7 +39,7 @@ class Frame(NamedTuple):
 
 
 class Node(Protocol):
-    """An op, checked once. If it has no outputs, it still gives one entry, to wait for."""
+    """A validated op. An op with no outputs still produces one entry, which others can wait for."""
 
     @property
     def output_names(self) -> Sequence[str]: ...
@@ -52,7 +52,7 @@ class Node(Protocol):
 
 @dataclass(slots=True)
 class Step:
-    """Inputs, outputs and signals are slots. A signal tells the ops that follow a step whether it has ended well."""
+    """One op of a body. The numbers index slots. A signal is a control edge: it tells later ops of a failure."""
 
     node: Node
     inputs: list[int]
@@ -60,7 +60,7 @@ class Step:
     output: int
     signal: int | None
     repeat: Callable[..., Entry | None] | None  # The op's shortcut, if it may have one.
-    spent: list[int] = field(default_factory=list)  # What no later step reads.
+    spent: list[int] = field(default_factory=list)  # The input slots that no later step reads.
     unused: list[int] = field(default_factory=list)
 
 
@@ -73,7 +73,7 @@ class Body:
     slots: list[Any]
     steps: list[Step]
     results: list[int]
-    signals: list[int]  # Of the steps that run for their effects.
+    signals: list[int]  # The signals of the steps that run for their effects.
 
     def run(self, frame: Frame, arguments: list[Entry], may_give_dead: bool = False) -> Routine:
         if len(arguments) != self.argument_count:
@@ -98,7 +98,7 @@ class Body:
                     if slots[slot] is not DONE:
                         inputs.append(slots[slot])
                 for slot in step.spent:
-                    slots[slot] = None  # So that the op may find itself the only owner.
+                    slots[slot] = None  # Lets the op reuse the buffer, if it is now the only owner.
                 if step.repeat and (entry := step.repeat(*inputs)):
                     outputs = [entry]
                 else:
@@ -125,7 +125,7 @@ def while_loop(frame: Frame, values: list[Entry], condition: Body, body: Body) -
 
 
 def lowered_loop(frame: Frame, values: list[Entry], iteration: Body) -> Routine:
-    """`lowered.Loop` says what an iteration gives."""
+    """`lowered.Loop` says what an iteration returns."""
     with _running_loop(frame, values) as should_yield:
         while True:
             goes_on, *results = yield from iteration.run(frame, values, may_give_dead=True)
@@ -171,7 +171,7 @@ def enter(frame: Frame, routine: Callable[[Frame], Routine], result_count: int) 
 
 
 def _begin_run(outer: Frame, future: Future[list[Entry]]) -> Frame:
-    """The first failure anywhere in a function is the function's, and ends all its waits."""
+    """Starts an outermost function run. The first failure inside it fails the whole run and ends all its waits."""
     runner, run, source = outer.runner, CancelScope(), outer.runner.new_number()
 
     def fail(failure: Failure) -> None:

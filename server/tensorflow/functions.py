@@ -1,7 +1,7 @@
 """A context's functions.
 
 The client registers every function that it defines with every worker, whether or not it will run there. So a function
-is kept as it came, and is checked and compiled when it is first called.
+is kept serialized, and is checked and compiled when it is first called.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ _FUNCTION_BYTES = 1024
 _STEP_BYTES = 3072
 _SLOT_BYTES = 192
 _REMOVED_BYTES = 4 << 20
-_ALWAYS_RUN = SENDS + RECEIVES  # Another task counts on them, though no output may.
+_ALWAYS_RUN = SENDS + RECEIVES  # Another task needs them, even if no output does.
 _ANY_CPU = DeviceName(replica=0, kind="CPU", number=0)
 
 
@@ -66,7 +66,8 @@ class Library:
         self._add(message.function_def)
 
     def remove(self, name: str) -> None:
-        """The latest stay callable, since an asynchronous client's removal can overtake calls that it has queued.
+        """Recently removed functions stay callable, since an asynchronous client's removal can overtake its queued
+        calls.
 
         The client also removes functions that it never registered.
         """
@@ -157,7 +158,7 @@ class _Compiler:
         return body
 
     def _in_order(self, references: list[str]) -> Iterator[tf.NodeDef]:
-        """The nodes that these need, each after its inputs."""
+        """The nodes that `references` depend on, in topological order."""
         seen: set[str] = set()
         path: list[tuple[tf.NodeDef | None, Iterator[str]]] = [(None, iter(references))]
         while path:
@@ -180,7 +181,7 @@ class _Compiler:
         if is_free and node.op == "Const":
             self._outputs[node.name] = ["output"], [len(self._slots)]
             self._slots.append(value := constant(definition, self._library))
-            self._size += _SLOT_BYTES + min(getattr(value[0], "nbytes", 0), LARGE_BYTES)  # Memory follows larger ones.
+            self._size += _SLOT_BYTES + min(getattr(value[0], "nbytes", 0), LARGE_BYTES)  # Larger ones are tracked.
             return
         if loop := self._loops.get(node.name):
             op: Node = loop_of(
@@ -204,7 +205,7 @@ class _Compiler:
         self._steps.append(Step(op, inputs, awaited, first, self._signals.get(node.name), repeat))
 
     def _placed(self, definition: Definition, device: str) -> Definition:
-        """As with soft placement, a device that we lack stands for the function's."""
+        """As with soft placement, a device that this worker lacks is replaced by the function's device."""
         with contextlib.suppress(InvalidArgumentError):
             name = parse_device_name(device).inside(parse_device_name(self._device)._replace(kind=None, number=None))
             if self._library.cluster.is_elsewhere(device):

@@ -61,7 +61,7 @@ class Definition(NamedTuple):
 
     op_type: str
     attrs: Mapping[str, tf.AttrValue]
-    device: str  # The full name of one of ours.
+    device: str  # The full name of a device of this worker.
     input_count: int
     is_eager: bool
     pinned_to: str = ""  # A device of another task.
@@ -92,7 +92,7 @@ def node_for(definition: Definition, scope: Scope) -> Node:
 
 
 class Registered(Prepared):
-    """An op of the registry. One that needs another task's variable or staging area is sent there."""
+    """An op of the registry. If it needs another task's variable or staging area, it is forwarded to that task."""
 
     def __init__(self, definition: Definition, scope: Scope) -> None:
         op = OPS[definition.op_type]
@@ -121,7 +121,7 @@ class Registered(Prepared):
         return self
 
     def lanes(self, inputs: Sequence[Entry]) -> set[Hashable]:
-        """A function's edges are all the order that it has. Any more could close a cycle through another task."""
+        """Inside a function, only edges order ops. Any further order could close a cycle through another task."""
         return super().lanes(inputs) if self._is_eager else set()
 
     def repeat(self, *inputs: Entry) -> Entry | None:
@@ -223,7 +223,7 @@ def loop_of(iteration: Body, count: int, definition: Definition) -> Structural:
 
 
 def _identity(definition: Definition, scope: Scope) -> Structural:
-    """An op fetches its inputs from wherever on the worker they lie, so there is nothing to copy."""
+    """Ops take their inputs from any device of the worker, so there is nothing to copy."""
     definition.require_inputs(1, MAX_TENSORS_PER_OP if definition.op_type == "IdentityN" else 1)
     return Structural(definition, lambda _, inputs: inputs, definition.input_count)
 
@@ -266,7 +266,7 @@ def _switch(definition: Definition, scope: Scope) -> Structural:
     definition.require_inputs(2, 2)
 
     def kernel(frame: Frame, inputs: list[Entry]) -> list[Entry]:
-        # The last entry is the step's signal, and the op itself is alive whichever way it goes.
+        # The last entry is the step's signal, which is alive whichever branch is taken.
         return [DEAD, inputs[0], DONE] if _scalar(inputs[1], dtypes.BOOL) else [inputs[0], DEAD, DONE]
 
     return Structural(definition, kernel, 3, ("output_false", "output_true"))
@@ -283,7 +283,7 @@ def _merge(definition: Definition, scope: Scope) -> Structural:
 
 
 def _assert(definition: Definition, scope: Scope) -> Structural:
-    """Unlike the registry's, it takes strings, which are nearly always among TensorFlow's data."""
+    """Unlike the registry's Assert, this accepts strings, which TensorFlow nearly always passes as data."""
     definition.require_inputs(1)
     summarize = definition.attr("summarize", "i") if "summarize" in definition.attrs else 3
     shown = 100 if summarize < 0 else min(summarize, 100)

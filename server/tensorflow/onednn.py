@@ -16,7 +16,7 @@ _DT_FLOAT, _DT_INT32 = 1, 3
 
 
 class _Expansion:
-    """The nodes that stand for one. The last takes its name, and so its place for those that follow it."""
+    """The nodes that replace one node. The last takes the original's name, so that consumers need no change."""
 
     def __init__(self, original: tf.NodeDef) -> None:
         self.original = original
@@ -24,7 +24,7 @@ class _Expansion:
         self.nodes: list[tf.NodeDef] = []
 
     def add(self, op_type: str, *inputs: str, **attrs: tf.AttrValue) -> str:
-        """Gives the new node's output. It inherits the control inputs, and the attrs that it has a use for."""
+        """Adds a node and returns its output. It inherits the original's control inputs, and any attrs that fit."""
         original = self.original
         node = tf.NodeDef(name=f"{original.name} {len(self.nodes)}", op=op_type, device=original.device)
         node.input.extend([*inputs, *(given for given in original.input if given.startswith("^"))])
@@ -93,7 +93,7 @@ _EXPANSIONS: dict[str, Callable[..., object]] = {
 
 
 def restore_plain_ops(function: tf.FunctionDef) -> None:
-    """A node that is unknown, or has the wrong inputs, stays for the compiler to refuse."""
+    """A node that is unknown, or has the wrong inputs, is left for the compiler to refuse."""
     for node in function.node_def[:]:
         if not (prefix := _PREFIX.match(node.op)):
             continue

@@ -1,9 +1,9 @@
-"""Serves the items of one call, a stream or not.
+"""Serves the queue items of one call, streaming or unary.
 
 - Items start in order, and requests are answered in order. The first failure ends the call, since the protocol has no
-  other way to tell it, and that cancels what the call has parked.
-- While an op is parked, later ones are read and run: one of them may be what it waits for.
-- But nothing starts while a function runs, whose effects no strand could order.
+  other way to report it, and that cancels the call's parked ops.
+- While an op is parked, later ones are read and run: the parked op may be waiting for one of them.
+- Nothing starts while a function runs, because strands cannot order a function's effects.
 """
 
 from collections import deque
@@ -27,7 +27,7 @@ MAX_UNANSWERED = 1 << 17
 
 
 def write_reply(reply: tf.QueueResponse | tf.RunComponentFunctionResponse, started: Started, room: int) -> int:
-    """Raises if the item has failed. Gives the room for tensors that is left in the message."""
+    """Raises if the item has failed. Returns the bytes left for tensors in the message."""
     for value, spec in started.outputs:
         if spec is None:
             raise error_of(value)
@@ -44,7 +44,7 @@ def write_reply(reply: tf.QueueResponse | tf.RunComponentFunctionResponse, start
 
 
 class Queue:
-    """Its state is for the executor's turn."""
+    """Its state may be used only with the runner's executor lock held."""
 
     def __init__(self, context: Context, call: Call, is_stream: bool) -> None:
         self._context = context
@@ -90,7 +90,7 @@ class Queue:
             self._is_sending = True
             self._call.send(response, partial(self._context.submit, self._call, self._sent))
         elif may_receive:
-            # With a response, nothing is unanswered. So nothing else will be sent until this has ended.
+            # With a response, nothing is unanswered. So nothing else is sent until this receive has ended.
             self._is_receiving = True
             self._call.receive(partial(self._context.submit, self._call, self._received), after=response)
         elif not (self._takes_more or self._unanswered):
@@ -146,7 +146,7 @@ class Queue:
         self._context.runner.post(partial(self._call.attempt, self._advance))
 
     def _stop(self, error: Error | None = None) -> None:
-        """What came before a failure still gets its answer."""
+        """Takes no more items. Those before the failure are still answered."""
         if error is not None:
             self._unanswered.append(Started([(Failure.of(error), None)]))
         self._unstarted.clear()

@@ -1,4 +1,4 @@
-"""Where a `_Send` leaves a tensor for `RecvTensor` or a local `_Recv`, whichever comes first.
+"""Hands tensors from `_Send` to `RecvTensor` or a local `_Recv`. Either side may come first.
 
 A request names a step and no context, and may come before the worker has heard of that step. So there is one
 rendezvous for the whole worker. A step is in it only while it has a tensor or a waiter.
@@ -30,7 +30,7 @@ class Rendezvous:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._steps: dict[int, _Step] = {}
-        self._failed: dict[int, Error] = {}  # For those who ask after the failure, and before the step's clean-up.
+        self._failed: dict[int, Error] = {}  # For requests between a step's failure and its clean-up.
         self._unreceived = 0
 
     def send(self, sender: object, step_id: int, key: str, entry: Entry) -> None:
@@ -73,7 +73,7 @@ class Rendezvous:
         return future
 
     def fail(self, step_id: int, error: Error) -> None:
-        """Gives the error to all who wait for the step's tensors, now or later."""
+        """Fails every present and future request for the step's tensors."""
         with self._lock:
             self._drop(step_id, error)
             self._failed.setdefault(step_id, as_error(error))

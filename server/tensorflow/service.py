@@ -49,7 +49,7 @@ class TensorFlowService:
         threading.Thread(target=self._expire_contexts, name="teletensor-lease", daemon=True).start()
 
     def methods(self) -> dict[str, Callable[[Call, bytes | None], None]]:
-        """One that gives no response ends its call itself."""
+        """The handlers by path. A method that returns no response finishes its call itself."""
         methods: dict[protocol.Method, Callable[[Any, Call], Message | None]] = {
             protocol.GET_STATUS: self.GetStatus,
             protocol.RECV_TENSOR: self.RecvTensor,
@@ -68,7 +68,7 @@ class TensorFlowService:
         return tf.GetStatusResponse(device_attributes=self._devices(_SOME_TASK))
 
     def CreateContext(self, request: tf.CreateContextRequest, call: Call) -> tf.CreateContextResponse:
-        """It ignores `clear_existing_contexts`, since those are other people's."""
+        """Ignores `clear_existing_contexts`, since the other contexts belong to other clients."""
         server, sessions = request.server_def, self._sessions
         if not (JOB_NAME.fullmatch(server.job_name) and len(server.job_name) <= 256 and 0 <= server.task_index < 10**9):
             raise InvalidArgumentError(f"job {server.job_name!r:.100} and index {server.task_index} name no task")
@@ -182,7 +182,7 @@ class TensorFlowService:
         self._sessions.ledger.remove(context, context.runner.ending.error)
 
     def _expire_contexts(self) -> None:
-        # In ticks and not by the clock, so that a worker which was itself stalled expires nobody when it wakes.
+        # Counts ticks instead of reading the clock, so that a worker which was suspended expires no context on waking.
         while True:
             time.sleep(_TICK_SECONDS)
             for context in self._contexts.copy().values():

@@ -1,4 +1,4 @@
-"""TensorFlow's tensors as entries, and back."""
+"""Converts between TensorFlow's tensor messages and the executor's entries."""
 
 import math
 from collections.abc import Iterable
@@ -47,7 +47,7 @@ _LISTS = {
 
 @dataclass(frozen=True, slots=True)
 class Foreign:
-    """A resource of another task, which is the one to run ops on it."""
+    """A resource of another task. Ops on it are forwarded to that task."""
 
     device: str
     reference: bytes  # An `Operation.Input`, by which that task knows it.
@@ -58,7 +58,7 @@ class Foreign:
 
 
 def decode_dtype(number: int) -> DType:
-    """Gives one that kernels take."""
+    """Raises unless kernels can compute with the dtype."""
     if number not in _DTYPES:
         kind = _MISSING.get(number, f"tensors of dtype number {number}")
         raise UnimplementedError(
@@ -68,7 +68,7 @@ def decode_dtype(number: int) -> DType:
 
 
 def decode(message: tf.TensorProto, device: str, session: SessionContext) -> Entry:
-    """What it gives counts against the worker's memory."""
+    """The result is charged to the worker's memory."""
     if message.dtype == DT_RESOURCE:
         return _decode_resource(message, session)
     if message.tensor_shape.unknown_rank:
@@ -87,7 +87,7 @@ def decode(message: tf.TensorProto, device: str, session: SessionContext) -> Ent
 
 
 def write(messages: Iterable[tf.TensorProto], entries: list[Entry], room: int = MAX_MESSAGE_BYTES) -> int:
-    """Fills the parts of one message, and gives the room that is left in it."""
+    """Fills the parts of one message, and returns how many bytes of room are left in it."""
     for (value, spec), message in zip(entries, messages, strict=False):
         assert spec is not None
         if spec.dtype is dtypes.RESOURCE:
@@ -152,7 +152,7 @@ def _varint(number: int) -> bytes:
 
 
 def _decode_resource(message: tf.TensorProto, session: SessionContext) -> Entry:
-    """Ours never travel, so this one is another task's. It is the client's, as a rule."""
+    """Our own handles are never sent as tensors, so this one belongs to another task, usually the client."""
     if message.tensor_shape.dim or message.ByteSize() > 4096:
         raise InvalidArgumentError("a resource handle is a scalar of at most 4 KiB")
     try:

@@ -1,7 +1,7 @@
 """The Ray actor that holds one worker's resources, and runs the worker as its child. Neither outlives the other.
 
-Ray restarts actors, so the actor's exit is how a dead worker comes back. The worker has a process of its own, because
-it tunes the allocator and the interpreter's threads, and should share neither with Ray.
+Ray restarts actors, so a dead worker is restarted by making its actor exit. The worker has a process of its own,
+because it tunes the allocator and the interpreter's threads, and should share neither with Ray.
 """
 
 import logging
@@ -37,7 +37,7 @@ class WorkerSpec:
 
     def room_in(self, resources: Mapping[str, float]) -> int:
         """How many of the workers one node with these resources can hold."""
-        # Rounded, or 0.3 CPUs would hold two workers of 0.1.
+        # Without rounding, 0.3 CPUs would hold only two workers of 0.1.
         counts = [int(round(resources.get(name, 0) / amount, 6)) for name, amount in self.needs.items()]
         return min([self.workers, *counts])
 
@@ -48,7 +48,7 @@ class Location(NamedTuple):
 
 
 class WorkerActor:
-    """It takes two calls at a time, since one always waits in `locate`."""
+    """It serves two calls at a time, since one call is always waiting in `locate`."""
 
     def __init__(self, spec: WorkerSpec) -> None:
         context = ray.get_runtime_context()
@@ -60,21 +60,21 @@ class WorkerActor:
             flags["memory_limit"] = int(spec.needs.get("memory", 0) * DEFAULT_MEMORY_PERCENT / 100) or share
         self._is_stopping = threading.Event()
         self._worker = WorkerProcess(flags, spec.token, threads=math.floor(spec.needs.get("CPU", 0)))
-        # Kept for `locate` to give. Raised here, it would reach the cluster as text, without its type.
+        # `locate` returns this. An error raised here would reach the cluster as text, without its type.
         self._outcome: Location | InvalidArgumentError | UnavailableError
         try:
             self._outcome = Location(self._worker.await_address(f"A worker on {host}"), self._worker.process.pid)
         except InvalidArgumentError as error:
             self._outcome = error
         except UnavailableError as error:
-            if context.was_current_actor_reconstructed:  # It has started before, so the cause may pass.
+            if context.was_current_actor_reconstructed:  # It has started before, so the cause may be temporary.
                 _exit_for_restart(str(error))
             self._outcome = error
 
     def locate(self, other_than: Location | None) -> Location | Exception | None:
         """Where the worker is, or why it did not start, or None once it has been stopped.
 
-        If it is dead or at `other_than`, the answer is left to the next actor, on which Ray repeats this call.
+        If the worker is dead or at `other_than`, this actor never answers. Ray repeats the call on the restarted actor.
         """
         if isinstance(self._outcome, Exception):
             return self._outcome
@@ -94,7 +94,7 @@ class WorkerActor:
 
 
 def _is_listening(address: str) -> bool:
-    """A process that is dying still seems to run. Only a live one greets or hangs up in order, with TLS or without."""
+    """A dying process still appears to run, but only a live worker greets or closes cleanly, with or without TLS."""
     host, port = parse_address(address)
     try:
         with socket.create_connection((host.strip("[]"), port)) as connection:
@@ -106,6 +106,6 @@ def _is_listening(address: str) -> bool:
 
 
 def _exit_for_restart(reason: str) -> NoReturn:
-    """Ray restarts only an actor that crashes, and not one that exits in good order."""
+    """Ray restarts only an actor that crashes, and not one that exits cleanly."""
     log.warning("%s. Its Ray actor exits, to be restarted.", reason.rstrip("."))
     os._exit(1)

@@ -1,4 +1,4 @@
-"""Workers that Ray places and restarts. Ray is imported with the first such cluster."""
+"""Workers that Ray places and restarts. Ray is imported only when the first such cluster is made."""
 
 import importlib.util
 import math
@@ -27,13 +27,13 @@ class RayCluster:
     Args:
         workers: How many processes.
         devices: The devices of each, as `teletensor worker --device` takes them. By default its GPUs, then "cpu".
-        cpus_per_worker: What Ray sets aside for each. It may be a fraction.
-        gpus_per_worker: Likewise. A worker sees only its own GPUs, from "cuda:0" on.
+        cpus_per_worker: The CPUs that Ray reserves for each worker. It may be a fraction.
+        gpus_per_worker: The GPUs that Ray reserves for each worker. A worker sees only its own GPUs, from "cuda:0" on.
         ray_options: Other options of each worker's Ray actor, such as `resources`, `runtime_env` or `max_restarts`.
         wait_for_nodes: Whether to wait for more nodes, as from an autoscaler, if the present ones are too few or small.
         timeout: How many seconds to wait for the workers to run.
-        flags: Other flags of `teletensor worker`, with `_` for `-`. Without `memory_limit`, the workers that one node
-            has room for divide what a single one would take.
+        flags: Other flags of `teletensor worker`, with `_` for `-`. Without `memory_limit`, the workers that fit on one
+            node share the default limit of one worker.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class RayCluster:
 
     @property
     def pids(self) -> list[int]:
-        """Each on its worker's node."""
+        """The workers' process ids, each on its own node."""
         return [location.pid for location in self._workers.locations]
 
     def wait(self, timeout: float | None = None) -> None:

@@ -1,4 +1,4 @@
-"""This process as Ray's driver. Unless the program has joined Ray, the first cluster joins and the last leaves."""
+"""This process as Ray's driver. Unless the program has started Ray, the first cluster does, and the last stops it."""
 
 import atexit
 import logging
@@ -23,8 +23,9 @@ class Cluster(Protocol):
 class _RayRuntime:
     """The time from one `ray.init()` to its `ray.shutdown()`.
 
-    If those calls fall to us, they get a thread that lasts as long. On Linux a local Ray dies with the thread that
-    started it. And `ray.init()` retries a dead address for many minutes, and after Ctrl-C leaves half a Ray running.
+    If we make those calls, a dedicated thread makes them and lives in between. There are two reasons: on Linux a local
+    Ray dies with the thread that started it, and `ray.init()` retries a dead address for many minutes and leaves Ray
+    half started after Ctrl-C.
     """
 
     def __init__(self) -> None:
@@ -42,7 +43,7 @@ class _RayRuntime:
 
     @property
     def is_current(self) -> bool:
-        """False also once the program has shut Ray down. A call to Ray would then start another one unasked."""
+        """Becomes false if the program shuts Ray down. Any call to Ray would then silently start a new one."""
         return not (self.is_pending or self._driver_id.exception()) and self._driver_id.result() == _driver_id()
 
     def await_start(self, deadline: Deadline) -> None:
@@ -76,11 +77,12 @@ class Driver:
         self._lock = threading.Lock()
         self._clusters: dict[Cluster, _RayRuntime] = {}
         os.register_at_fork(after_in_child=self._forget)  # A child must not end its parent's workers.
-        # Ray's own handler, from its import, would end the workers under the sessions' last ops. Newer ones run first.
+        # Ray's exit handler, registered at its import, would stop the workers before sessions finish their last ops.
+        # Exit handlers run newest first, so this one precedes it.
         atexit.register(self._close_all)
 
     def register(self, cluster: Cluster, deadline: Deadline) -> None:
-        """Call `unregister` afterwards, even if this raises."""
+        """Starts or joins Ray if necessary. Call `unregister` afterwards, even if this raises."""
         with self._lock:
             usable = (it for it in self._clusters.values() if it.is_pending or it.is_current)
             self._clusters[cluster] = runtime = next(usable, None) or _RayRuntime()

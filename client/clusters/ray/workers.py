@@ -1,7 +1,8 @@
-"""One cluster's actors, seen from Ray's driver: placing them, hearing where their workers are, and ending them.
+"""One cluster's actors as seen from Ray's driver: starting them, tracking their workers' addresses, and stopping them.
 
-Each actor always has a call that waits for its worker to be elsewhere. The program may shut Ray down at any time, so
-no thread waits inside Ray. Answers come by callback, which alone writes `locations`, and so in the order of arrival.
+Each actor always has one open call, which returns when its worker has moved. The program may shut Ray down at any time,
+so no thread blocks inside Ray. Answers come by callback. Only the callback writes `locations`, so updates apply in
+order of arrival.
 """
 
 import logging
@@ -116,7 +117,7 @@ class RayWorkers:
     def _stop_actors(self) -> None:
         placed = [actor for actor, location in zip(self._actors, self.locations, strict=False) if location.pid]
         try:
-            # One that waits for a node after a restart never answers.
+            # An actor that waits for a node after a restart never answers.
             futures.wait([actor.stop.remote().future() for actor in placed], STOP_SECONDS + 1)
         finally:
             for actor in self._actors:

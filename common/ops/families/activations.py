@@ -1,6 +1,7 @@
 """Biases and element-wise activations, with their gradients.
 
-Kernels avoid `where` when they can: signs are irregular, and on such a mask it is several times slower than arithmetic.
+Kernels avoid `where` when they can: signs are unpredictable, and on such a mask `where` is several times slower than
+arithmetic.
 """
 
 from collections.abc import Callable
@@ -65,14 +66,14 @@ def _spread_bias(xp: Namespace, g: Array, out_backprop_shape: Shape, data_format
     grad={"out_backprop": _spread_bias},
 )
 def bias_add_grad(xp: Namespace, out_backprop: Array, *, data_format: str) -> Array:
-    """The gradient of `BiasAdd` by its bias: the sum over all axes but the channels."""
+    """The gradient of `BiasAdd` with respect to its bias: the sum over all axes but the channels."""
     channels = _channel_axis(out_backprop.ndim, data_format)
     others = tuple(axis for axis in range(out_backprop.ndim) if axis != channels)
     return xp.sum(out_backprop, axis=others, dtype=out_backprop.dtype)
 
 
 def _applying(backward: str) -> Callable[..., Array]:
-    """An op such as ReluGrad is linear in `gradients`, so it is its own gradient by those as well as Relu's."""
+    """An op such as ReluGrad is linear in `gradients`, so it is both Relu's gradient and its own."""
     return lambda xp, g, features, all_attrs: xp.op(backward, g, features, **all_attrs)
 
 
@@ -119,7 +120,7 @@ def leaky_relu_grad(xp: Namespace, gradients: Array, features: Array, *, alpha: 
 @FORWARD.op("Elu", dtypes.FLOATS, grad={"features": lambda xp, g, activations: xp.op("EluGrad", g, activations)})
 def elu(xp: Namespace, features: Array) -> Array:
     """`exp(features) - 1` where `features` is negative, and `features` elsewhere."""
-    # As exact near 0 as expm1, which NumPy vectorises on few processors: expm1(x) = 2t / (1 - t) for t = tanh(x / 2).
+    # NumPy vectorises expm1 on few processors. This is as accurate near 0: expm1(x) = 2t / (1 - t) for t = tanh(x / 2).
     t = xp.tanh(xp.at_most(features, xp.zeros((), features.dtype)) * 0.5)
     t /= 1 - t
     t *= 2
@@ -142,7 +143,8 @@ def elu_grad(xp: Namespace, gradients: Array, outputs: Array) -> Array:
 @FORWARD.op("Softplus", dtypes.FLOATS, grad={"features": _applying("SoftplusGrad")})
 def softplus(xp: Namespace, features: Array) -> Array:
     """`log(1 + exp(features))`, without overflow."""
-    # As exact as log1p, which NumPy vectorises on few processors: the last term restores what the sum rounded away.
+    # NumPy vectorises log1p on few processors. This is as accurate, since the last term restores what the sum rounded
+    # away.
     tail = xp.exp(-xp.abs(features))
     rounded = 1 + tail
     return xp.at_least(features, xp.zeros((), features.dtype)) + xp.log(rounded) + (tail - (rounded - 1)) / rounded
@@ -177,7 +179,7 @@ def selu(xp: Namespace, features: Array) -> Array:
 )
 def selu_grad(xp: Namespace, gradients: Array, outputs: Array) -> Array:
     """`gradients` times the slope of `Selu` where it gave `outputs`."""
-    scale = xp.asarray(_SELU_SCALE, dtype=outputs.dtype)  # Of two like dtypes, the choice has no branches.
+    scale = xp.asarray(_SELU_SCALE, dtype=outputs.dtype)  # With equal dtypes, `where` takes its branch-free path.
     return gradients * xp.where(outputs < 0, outputs + _SELU_SCALE * _SELU_ALPHA, scale)
 
 

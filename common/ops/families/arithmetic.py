@@ -32,9 +32,7 @@ UNARY.add(
 UNARY.add("Square", NUMBERS, "square", "`x * x`.", grad=derivatives.OF["square"])
 UNARY.add("Ceil", FLOATS, "ceil", "Rounds up to a whole number.", grad=ZERO)
 UNARY.add("Floor", FLOATS, "floor", "Rounds down to a whole number.", grad=ZERO)
-UNARY.add(
-    "Round", INEXACT + SIGNED, "round", "Rounds to the nearest whole number, and halves to the even one.", grad=ZERO
-)
+UNARY.add("Round", INEXACT + SIGNED, "round", "Rounds to the nearest whole number. Ties go to the even one.", grad=ZERO)
 UNARY.add("Rint", FLOATS, "round", "`Round` for floats.", grad=ZERO)
 
 BINARY.add("Add", (*INEXACT, *SIGNED, UINT8), "add", "The older form of `AddV2`.", grad=derivatives.OF["add"])
@@ -117,7 +115,7 @@ BINARY.add(
 
 @UNARY.op("Reciprocal", INEXACT + SIGNED, grad=derivatives.OF["reciprocal"], function=_if_inexact("reciprocal"))
 def reciprocal(xp: Namespace, x: Array, *, T: DType) -> Array:
-    """`1 / x`, with Div's treatment of integers."""
+    """`1 / x`, where integers divide as in Div."""
     return divide(xp, xp.ones((), dtype=T), x, T=T) if T.kind == "i" else xp.reciprocal(x)
 
 
@@ -210,7 +208,7 @@ def _clip_shape(t: Operand, low: Operand, high: Operand) -> Shape:
 
 
 def _clip_gradient(which: int) -> Callable[..., Array]:
-    """By the input at that position. Ties go to `t`."""
+    """The gradient with respect to input number `which`. At a tie, `t` gets it."""
 
     def gradient(xp: Namespace, g: Array, t: Array, clip_value_min: Array, clip_value_max: Array) -> Array:
         if g.dtype.kind == "c":

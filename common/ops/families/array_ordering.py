@@ -28,7 +28,7 @@ SORTS = FAMILY.having(attrs=_SORT_ATTRS, shape=_sorted_shape, widen=True, is_lea
 def in_order(xp: Namespace, ascending: Kernel, x: Array, axis: int, descending: bool, stable: bool) -> Array:
     if not descending:
         return ascending(x, axis=axis, stable=stable)
-    # Turned round before and after, equal elements keep their order.
+    # Flipping before and after the sort keeps equal elements in their original order.
     return xp.flip(ascending(xp.flip(x, axis=axis), axis=axis, stable=stable), axis=axis)
 
 
@@ -39,7 +39,7 @@ def _sort_gradient(xp: Namespace, g: Array, x: Array, axis: int, descending: boo
 
 @SORTS.op("ArraySort", "x: T -> y: T", grad={"x": _sort_gradient})
 def array_sort(xp: Namespace, x: Array, *, axis: int, descending: bool, stable: bool) -> Array:
-    """Sorts along an axis. NaN is larger than any number, and complex numbers go by their real parts first."""
+    """Sorts along an axis. NaN is larger than any number, and complex numbers are ordered by their real parts first."""
     # A long stable sort is many times slower. Among real numbers, only 0.0 and -0.0 are equal and yet distinguishable.
     if stable and x.size > _SHORT_SORT and x.dtype.kind != "c":
         stable = x.dtype.kind == "f" and bool(xp.any(xp.signbit(x[x == 0])))
@@ -48,7 +48,7 @@ def array_sort(xp: Namespace, x: Array, *, axis: int, descending: bool, stable: 
 
 @SORTS.op("ArrayArgSort", "x: T -> indices: int64", grad=ZERO)
 def array_arg_sort(xp: Namespace, x: Array, *, axis: int, descending: bool, stable: bool) -> Array:
-    """The indices that put an axis in ArraySort's order. If `stable`, equal elements keep theirs."""
+    """The indices that put an axis in ArraySort's order. If `stable`, equal elements keep their order."""
     indices = in_order(xp, xp.argsort, x, axis, descending, stable)
     return x.shape[axis] - 1 - indices if descending else indices
 
@@ -68,7 +68,7 @@ def _search_shape(ordered: Operand, values: Operand) -> Shape:
     is_lean=True,
 )
 def array_search_sorted(xp: Namespace, ordered: Array, values: Array, *, side: str) -> Array:
-    """Where each value belongs in an ascending vector: before the elements that equal it, or after them."""
+    """Where each value belongs in an ascending vector: before or after equal elements, as `side` says."""
     return xp.searchsorted(ordered, values, side=side)
 
 
@@ -90,7 +90,7 @@ def _unique_shapes(x: Operand, *, return_index: bool, return_inverse: bool, retu
 
 
 def _unique_gradient(xp: Namespace, g: list[Array], x: Array, equal_nan: bool) -> Array:
-    """Equal elements share it evenly."""
+    """Equal elements share the gradient evenly."""
     _, _, inverse, counts = xp.op_all("ArrayUnique", x, return_inverse=True, return_counts=True, equal_nan=equal_nan)
     return (g[0] / counts)[inverse]
 
@@ -138,8 +138,8 @@ def _repeat_gradient(xp: Namespace, g: Array, x_shape: Shape, repeats: Array, to
     grad={"x": _repeat_gradient},
 )
 def array_repeat(xp: Namespace, x: Array, repeats: Array, total: HostArray, *, axis: int) -> Array:
-    """Repeats each slice along an axis, by one count for all or by one each. `total` is the sum of `repeats`, which
-    tells the output's size before it is made."""
+    """Repeats each slice along an axis, by a single count or by one count per slice. `total` is the sum of `repeats`,
+    which makes the output's shape known in advance."""
     rules.require(not xp.any(repeats < 0), "repeats must not be negative")
     # In floats, because a sum of integers could wrap round to `total`.
     rules.require(xp.sum(repeats, dtype=xp.float64) == total.item(), f"repeats do not add up to {total.item()}")

@@ -46,7 +46,7 @@ def _reduce_shape(x: Operand, axes: HostArray, *, function: str, keep_dims: bool
 )
 def array_reduce(xp: Namespace, x: Array, axes: HostArray, *, function: str, keep_dims: bool, Tout: DType) -> Array:
     """The array API standard's reduction `function`, with NumPy's result: NaN is both the largest and the smallest
-    element, and complex numbers are ordered by their real parts first. Over all axes, an index is a flat one."""
+    element, and complex numbers are ordered by their real parts first. Over all axes, the index is a flat one."""
     axis = None if axes.size == x.ndim else axes.item() if axes.size == 1 else tuple(axes.tolist())
     if x.dtype == dtypes.BFLOAT16:
         x = xp.astype(x, dtypes.FLOAT32)
@@ -87,7 +87,7 @@ def _correction_gradient(
 def array_variance(
     xp: Namespace, x: Array, axes: HostArray, correction: Array, *, keep_dims: bool, Tout: DType
 ) -> Array:
-    """The sum of squared distances from the mean over the given axes, divided by their count less `correction`."""
+    """The sum of squared distances from the mean over the given axes, divided by their count minus `correction`."""
     axis = tuple(axes.tolist())
     count = math.prod([x.shape[item] for item in axis])
     deviations = x - xp.sum(x, axis=axis, keepdims=True) / count

@@ -1,4 +1,4 @@
-"""Ops that pass values on, or exist for their place in a program."""
+"""Ops that pass their input through, and ops that exist only to structure a program."""
 
 from typing import NoReturn
 

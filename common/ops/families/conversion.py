@@ -47,7 +47,7 @@ def _truncated(xp: Namespace, x: Array, dropped_bits: int) -> Array:
     grad={"real": lambda xp, g: g, "imag": lambda xp, g: -xp.imag(g)},
 )
 def from_parts(xp: Namespace, real: Array, imag: Array, *, Tout: DType) -> Array:
-    """Pairs real and imaginary parts, which broadcast. `Tout` is complex64 unless set, whatever their dtype."""
+    """Pairs real and imaginary parts, which broadcast. `Tout` is complex64 unless set, even for float64 parts."""
     return xp.astype(xp.complex_from_parts(real, imag), Tout, copy=False)
 
 
@@ -97,5 +97,5 @@ def _bitcast_shape(x: Operand, *, type: DType) -> Shape:
     is_view=True,
 )
 def bitcast(xp: Namespace, x: Array, *, type: DType) -> Array:
-    """Reads the same bytes as another dtype. A narrower one adds a last axis, and a wider one uses it up."""
+    """Reads the same bytes as another dtype. A narrower one adds a last axis, and a wider one removes it."""
     return xp.reshape(xp.ascontiguousarray(x).view(type), _bitcast_shape(x, type=type))

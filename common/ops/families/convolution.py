@@ -1,7 +1,8 @@
 """Two-dimensional convolution and its gradients.
 
-Each is a matrix product with the input's patches, one per row. All patches together are the input's size times the
-filter's area, so they exist only a block at a time. Kernels work channels-last, and see NCHW through a transposed view.
+Each op is a matrix product with the input's patches, one patch per row (im2col). All patches together would take the
+input's size times the filter's area, so kernels build them one block at a time. Kernels work channels-last, and see
+NCHW through a transposed view.
 """
 
 import itertools
@@ -25,7 +26,8 @@ FAMILY = Family("Convolution", widen=True)
 
 # Few enough elements to stay in cache between the copy and the product, and enough to hide Python's overhead.
 _BLOCK_ELEMENTS = 2**19
-# Copies and sums pay for each run of adjacent elements. Where channels give shorter runs, they go along the width.
+# Copies and sums have an overhead for each run of adjacent elements. With fewer channels than this, the data is laid
+# out so that runs go along the width instead.
 _SHORT_RUN = 16
 _PADDING = 64
 
@@ -42,7 +44,7 @@ _FLOAT_OR_INT32 = attrs.dtype((*dtypes.FLOATS, dtypes.INT32))
 
 
 class _Block(NamedTuple):
-    """Some windows of some images. `outputs` indexes their results."""
+    """A range of windows in a range of images. `outputs` indexes their results."""
 
     images: slice
     rows: Sweep
@@ -51,7 +53,7 @@ class _Block(NamedTuple):
 
     @property
     def is_compact(self) -> bool:
-        """Whether the part of the input that it spans, with its padding, is no larger than its patches."""
+        """Whether the padded part of the input that the block spans is no larger than the block's patches."""
         return all(along.extent <= along.windows * along.taps for along in (self.rows, self.columns))
 
     def patches_shape(self, channels: int) -> Shape:
@@ -60,7 +62,7 @@ class _Block(NamedTuple):
 
     def overlaps(self, xp: Namespace, patches: Array, x: Array) -> Iterator[tuple[Array, Array]]:
         """Pairs of views, into the patches and into the input, that stand for the same elements."""
-        # A run keeps either its windows' axis or its taps', and in both cases rows must come before columns.
+        # A run keeps either the axis of windows or that of taps. In both cases, rows must come before columns.
         patches = xp.permute_dims(patches, (0, 1, 3, 2, 4, 5))
         for row, column in itertools.product(self.rows.runs(), self.columns.runs()):
             in_patches = patches[:, row.windows, row.taps, column.windows, column.taps, :]
@@ -84,21 +86,21 @@ class Geometry(NamedTuple):
 
     @property
     def is_depthwise(self) -> bool:
-        """Whether each channel has one filter to itself, so that the matrices would be single columns."""
+        """Whether each channel has exactly one filter of its own, so that the matrices would be single columns."""
         return self.groups == self.channels == self.filters > 1
 
     @property
     def suits_library(self) -> bool:
-        """Whether a library can have it. Those take nothing empty, and may lay out the padding, which can be vast."""
+        """Whether a library such as cuDNN can run it. They refuse empty tensors, and may allocate all the padding."""
         fits = all(max(along.extent, -along.start) <= 2 * along.size + _PADDING for along in (self.rows, self.columns))
         return fits and 0 not in (*self.output_shape, self.rows.size, self.columns.size, self.channels)
 
     def blocks(self) -> Iterator[_Block]:
-        """Covers the output. If it or the input is empty, there is nothing to multiply and no block."""
+        """Yields blocks that cover the output. There are none if the output or the input is empty."""
         if 0 in (*self.output_shape, self.rows.size, self.columns.size, self.channels):
             return
         patch = self.rows.taps * self.columns.taps * self.channels
-        # Every block passes over the whole filter, so it should not be the smaller of the two.
+        # Every block reads the whole filter, so a block should be at least as large as the filter.
         windows = max(_BLOCK_ELEMENTS // max(patch, self.filters), self.filters // self.groups, 1)
         lines = max(windows // self.columns.windows, 1)
         batch = max(lines // self.rows.windows, 1)
@@ -179,7 +181,7 @@ def _patches(xp: Namespace, x: Array, block: _Block, groups: int) -> Array:
 
 
 def _windows_of(xp: Namespace, x: Array, block: _Block) -> Array:
-    """The patches as a view. Copying that moves a whole row of taps at a time, which matters with few channels."""
+    """The patches as a view. Copying the view moves a whole row of taps at a time, which matters with few channels."""
     rows, columns, shape = block.rows, block.columns, block.patches_shape(x.shape[-1])
     (in_rows, ys), (in_columns, xs) = rows.covered(), columns.covered()
     region = x[block.images, ys, xs, :]
@@ -194,7 +196,7 @@ def _windows_of(xp: Namespace, x: Array, block: _Block) -> Array:
 
 
 def _lines_of(xp: Namespace, x: Array, block: _Block) -> Array:
-    """The patches as a view: [images, rows, the two of taps, columns, channels].
+    """The patches as a view: [images, rows, row taps, column taps, columns, channels].
 
     Where columns are adjacent, they are folded into the channels, which gives sums longer runs.
     """
@@ -261,9 +263,7 @@ def conv2d(xp: Namespace, x: Array, weights: Array, **window: Any) -> Array:
             lines = _lines_of(xp, x, block)
             repeated = xp.tile(weights[:, :, 0, :], (1, 1, lines.shape[-1] // geometry.channels))
             results[...] = xp.reshape(xp.einsum("nyijxc,ijc->nyxc", lines, repeated), results.shape)
-        elif (
-            geometry.groups == 1 and geometry.data_format == "NHWC"
-        ):  # The block's results lie in one piece, as a matrix.
+        elif geometry.groups == 1 and geometry.data_format == "NHWC":  # The block's results are one contiguous matrix.
             matrix = xp.reshape(results, (1, -1, geometry.filters), copy=False)
             xp.matmul(_patches(xp, x, block, 1), matrices, out=matrix)
         else:
@@ -289,7 +289,7 @@ def _filter_grad_shape(x: Operand, filter_sizes: HostArray, out_backprop: Operan
 def conv2d_backprop_filter(
     xp: Namespace, x: Array, filter_sizes: HostArray, out_backprop: Array, **window: Any
 ) -> Array:
-    """The gradient of `Conv2D` by its filter, whose shape is `filter_sizes`."""
+    """The gradient of `Conv2D` with respect to its filter, whose shape is `filter_sizes`."""
     shape = tuple(filter_sizes.tolist())
     geometry = _geometry(x.shape, shape, **window)
     if xp.convolutions and geometry.suits_library:
@@ -336,8 +336,8 @@ def _input_grad_shape(input_sizes: HostArray, weights: Operand, out_backprop: Op
 def conv2d_backprop_input(
     xp: Namespace, input_sizes: HostArray, weights: Array, out_backprop: Array, **window: Any
 ) -> Array:
-    """The gradient of `Conv2D` by its input, also known as transposed convolution. `input_sizes` is the input's shape,
-    or only its height and width."""
+    """The gradient of `Conv2D` with respect to its input, also known as transposed convolution. `input_sizes` is the
+    input's shape, or only its height and width."""
     shape = _input_shape(input_sizes, weights, out_backprop, window["data_format"])
     geometry = _geometry(shape, weights.shape, **window)
     if xp.convolutions and geometry.suits_library and weights.dtype.kind == "f":

@@ -1,4 +1,4 @@
-"""Ops that make a tensor from a description of it."""
+"""Ops that create a tensor from a shape, a range or indices."""
 
 import math
 
@@ -31,7 +31,7 @@ for _name, _kernel, _summary in (
 
 
 def _require_single(name: str, operand: Operand | HostArray) -> None:
-    """TensorFlow lets a vector of one element pass for a scalar in these ops, and old graphs rely on it."""
+    """TensorFlow accepts a vector of one element as a scalar in these ops, and old graphs rely on it."""
     if operand.shape not in ((), (1,)):
         raise InvalidArgumentError(f"{name} must be a scalar, but has shape {operand.shape}")
 

@@ -1,4 +1,4 @@
-"""Depthwise convolution, which is a grouped one with a group for each channel, and its gradients."""
+"""Depthwise convolution and its gradients. It is a grouped convolution with one group per channel."""
 
 from typing import Any
 
@@ -58,13 +58,13 @@ def depthwise(xp: Namespace, x: Array, weights: Array, **window: Any) -> Array:
 
 @convolution.with_window
 def backprop_input(xp: Namespace, sizes: HostArray, weights: Array, dy: Array, **window: Any) -> Array:
-    """The gradient of `DepthwiseConv2dNative` by its input, whose shape is `input_sizes`."""
+    """The gradient of `DepthwiseConv2dNative` with respect to its input, whose shape is `input_sizes`."""
     return convolution.conv2d_backprop_input(xp, sizes, xp.reshape(weights, _grouped(weights.shape)), dy, **window)
 
 
 @convolution.with_window
 def backprop_filter(xp: Namespace, x: Array, sizes: HostArray, dy: Array, **window: Any) -> Array:
-    """The gradient of `DepthwiseConv2dNative` by its filter, whose shape is `filter_sizes`."""
+    """The gradient of `DepthwiseConv2dNative` with respect to its filter, whose shape is `filter_sizes`."""
     shape = tuple(sizes.tolist())
     return xp.reshape(convolution.conv2d_backprop_filter(xp, x, np.array(_grouped(shape)), dy, **window), shape)
 

@@ -1,4 +1,4 @@
-"""The draws of NumPy's `Generator` that TensorFlow's stateless ops lack. They take a seed of the same kind."""
+"""The draws of NumPy's `Generator` that TensorFlow's stateless ops lack. They take the same kind of seed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ from teletensor.common.specs import Shape
 
 FAMILY = Family("Random", origin=Origin.TELETENSOR, is_random=True)
 
-# How many parameters each takes. A location and a scale are not among them, since arithmetic can apply those.
+# How many parameters each distribution takes. Location and scale are left out, since arithmetic can apply them.
 PARAMETER_COUNTS = {
     **dict.fromkeys(("gumbel", "laplace", "standard_exponential"), 0),
     **dict.fromkeys(("chisquare", "geometric", "poisson", "standard_gamma", "standard_t"), 1),
@@ -25,7 +25,7 @@ PARAMETER_COUNTS = {
 
 
 def _checked(draw: Callable[..., Any], *arguments: Any, **options: Any) -> HostArray:
-    """NumPy checks the parameters' values, and its complaints name them as the user knows them."""
+    """NumPy checks the parameters' values, and its messages name them as the user knows them."""
     try:
         return np.asarray(draw(*arguments, **options))
     except (ValueError, OverflowError) as error:

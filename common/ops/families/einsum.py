@@ -14,7 +14,8 @@ from teletensor.common.specs import MAX_RANK, Shape
 
 FAMILY = Family("Linear algebra")
 
-# A named axis has its character. The axes under an ellipsis count -1, -2, ... from its end, which is how they align.
+# A named axis is labelled by its character. The axes under an ellipsis are numbered -1, -2, ... from its end, so that
+# they align as in broadcasting.
 Label: TypeAlias = str | int
 Labels: TypeAlias = tuple[Label, ...]
 
@@ -25,7 +26,7 @@ _EQUATION = re.compile(rf"({_TERM}(?:,{_TERM})?)->({_TERM})")
 
 @functools.lru_cache(maxsize=1024)
 def _parse(equation: str, ranks: tuple[int, ...]) -> tuple[tuple[Labels, ...], Labels]:
-    """Gives a label for every axis of each input, and of the output."""
+    """Returns a label for every axis of each input, and of the output."""
     match = _EQUATION.fullmatch(equation)
     if match is None:
         raise InvalidArgumentError(
@@ -65,7 +66,7 @@ def _gradients(xp: Namespace, g: Array, inputs: list[Array], equation: str) -> l
 
 
 def _gradient_by(at: int, xp: Namespace, g: Array, inputs: list[Array], equation: str) -> Array:
-    """Swaps an input with the output. Labels that only that input has were summed away, and so broadcast."""
+    """Swaps an input with the output. Labels that only this input has were summed over, so they are broadcast."""
     *terms, result = re.split(",|->", equation)
     term, shape, others = terms.pop(at), inputs[at].shape, inputs[:at] + inputs[at + 1 :]
     known = ",".join([result, *terms])

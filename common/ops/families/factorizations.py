@@ -140,7 +140,7 @@ def svd(xp: Namespace, x: Array, *, full_matrices: bool, Tout: DType) -> Any:
 
 
 def _identities(xp: Namespace, shapes: list[Shape], dtype: DType) -> list[Array]:
-    """The factors of empty matrices. NumPy would visit each one, and a batch of them can have any length."""
+    """The factors of empty matrices. NumPy would loop over the batch, which can be huge when it is empty."""
     return [
         xp.broadcast_to(xp.eye(*shape[-2:], dtype=dtype), shape) if math.prod(shape) else xp.zeros(shape, dtype=dtype)
         for shape in shapes

@@ -1,4 +1,4 @@
-"""Files of tensors in the worker's data folder. An op moves a few, so that a client can follow and stop."""
+"""Files of tensors in the worker's data folder. Each op moves a few, so a client can show progress and cancel."""
 
 from collections.abc import Sequence
 
@@ -102,7 +102,8 @@ def create(
     stateful=True,
 )
 def write(xp: Namespace, writer: FileWriter, values: list[Array], *, names: Sequence[str]) -> FileWriter:
-    """Writes some of the tensors, in any order. The output is the writer again, so that a failure passes along."""
+    """Writes some of the tensors, in any order. The output is the writer again, so that a failure reaches the later
+    writes and the commit."""
     _require_kind(writer, FileWriter)
     for name, value in zip(names, values, strict=True):
         writer.write(name, value)

@@ -1,4 +1,4 @@
-"""Discrete Fourier transforms along one axis. Those of several axes are a chain of these."""
+"""Discrete Fourier transforms along one axis. A transform over several axes is a chain of these."""
 
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
@@ -60,7 +60,7 @@ def _gradient(xp: Namespace, g: Array, x_shape: Shape, function: str, n: int, ax
     scratch=scratch.transform,
 )
 def transform(xp: Namespace, x: Array, *, function: str, n: int, axis: int, norm: str, Tout: DType) -> Array:
-    """NumPy's transform of that name over `n` points, to which `axis` is cut or padded. An `n` of 0 fits the input."""
+    """NumPy's transform of that name over `n` points, to which `axis` is cut or padded. 0 takes its length."""
     if not x.size:
         return xp.zeros(_shape(x, function=function, n=n, axis=axis, Tout=Tout), dtype=Tout)
     return getattr(xp.fft, function)(x, n=n or None, axis=axis, norm=norm)

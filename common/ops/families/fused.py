@@ -34,7 +34,7 @@ _FORMULAS: dict[str, Callable[[Namespace, Array], Array]] = {
     "_MklSwish": lambda xp, x: x * elementary.sigmoid(xp, x),
 }
 UNARY_STAGES = (*_OP_OF_STAGE, *_FORMULAS)
-# How many of a product's `args` each of its stages takes.
+# How many of a fused product's `args` each stage takes.
 ARGS_OF_STAGE = {"BiasAdd": 1, "Add": 1, "FusedBatchNorm": 4, "LeakyRelu": 0} | dict.fromkeys(UNARY_STAGES, 0)
 
 _STAGES = (

@@ -1,4 +1,4 @@
-"""Ops that read or write the parts of a tensor that another tensor's values point at."""
+"""Ops that read or write a tensor at the indices in another tensor."""
 
 from collections.abc import Callable
 
@@ -40,7 +40,7 @@ def _gather_gradient(
 )
 def _gather(xp: Namespace, params: Array, indices: Array, axis: HostArray, *, batch_dims: int) -> Array:
     """Takes the slices at `indices`, which must not be negative, along `axis`. The first `batch_dims` axes of both
-    inputs are a batch, each of whose members has its own indices."""
+    inputs are batch axes: each item of the batch has its own indices."""
     return indexing.gather(xp, params, indices, axis.item(), batch_dims)
 
 

@@ -1,4 +1,4 @@
-"""Ops that build a tensor from pieces, or cut one into pieces. The pieces that are cut are views."""
+"""Ops that build a tensor from pieces, or cut one into pieces. Cutting returns views."""
 
 import itertools
 import operator
@@ -202,7 +202,7 @@ def _tile_gradient(xp: Namespace, g: Array, input_shape: Shape, multiples: HostA
 def _tile(xp: Namespace, x: Array, multiples: HostArray) -> Array:
     """Repeats the whole tensor `multiples[i]` times along each axis."""
     counts = tuple(multiples.tolist())
-    if 0 in counts:  # Tiling goes axis by axis, and could fill the memory before it came to the zero.
+    if 0 in counts:  # Tiling goes axis by axis, and could run out of memory before it reached the zero.
         return xp.empty(_tile_shape(x, multiples), dtype=x.dtype)
     return xp.tile(x, counts)
 

@@ -13,7 +13,7 @@ from teletensor.common.specs import Shape
 FAMILY = Family("Linear algebra")
 SOLVERS = FAMILY.having(widen=True, scratch=scratch.factorization(1))
 
-_MIN_BLAS_SIZE = 32  # Smaller integer matrices do not repay the range check and the casts.
+_MIN_BLAS_SIZE = 32  # Smaller integer matrices are not worth the range check and the casts.
 _MULTIPLIABLE = dtypes.INEXACT + dtypes.UNSIGNED + dtypes.INDICES
 _FACTORABLE = attrs.dtype((dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64, *dtypes.COMPLEX))
 
@@ -132,7 +132,7 @@ def batch_matmul(xp: Namespace, x: Array, y: Array, *, adj_x: bool, adj_y: bool)
 
     `adj_x` and `adj_y` take the conjugate transpose first; `grad_x` and `grad_y` have no effect.
     """
-    if 0 in x.shape or 0 in y.shape:  # NumPy would visit every matrix, and a batch of empty ones can have any length.
+    if 0 in x.shape or 0 in y.shape:  # NumPy would loop over the batch, which can be huge when it is empty.
         return xp.zeros(_product_shape(x, y, adj_x, adj_y), dtype=x.dtype)
     return _multiply(xp, _adjoint(xp, x) if adj_x else x, _adjoint(xp, y) if adj_y else y)
 
@@ -153,7 +153,7 @@ def _band_shape(x: Operand, num_lower: HostArray, num_upper: HostArray) -> Shape
     grad={"input": lambda xp, g, num_lower, num_upper: xp.op("MatrixBandPart", g, num_lower, num_upper)},
 )
 def band_part(xp: Namespace, x: Array, num_lower: HostArray, num_upper: HostArray) -> Array:
-    """Keeps the diagonal and that many diagonals below and above it, and zeroes the rest. A negative keeps all."""
+    """Keeps the diagonal and that many diagonals below and above it, or all for a negative count. The rest is zero."""
     below, above, (rows, columns) = int(num_lower), int(num_upper), x.shape[-2:]
     if 0 in x.shape or (below < 0 and above < 0):
         return x

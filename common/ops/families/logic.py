@@ -86,13 +86,13 @@ def _shift_count(xp: Namespace, count: Array, dtype: DType) -> Array:
 
 @BINARY.op("LeftShift", INTEGERS)
 def left_shift(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
-    """`x << y`, with `y` clamped between 0 and the dtype's width less one."""
+    """`x << y`, with `y` clamped between 0 and the dtype's width in bits minus 1."""
     return x << _shift_count(xp, y, T)
 
 
 @BINARY.op("RightShift", INTEGERS)
 def right_shift(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
-    """`x >> y`, which keeps the sign, with `y` clamped between 0 and the dtype's width less one."""
+    """`x >> y`, which keeps the sign, with `y` clamped between 0 and the dtype's width in bits minus 1."""
     return x >> _shift_count(xp, y, T)
 
 

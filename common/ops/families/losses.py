@@ -17,7 +17,7 @@ def _shifted(xp: Namespace, logits: Array) -> Array:
 
 
 def _normalized(xp: Namespace, shifted: Array) -> tuple[Array, Array]:
-    """The softmax, in an array that the caller may write to, and what each row was divided by."""
+    """The softmax, in an array that the caller may write to, and the sum that each row was divided by."""
     weights = xp.exp(shifted)
     totals = xp.sum(weights, axis=-1, keepdims=True)
     weights /= totals
@@ -126,7 +126,7 @@ def _sparse_cross_entropy_gradient(
 )
 def sparse_cross_entropy(xp: Namespace, features: Array, labels: Array) -> tuple[Array, Array]:
     """Each row's cross-entropy between `softmax(features)` and the class in `[0, classes)` that its label names, and
-    the gradient by `features`."""
+    the gradient with respect to `features`."""
     batch, classes = features.shape
     is_outside = (labels < 0) | (labels >= classes)
     if xp.any(is_outside):

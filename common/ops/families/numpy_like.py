@@ -1,4 +1,4 @@
-"""Ops of our own, for where operators need NumPy's results and TensorFlow has no op that gives them.
+"""Our own ops, for operators that need NumPy's results where no op of TensorFlow gives them.
 
 For example, TensorFlow cannot add booleans or negate unsigned integers, and it rejects an integer zero divisor.
 """

@@ -1,4 +1,4 @@
-"""Random tensors as a function of a key and a counter, with TensorFlow's values. Keras draws all of its own this way.
+"""Random tensors as a function of a key and a counter, with TensorFlow's values. Keras uses only these.
 
 Philox 4x32-10 maps each 128-bit counter to four 32-bit words, so any part of a stream can be made without the rest.
 """
@@ -25,7 +25,8 @@ _ROUNDS = np.arange(10, dtype=np.uint64).reshape(-1, 1, 1)
 _LOW_WORD = 2**32 - 1
 _SEEDING_KEY = 0x02461E29_3EC8F720
 _PHILOX, _ANY_ALGORITHM = 1, 3
-_WORDS_PER_TRUNCATED_VALUE = 256  # Set aside for its attempts, so that no value depends on the luck of those before.
+# Reserved for each value's retries, so that no value depends on how often earlier ones were rejected.
+_WORDS_PER_TRUNCATED_VALUE = 256
 _GROUPS_AT_ONCE = 2**13  # All ten rounds then stay in cache.
 
 
@@ -35,7 +36,7 @@ class _Stream(NamedTuple):
     high: int
 
     def words(self, offsets: HostArray) -> HostArray:
-        """A row of four words for each of these distances from the stream's counter."""
+        """A row of four words for each of these offsets from the stream's counter."""
         low = offsets + np.uint64(self.low)
         counter = np.stack([low, (low < offsets) + np.uint64(self.high)])
         even, odd = counter & _LOW_WORD, counter >> 32
@@ -46,7 +47,7 @@ class _Stream(NamedTuple):
         return np.stack([even[0], odd[0], even[1], odd[1]], axis=-1, dtype=np.uint32, casting="unsafe")
 
 
-# Gives a row for each group whose number it gets: four values, or two of a 64-bit dtype.
+# Returns a row for each group number: four values, or two of a 64-bit dtype.
 Distribution: TypeAlias = Callable[[_Stream, HostArray, DType], HostArray]
 
 

@@ -1,7 +1,7 @@
 """Maxima and means over sliding windows.
 
-Both are separable, so an op pools one axis after another. No axis is special, which covers pooling across channels and
-both layouts at no cost.
+Both are separable, so an op pools one axis after another. All axes are treated alike, which also covers both layouts
+and pooling across channels.
 """
 
 import math
@@ -57,7 +57,7 @@ def _require_pooled(name: str, operand: Operand, pooled: Shape) -> None:
 
 
 def _passes(sweeps: Sequence[Sweep]) -> list[tuple[int, Sweep]]:
-    """The axes to pool. Those that padding lengthens come last, so that no intermediate outgrows input and output."""
+    """The axes to pool. Axes that padding lengthens come last, so no intermediate is larger than input or output."""
     passes = [(axis, along) for axis, along in enumerate(sweeps) if not along.is_identity]
     return sorted(passes, key=lambda item: item[1].windows > item[1].size)
 
@@ -70,7 +70,7 @@ def _indices(axis: int, run: Run) -> tuple[tuple[slice, ...], tuple[slice, ...]]
 
 
 def _by_images(xp: Namespace, pool: Callable[..., Array], sweeps: Sequence[Sweep], *batches: Array) -> Array:
-    """`pool(*batches)`, a few images at a time unless windows span them."""
+    """`pool(*batches)`, a few images at a time so that they stay in cache, unless windows span several images."""
     count, step = sweeps[0].size, xp.cached_elements // max(sweeps[1].size * sweeps[2].size * sweeps[3].size, 1) or 1
     if count <= step or not sweeps[0].is_identity:
         return pool(*batches)
@@ -129,7 +129,7 @@ def _window_maxima(xp: Namespace, x: Array, sweeps: Sequence[Sweep]) -> Array:
 
 
 def _only_first(xp: Namespace, mask: Array, axis: int) -> Array:
-    """Of the true elements along an axis, which must have one. A running count would find it far more slowly."""
+    """Keeps only the first true element along an axis, which must have one. A cumulative sum would be far slower."""
     size = mask.shape[axis]
     countdown = xp.astype(xp.arange(size, 0, -1), np.min_scalar_type(size))
     ranks = mask * xp.reshape(countdown, (size,) + (1,) * (RANK - 1 - axis))
@@ -143,7 +143,7 @@ def _route_to_maxima(xp: Namespace, grad: Array, x: Array, passes: Sequence[tupl
     axis, along = passes[0]
     routed = xp.zeros(x.shape, dtype=x.dtype)
     if along.windows > 2 * along.size:
-        # Ties fix the order of passes, so an axis that padding lengthens cannot wait until the others have shrunk.
+        # Tie-breaking fixes the order of passes, so an axis that padding lengthens cannot go last. Split it instead.
         for some, part in along.split(along.size):
             routed += _route_to_maxima(xp, grad[(*[slice(None)] * axis, some, ...)], x, [(axis, part), *passes[1:]])
         return routed
@@ -253,7 +253,7 @@ def _max_pool_grad_shape(x: Operand, orig_output: Operand, grad: Operand, **wind
 
 
 def _at_maxima(xp: Namespace, g: Array, orig_input: Array, all_attrs: Attrs) -> Array:
-    """`g` at the first maximum of each window. No op tells where that is, but pooling the elements' ranks does."""
+    """`g` at the first maximum of each window. Pooling the elements' ranks finds that position."""
     if not g.size:
         return None
     order = xp.argsort(orig_input.reshape(-1), descending=True, stable=True)
@@ -280,6 +280,6 @@ def max_pool_grad(xp: Namespace, x: Array, orig_output: Array, grad: Array, **wi
     if 0 in x.shape + grad.shape:
         return xp.zeros(x.shape, dtype=x.dtype)
     sweeps = _sweeps(x.shape, **window)
-    # The axis that is pooled last has the first say in a tie, so row-major order means pooling from the last axis on.
+    # The axis that is pooled last decides ties first, so row-major order means pooling from the last axis backwards.
     passes = sorted(_passes(sweeps), reverse=True)
     return _by_images(xp, lambda dy, images: _route_to_maxima(xp, dy, images, passes), sweeps, grad, x)

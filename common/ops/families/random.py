@@ -165,7 +165,7 @@ _stateful(
 
 
 def _count_at_most(xp: Namespace, rows: Array, values: Array) -> Array:
-    """How many elements of its sorted row each value reaches: a binary search of all rows at once."""
+    """For each value, how many elements of its sorted row are at most that large. Bisects all rows at once."""
     batch, length = rows.shape
     flat, starts = xp.reshape(rows, (-1,)), xp.arange(batch)[:, None] * length
     found = starts

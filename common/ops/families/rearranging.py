@@ -1,4 +1,4 @@
-"""Ops that move elements to other places: round an axis, between space and the batch, and to or from a diagonal."""
+"""Ops that move elements: rolling an axis, space to batch and back, and to or from a diagonal."""
 
 import math
 
@@ -42,13 +42,13 @@ def _roll_shape(x: Operand, shift: HostArray, axis: HostArray) -> Shape:
 )
 def roll(xp: Namespace, x: Array, shift: HostArray, axis: HostArray) -> Array:
     """Moves the elements along each `axis` by its `shift`. Those that pass the end come in at the start."""
-    for along, distance in _shifts(x.shape, shift, axis).items():  # At once, NumPy would copy 2 ** axes pieces.
+    for along, distance in _shifts(x.shape, shift, axis).items():  # In one call, NumPy would copy 2 ** axes pieces.
         x = xp.roll(x, distance, axis=along)
     return x
 
 
 def _blocks(x: Operand, block_shape: HostArray, margins: HostArray) -> list[tuple[int, int, int]]:
-    """For each spatial axis: its size, its block's, and its two margins together."""
+    """For each spatial axis: its size, the block's size, and the sum of its two margins."""
     blocks = rules.int_vector("block_shape", block_shape)
     rules.require(min(blocks, default=1) > 0, f"block_shape {blocks} must be positive")
     rules.require_min_rank("input", x, 1 + len(blocks))
@@ -91,8 +91,8 @@ def _inside(shape: Shape, margins: HostArray) -> tuple[slice, ...]:
     grad={"input": lambda xp, g, block_shape, paddings: xp.op("BatchToSpaceND", g, block_shape, paddings)},
 )
 def space_to_batch(xp: Namespace, x: Array, block_shape: HostArray, paddings: HostArray) -> Array:
-    """Pads the axes after the first with zeros, cuts them into blocks, and makes a batch of each place in a block.
-    TensorFlow dilates convolutions this way."""
+    """Pads the axes after the first with zeros, cuts them into blocks, and moves each position within a block to the
+    batch axis. TensorFlow dilates convolutions this way."""
     shape, blocks = _to_batch_shape(x, block_shape, paddings), block_shape.tolist()
     if 0 in shape:
         return xp.zeros(shape, dtype=x.dtype)
@@ -182,7 +182,7 @@ def _set_diagonal_shape(x: Operand, diagonal: Operand, k: HostArray) -> Shape:
     grad={"input": _without, "diagonal": _part_of},
 )
 def set_diagonal(xp: Namespace, x: Array, diagonal: Array, k: HostArray) -> Array:
-    """The matrices, with another diagonal `k`. A band of several is refused."""
+    """The matrices, with diagonal `k` replaced. A band of several is refused."""
     return _with_diagonal(xp, xp.asarray(x, copy=True), diagonal, k)
 
 
@@ -212,7 +212,7 @@ def _matrices_shape(diagonal: Operand, k: HostArray, num_rows: HostArray, num_co
 def from_diagonal(
     xp: Namespace, diagonal: Array, k: HostArray, num_rows: HostArray, num_cols: HostArray, fill: Array
 ) -> Array:
-    """Matrices of `padding_value` with this diagonal `k`. A size of -1 is the least that fits, and two make a square.
-    A band of several diagonals is refused."""
+    """Matrices of `padding_value` with this diagonal `k`. A size of -1 is the smallest that fits; if both are -1, the
+    matrices are square. A band of several diagonals is refused."""
     shape = _matrices_shape(diagonal, k, num_rows, num_cols, fill)
     return _with_diagonal(xp, xp.full(shape, fill, dtype=diagonal.dtype), diagonal, k)

@@ -56,7 +56,7 @@ def reduce_sum(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool) 
 
 
 def _prod_gradient(xp: Namespace, g: Array, input: Array, reduction_indices: HostArray) -> Array:
-    """The product of those before times that of those after, since dividing the whole by one factor fails at zeros."""
+    """The product of the earlier factors times that of the later ones. Dividing the total would fail at zeros."""
     axes = _axes(reduction_indices)
     front = tuple(range(len(axes)))
     moved = xp.moveaxis(input, axes, front)
@@ -78,7 +78,7 @@ def _mean_gradient(xp: Namespace, g: Array, input_shape: Shape, reduction_indice
 
 @_reduction("Mean", dtypes.NUMBERS, grad={"input": _mean_gradient})
 def reduce_mean(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool, T: DType) -> Array:
-    """The mean over the given axes: NaN of no elements, or 0 for integers.
+    """The mean over the given axes: with no elements it is NaN, or 0 for integers.
 
     Integers are summed in 64 bits, and their mean rounds toward zero.
     """
@@ -92,7 +92,7 @@ def reduce_mean(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool,
 
 
 def extreme_gradient(xp: Namespace, g: Array, input: Array, reduction_indices: HostArray, output: Array) -> Array:
-    """Ties share it evenly."""
+    """Tied elements share the gradient evenly."""
     g, output = (_with_kept_axes(each, input.shape, reduction_indices) for each in (g, output))
     is_extreme = (input == output).astype(dtypes.FLOAT32 if g.dtype in dtypes.HALVES else g.dtype)
     return is_extreme * (g / xp.op("Sum", is_extreme, reduction_indices, keep_dims=True))
@@ -214,7 +214,7 @@ def cumsum(xp: Namespace, x: Array, axis: HostArray, *, exclusive: bool, reverse
 
 
 def _cumprod_gradient(xp: Namespace, g: Array, x: Array, axis: HostArray, exclusive: bool, reverse: bool) -> Array:
-    """The product of those before, times `s[i] = g[i] + x[i + 1] * s[i + 1]`.
+    """The product of the earlier factors, times `s[i] = g[i] + x[i + 1] * s[i + 1]`.
 
     That recurrence is solved in spans that double. Dividing by `x` would take fewer passes, but fails at zeros.
     """

@@ -1,4 +1,4 @@
-"""Ops that find elements by their values, and tell where they are."""
+"""Ops that find elements by value and return their positions."""
 
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, HostArray
@@ -60,7 +60,7 @@ def _unique_shapes(x: Operand, *, out_idx: DType) -> list[Shape | None]:
 
 
 def _labels(xp: Namespace, x: Array) -> tuple[Array, int]:
-    """Gives integers that are equal where the elements are, and a bound on them that is not far above their count."""
+    """Returns integer labels that are equal where the elements are, and a bound on the labels of about their count."""
     (size,) = x.shape
     if size and x.dtype in dtypes.INTEGERS:
         low = xp.min(x)
@@ -72,7 +72,7 @@ def _labels(xp: Namespace, x: Array) -> tuple[Array, int]:
 
 
 def _unique_gradient(xp: Namespace, g: list[Array], idx: Array) -> Array:
-    """Equal elements share it evenly."""
+    """Equal elements share the gradient evenly."""
     return (g[0] / xp.op("UnsortedSegmentSum", xp.ones_like(idx), idx, g[0].size))[idx]
 
 

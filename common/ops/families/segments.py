@@ -1,4 +1,4 @@
-"""Ops that send each row of their data to the row of the output that an id names."""
+"""Ops that combine each row of their data into the output row that its id selects."""
 
 import itertools
 
@@ -23,7 +23,7 @@ def _row_shape(data: Operand, ids: Operand) -> Shape:
 
 
 def _zero_rows(xp: Namespace, last_id: int, row: Shape, dtype: DType) -> Array:
-    """Allocates an output whose size the data chose, so that no rule has had a look at it."""
+    """Allocates an output whose size depends on the data, and so has not been checked by a shape rule."""
     shape = (last_id + 1, *row)
     check_shape(shape)
     try:
@@ -110,7 +110,7 @@ def _lowest(dtype: DType) -> float:
 
 
 def _max_gradient(xp: Namespace, g: Array, data: Array, segment_ids: Array, output: Array) -> Array:
-    """Ties share it evenly."""
+    """Tied elements share the gradient evenly."""
     is_max = data == _rows_of(xp, output, segment_ids)
     counts = xp.op("UnsortedSegmentSum", is_max.astype(dtypes.INT32), segment_ids, len(g))
     return xp.where(is_max, _rows_of(xp, g / nonzero(counts), segment_ids), 0)

@@ -1,4 +1,4 @@
-"""Ops that report a tensor's shape, or view its elements in another one."""
+"""Ops that report a tensor's shape, or view its elements in another shape."""
 
 import math
 from collections.abc import Sequence

@@ -57,7 +57,7 @@ def _slice(xp: Namespace, x: Array, begin: HostArray, size: HostArray) -> Array:
 
 
 def _subscript(begin: HostArray, end: HostArray, strides: HostArray, masks: Attrs) -> _Subscript:
-    """Decodes a strided slice into what Python would have between the brackets."""
+    """Decodes a strided slice into a Python subscript."""
     open_begin, open_end, ellipsis, new_axis, shrink = map(masks.__getitem__, _MASK_ATTRS)
     items: list[int | slice | EllipsisType | None] = []
     bit = 1

@@ -13,7 +13,7 @@ from teletensor.common.specs import Shape
 
 FAMILY = Family("Special functions", origin=Origin.TELETENSOR, is_elementwise=True)
 
-# By the number of arguments.
+# The op and its functions, by the number of arguments.
 OP_TYPES = {1: "ArraySpecialUnary", 2: "ArraySpecialBinary", 3: "ArraySpecialTernary"}
 FUNCTIONS = {
     1: """cbrt cosdg cosm1 cotdg ellipk ellipkm1 entr erf erfc erfcx erfinv exp1 exp10 exp2 expi expit exprel gamma
@@ -35,12 +35,12 @@ _DEGREE = math.pi / 180
 
 
 def _over(xp: Namespace, x: Array, y: Array, limit: float) -> Array:
-    """`x / y`, continued through `y == 0`."""
+    """`x / y`, but `limit` where `y` is 0."""
     return xp.where(y == 0, limit, x / xp.where(y == 0, 1, y))
 
 
 def _ratio(xp: Namespace, x: Array, y: Array) -> Array:
-    """`x / y`, but 0 wherever `x` is."""
+    """`x / y`, but 0 wherever `x` is 0."""
     return x / xp.where((x == 0) & (y == 0), 1, y)
 
 

@@ -27,7 +27,7 @@ def _lane(end: str) -> Callable[[Attrs], Hashable]:
 def _area_op(
     name: str, signature: str, *, shape: Callable[..., Any], end: str, min_dtypes: int | None = 1, **fields: Any
 ) -> Callable[[Callable[..., Any]], None]:
-    """Declares an op by a function of state, area, dtypes and inputs. Ops at one `end` keep their order."""
+    """Declares an op from a function of state, area, dtypes and inputs. Ops at the same `end` run in order."""
 
     def rule(*inputs: Any, container: str, shared_name: str, dtypes: tuple[DType, ...]) -> Any:
         rules.require(
@@ -66,13 +66,13 @@ def _peek_shapes(count: int, index: Operand) -> list[Shape | None]:
 @_area_op("Stage", "values: dtypes ->", shape=rules.no_outputs, end="back")
 def stage(state: KernelState, area: Area, types: tuple[DType, ...], values: list[Array]) -> Outcome:
     """Adds an element, without copying it, once `capacity` (elements) and `memory_limit` (bytes) allow. A limit of 0
-    takes the area's own, and is no limit on a new area."""
+    accepts the area's limit, and means no limit for a new area."""
     return area.put(values)
 
 
 @_area_op("Unstage", "-> values: dtypes", shape=lambda count: [None] * count, end="front")
 def unstage(state: KernelState, area: Area, types: tuple[DType, ...]) -> Outcome:
-    """Takes the oldest element, once there is one. If it does not have `dtypes`, the op fails and it stays."""
+    """Takes the oldest element, once there is one. If it does not have `dtypes`, the op fails and the element stays."""
     return area.take(types, reserve=False, taker=state.client)
 
 
@@ -123,8 +123,8 @@ def area_handle(state: KernelState, area: Area, types: tuple[DType, ...]) -> Are
     origin=Origin.TELETENSOR,
 )
 def take(state: KernelState, area: Area, types: tuple[DType, ...]) -> Outcome:
-    """`Unstage` on approval. When `receipt` is released, or its session ends, the element goes back to the front unless
-    `StageKeep` has said otherwise."""
+    """`Unstage` that only reserves the element. When `receipt` is released, or its session ends, the element goes back
+    to the front unless `StageKeep` has said otherwise."""
     return area.take(types, reserve=True, taker=state.client)
 
 

@@ -1,4 +1,4 @@
-"""NumPy's statistics that other ops could compose only slowly."""
+"""NumPy's statistics that would be slow if composed from other ops."""
 
 from collections.abc import Callable
 
@@ -26,7 +26,7 @@ def _median_shape(x: Operand, *, axis: int) -> Shape:
 
 
 def _shares(xp: Namespace, x: Array, axis: int, statistic: Callable[[Array], Array]) -> Array:
-    """Each element's weight in an order statistic. The same statistic of the ranks says which two it lies between."""
+    """Each element's weight in an order statistic. The same statistic of the ranks shows which two elements count."""
     ranks = xp.astype(xp.argsort(xp.argsort(x, axis=axis), axis=axis), dtypes.FLOAT64)
     position = statistic(xp.where(xp.isnan(x), xp.nan, ranks))
     return xp.maximum(1 - xp.abs(ranks - xp.expand_dims(position, axis=axis % x.ndim - x.ndim)), 0)
@@ -102,7 +102,7 @@ def _bincount_shape(x: Operand, weights: Operand, length: HostArray) -> Shape:
     grad={"weights": lambda xp, g, x: xp.take(g, x)},
 )
 def bincount(xp: Namespace, x: Array, weights: Array, length: HostArray) -> Array:
-    """The sum of `weights`, a scalar or one per element, for each value in `[0, length)`. Any other is an error."""
+    """The sum of `weights`, a scalar or one per element, for each value in `[0, length)`. Other values are errors."""
     rules.require(xp.all_in_range(x, int(length)), f"a value to count is negative, or not below {length}")
     return xp.weighted_counts(x, weights, int(length))
 

@@ -1,7 +1,7 @@
 """Variables. An update is atomic, and makes all its checks before it writes, so one that fails changes nothing.
 
-A resource handle says nothing certain about its variable, which any session may assign or destroy. So what shape rules
-check for other ops, these kernels check under the variable's lock.
+Any session may assign or destroy a variable, so a handle guarantees nothing about its dtype or shape. These kernels
+therefore make the checks of a shape rule themselves, under the variable's lock.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ def _cell(resource: object) -> VariableCell:
 
 
 def _check(cell: VariableCell, dtype: DType | None, shape: PartialShape, missing: type[Error] = NotFoundError) -> Shape:
-    """Gives the variable's shape. Call it with the lock held."""
+    """Checks the variable and returns its shape. The caller holds the lock."""
     if cell.value is None:
         raise missing(
             f"{cell.name} has no value: it was never assigned, its first assignment failed, or it was deleted"
@@ -55,7 +55,7 @@ def _check(cell: VariableCell, dtype: DType | None, shape: PartialShape, missing
 
 @contextlib.contextmanager
 def _locked(like: Array, *resources: object) -> Iterator[None]:
-    """Locks variables that have the dtype and shape of `like`, in one order everywhere so that none can deadlock."""
+    """Locks variables and checks them against `like`. All callers lock in the same order, so they cannot deadlock."""
     with contextlib.ExitStack() as stack:
         for cell in sorted(set(map(_cell, resources)), key=id):
             stack.enter_context(cell.lock)
@@ -113,7 +113,7 @@ def destroy(xp: Namespace, resource: object, *, ignore_lookup_error: bool) -> No
     is_view=True,
 )
 def read_as(xp: Namespace, resource: object, *, dtype: DType, shape: PartialShape) -> Array:
-    """`ReadVariableOp` that insists on `shape`, so that the result's shape is known at once."""
+    """`ReadVariableOp` that also checks `shape`, so that the result's shape is known at once."""
     with (cell := _cell(resource)).lock:
         _check(cell, dtype, shape, FailedPreconditionError)
         return cell.value
@@ -263,7 +263,7 @@ def _scatter_nd(
 
 
 def _scatter_gradients(name: str, target: str) -> Partials | None:
-    """None if they would need the value that the update destroyed. The ops that take coordinates say `ref`."""
+    """None if the gradient needs the overwritten value. `target` is the input's name, which is `ref` in the Nd ops."""
 
     def at_points(gradient: Callable[..., Array]) -> Callable[..., Array]:
         if target == "resource":
@@ -317,7 +317,7 @@ for _name, (_combine, _verb) in _SCATTERS.items():
 
 
 def _scalars(first: int, *names: str) -> Callable[..., list[Shape]]:
-    """The rule of an optimizer whose inputs from position `first` on are named scalars, or "" where they are not."""
+    """An optimizer's shape rule. `names` are its inputs from position `first` on: scalars, or "" for any other."""
 
     def rule(*operands: Operand) -> list[Shape]:
         for name, operand in zip(names, operands[first:], strict=False):

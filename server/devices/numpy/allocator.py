@@ -16,7 +16,7 @@ from numpy._core._multiarray_umath import _ARRAY_API  # type: ignore[import-not-
 
 _Malloc = PYFUNCTYPE(c_void_p, c_void_p, c_size_t)
 _Calloc = PYFUNCTYPE(c_void_p, c_void_p, c_size_t, c_size_t)
-_SET_HANDLER, _DEFAULT_HANDLER = 304, 306  # Places in NumPy's table of functions, which are part of its ABI.
+_SET_HANDLER, _DEFAULT_HANDLER = 304, 306  # Indices into NumPy's C API table, which are part of its ABI.
 
 _approve: contextvars.ContextVar[Callable[[int], bool]] = contextvars.ContextVar("approve")
 
@@ -36,7 +36,7 @@ class _Handler(ctypes.Structure):
 
 
 def approving_context(approve: Callable[[int], bool]) -> contextvars.Context:
-    """In it, NumPy raises MemoryError for an allocation whose size `approve` declines. `approve` must not raise."""
+    """Returns a context in which NumPy raises MemoryError for any size that `approve` declines. It must not raise."""
     context = contextvars.Context()
     context.run(np.seterr, all="ignore")  # Infinities and NaNs are results, as in TensorFlow.
     context.run(_approve.set, approve)

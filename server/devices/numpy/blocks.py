@@ -1,4 +1,4 @@
-"""Elementwise work of several passes, done a block at a time so that its temporaries stay in the cache."""
+"""Runs elementwise work of several passes one block at a time, so that its temporaries stay in the cache."""
 
 from collections.abc import Callable
 from typing import Any

@@ -12,7 +12,7 @@ Owner: TypeAlias = HostArray | Allocation
 
 
 def owner_of(value: Any) -> Owner | None:
-    """What stands for a whole buffer and lives as long as any view of it. None for what is no array."""
+    """The object that represents a whole buffer and lives as long as any view of it. None if `value` is no array."""
     if isinstance(value, DeviceArray):
         return value.owner
     owner = None
@@ -24,7 +24,7 @@ def owner_of(value: Any) -> Owner | None:
 
 
 def owners_of(values: Iterable[Any]) -> dict[int, Owner]:
-    """Each buffer once, by its owner's `id`."""
+    """The distinct owners of the values, by `id`."""
     return {id(owner): owner for owner in map(owner_of, values) if owner is not None}
 
 

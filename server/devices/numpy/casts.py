@@ -1,4 +1,4 @@
-"""Casts between float16 and float32 in whole-array arithmetic, with NumPy's results. Its own go element by element."""
+"""Vectorised casts between float16 and float32, with NumPy's results. NumPy's own casts go element by element."""
 
 import functools
 from typing import Any
@@ -13,7 +13,7 @@ __all__ = ["astype"]
 _ROUNDS_TO_INFINITY = 65520
 _EXPONENT = 0x7F800000
 _DROPPED_BITS = 13
-_REBIAS = (-(127 - 14 + _DROPPED_BITS) << 10) % 2**16  # Takes the least power's exponent off the 16 bits that are kept.
+_REBIAS = (-(127 - 14 + _DROPPED_BITS) << 10) % 2**16  # Removes the smallest power's exponent from the kept 16 bits.
 
 
 def astype(x: HostArray, dtype: Any, copy: bool = True) -> HostArray:
@@ -35,7 +35,7 @@ def _widen(out: HostArray, x: HostArray) -> None:
 
 
 def _narrow(out: HostArray, x: HostArray) -> None:
-    """Adds a power of two so large that the sum's last bit is the half's, and so lets the processor round."""
+    """Lets the processor round, by adding a power of two so large that the sum keeps only float16's precision."""
     rounded = np.abs(x)
     if not rounded.max() < _ROUNDS_TO_INFINITY:
         out[...] = x

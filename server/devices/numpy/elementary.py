@@ -13,7 +13,7 @@ __all__ = ["erf", "expm1", "one_over", "pow"]
 
 _MIN_POWERS = 2048  # With fewer elements, looking at the exponent costs more than a shortcut saves.
 _ERF_IS_ONE = 4  # In float32.
-_ERF_STEPS = 1 << 12  # Per unit. A chord is then within a third of a last bit of the curve.
+_ERF_STEPS = 1 << 12  # Per unit of x. Linear interpolation is then within a third of an ulp.
 _ERF_LAST_STEP = _ERF_IS_ONE * _ERF_STEPS
 
 
@@ -28,7 +28,7 @@ def erf(x: HostArray) -> HostArray:
 
 @functools.cache
 def _erf_chords() -> HostArray:
-    """In the halves of one word, the value at the end of each step that is nearer 0, and the step's rise."""
+    """For each step, one 64-bit word with two floats: erf at the step's end nearer to 0, and its rise over the step."""
     from scipy import special
 
     steps = np.arange(-_ERF_LAST_STEP, _ERF_LAST_STEP + 1)
@@ -41,13 +41,13 @@ def _erf_chords() -> HostArray:
 
 
 def _erf_by_chords(out: HostArray, x: HostArray) -> None:
-    """At most one last bit from the correctly rounded result."""
+    """Interpolates in a table. The result is within one ulp of the correctly rounded one."""
     x.clip(-_ERF_IS_ONE, _ERF_IS_ONE, out=out)
     out *= _ERF_STEPS
     steps = out.astype(np.int32)
     out -= steps.astype(FLOAT32)
     steps += _ERF_LAST_STEP
-    chords = _erf_chords().take(steps, mode="clip")  # A NaN may take any.
+    chords = _erf_chords().take(steps, mode="clip")  # Any entry will do for a NaN.
     near = chords.astype(np.uint32).view(FLOAT32)
     chords >>= 32
     out *= chords.astype(np.uint32).view(FLOAT32)
@@ -63,7 +63,7 @@ def expm1(x: HostArray) -> HostArray:
 
 
 def one_over(temporary: HostArray) -> Any:
-    """May write over its argument. NumPy's `divide` has a faster loop than its `reciprocal`."""
+    """May overwrite its argument. NumPy's `divide` has a faster loop than its `reciprocal`."""
     if temporary.size >= LARGE and temporary.dtype.kind == "f":
         return np.divide(1, temporary, out=temporary)
     return np.reciprocal(temporary)

@@ -31,7 +31,7 @@ def truncate_mantissa(x: HostArray, dropped_bits: int) -> HostArray:
 
 def cholesky_or_nan(matrices: HostArray) -> HostArray:
     """The lower factors, all NaN below and on the diagonal for a matrix that is not positive definite."""
-    if not matrices.size:  # NumPy would visit every matrix, and a batch of empty ones can have any length.
+    if not matrices.size:  # NumPy would loop over the batch, which can be huge when it is empty.
         return matrices
     if matrices.shape[-1] >= _LARGE_MATRIX:
         return _cholesky_by_matrix(matrices)

@@ -13,8 +13,8 @@ __all__ = ["scatter_into"]
 
 Combine: TypeAlias = Literal["update", "add", "subtract", "multiply", "divide", "minimum", "maximum"]
 
-_SMALL = 256  # Up to this many elements, preparing a faster route costs more than it saves.
-_BLOCK = 2**15  # Positions are spelled out for this many elements at a time, so that they stay in the cache.
+_SMALL = 256  # Up to this many elements, preparing a faster path costs more than it saves.
+_BLOCK = 2**15  # Flat positions are computed for this many elements at a time, so that they stay in the cache.
 _WORTH_A_PRODUCT = 2**17
 
 
@@ -44,7 +44,7 @@ def scatter_into(target: HostArray, index: tuple[HostArray, ...], updates: HostA
 def _as_list(
     target: HostArray, index: tuple[HostArray, ...], updates: HostArray
 ) -> tuple[tuple[HostArray, ...], HostArray]:
-    """Makes contiguous vectors of the index, as NumPy visits it in memory's order, and that decides which is last."""
+    """Flattens the index into contiguous vectors. NumPy visits it in memory order, which decides the last update."""
     if len({positions.shape for positions in index}) > 1:
         index = np.broadcast_arrays(*index)
     outer, inner = index[0].shape, target.shape[len(index) :]
@@ -86,7 +86,7 @@ def _sum_by_row(rows: HostArray, updates: HostArray, count: int) -> HostArray:
 
 
 def _divide_integers(target: HostArray, index: tuple[HostArray, ...], divisors: HostArray) -> None:
-    """NumPy only rounds down, so magnitudes and signs are divided apart."""
+    """NumPy only rounds down, so magnitudes and signs are handled separately."""
     if not divisors.all():
         raise InvalidArgumentError("integer division by zero: the updates hold a 0")
     rows = np.ravel_multi_index(index, target.shape[: len(index)], mode="wrap")

@@ -10,12 +10,12 @@ from teletensor.common.errors import LinAlgError
 
 __all__ = ["factorize", "fft", "order_statistic", "special_function", "weighted_counts"]
 
-# How many arguments SciPy would truncate itself, with a warning.
+# How many leading arguments are counts. SciPy would truncate them itself, but with a warning.
 _LEADING_COUNTS = {"expn": 1, "pdtri": 1, "yn": 1, "nbdtr": 2, "nbdtrc": 2, "nbdtri": 2}
 
 
 def factorize(function: str, matrices: HostArray, **options: Any) -> Any:
-    """A function of `linalg`. The standard does not say how one fails."""
+    """Calls a function of `linalg`, with a typed error. The array API standard does not say how these fail."""
     if function in ("svd", "svdvals", "pinv") and not np.isfinite(matrices).all():
         raise LinAlgError("SVD did not converge: the matrix holds an infinity or NaN")  # LAPACK may never return.
     try:

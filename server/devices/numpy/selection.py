@@ -1,4 +1,4 @@
-"""Checking, following and choosing indices, where the array API standard has no way or only a slow one."""
+"""Index checks, gathers and selections that the array API standard lacks, or that NumPy computes slowly."""
 
 from typing import Any
 
@@ -69,9 +69,9 @@ def _break_ties(rows: HostArray, least: HostArray, k: int) -> HostArray:
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:
-    """Multiplies by the condition the bits in which the two differ: those of one, if the other is zero.
+    """On large inputs, selects with bit arithmetic: `y ^ ((x ^ y) * condition)`, which is simpler if `y` is zero.
 
-    That has no branch to mispredict, so it is several times faster on an irregular mask. Unlike a product of floats, it
+    This has no branch to mispredict, so it is several times faster on an irregular mask. Unlike a product of floats, it
     also clears an infinity or NaN.
     """
     if getattr(condition, "size", 0) >= _MIN_MASKED and condition.dtype == dtypes.BOOL:
@@ -95,7 +95,7 @@ def cleared_at_zeros(temporary: HostArray, x: HostArray) -> HostArray:
 
 
 def _fit_one_integer_dtype(x: Any, y: Any) -> bool:
-    """Whether both have one dtype, which an integer can stand for."""
+    """Whether both have the same dtype, and an integer dtype of that width exists."""
     return hasattr(x, "dtype") and hasattr(y, "dtype") and x.dtype == y.dtype and x.itemsize <= 8
 
 

@@ -1,4 +1,4 @@
-"""What a kernel may ask about its back end, as NumPy answers it."""
+"""Properties of a back end that kernels may read, with their values for NumPy."""
 
 from collections.abc import Mapping
 
@@ -7,9 +7,9 @@ from teletensor.common.ops.registry import Kernel
 
 __all__ = ["cached_elements", "convolutions", "own_kernels", "to_host", "unwidened_ops"]
 
-# Few enough that what one pass writes is still in the cache for the next.
+# How many elements one pass can write and still have in the cache for the next pass.
 cached_elements = 2**18
-# A library's convolution and its gradients.
+# A module with a library's convolution and its gradients, or None.
 convolutions = None
 # By op type, kernels that replace the registry's.
 own_kernels: Mapping[str, Kernel] = {}

@@ -1,6 +1,6 @@
-"""Stand-ins for the float32 functions that NumPy vectorises only with AVX-512, and otherwise takes one at a time.
+"""Replacements for the float32 functions that NumPy vectorises only with AVX-512.
 
-They work in float64, so they are as exact as the C library. Where NumPy has a vector loop, its ufunc stays in place.
+They work in float64, so they are as exact as the C library. Where NumPy has a vector loop, its ufunc is used.
 """
 
 import functools
@@ -51,7 +51,7 @@ def _tan(out: HostArray, x: HostArray) -> None:
         out[...] = np.tan(rest, out=rest)
         return
     turns = np.rint(rest * (2 / math.pi))
-    turns += 0.0  # Or taking away a count of -0 would lose the sign of that angle.
+    turns += 0.0  # Turns -0 into 0. Subtracting -0 would lose the sign of an angle of -0.
     for part in _QUARTER_TURN:
         rest -= turns * part
     square = rest * rest
@@ -112,7 +112,7 @@ STAND_INS: dict[np.ufunc, Callable[..., Any]] = {
 
 
 def _faster(ufunc: np.ufunc) -> Callable[..., Any]:
-    """Other processors keep NumPy's, since only on x86 has the stand-in been measured to win."""
+    """Picks the replacement only on x86, the one architecture on which it has been measured to be faster."""
     loops = opt_func_info(f"^{ufunc.__name__}$", "float32").get(ufunc.__name__, {})
     is_scalar = all(loop["current"].startswith("baseline") for loop in loops.values())
     return STAND_INS[ufunc] if is_scalar and platform.machine() == "x86_64" else ufunc

@@ -14,13 +14,13 @@ _MIN_SIZE = 4 * _ROW
 
 
 def maximum_into(target: HostArray, x: HostArray) -> None:
-    """What `target += x` is to addition. `target` may be a view."""
+    """`target = maximum(target, x)` in place. `target` may be a view."""
     np.maximum(target, x, out=target)
 
 
 def _bounding(ufunc: np.ufunc) -> Callable[[HostArray, Any], Any]:
     def bounded(x: HostArray, bound: Any) -> Any:
-        """NumPy's vector loop needs two arrays, so a scalar bound, which must fit the dtype, is spread over a row."""
+        """NumPy vectorises only for two arrays, so this repeats a scalar bound over a row. It must fit the dtype."""
         if x.size < _MIN_SIZE or np.ndim(bound) or not x.flags.c_contiguous:
             return ufunc(x, bound)
         result = np.empty(x.shape, x.dtype)

@@ -1,4 +1,4 @@
-"""Opens a device through torch, and fits kernels to it."""
+"""Opens a device through torch, and adapts kernels to it."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -54,7 +54,7 @@ class TorchAccelerator:
         return 0 if self._device.type == "cuda" or op.is_view else sum(spec.nbytes for spec in outputs)
 
     def memory(self) -> tuple[int, int] | None:
-        """Other processes count. What torch only keeps for reuse does not."""
+        """Used memory includes other processes, and excludes what torch only caches for reuse."""
         if self._device.type != "cuda":
             return None
         try:
@@ -72,7 +72,7 @@ class TorchAccelerator:
 
 
 def open_accelerator(gpu: int | None, tf32: bool) -> TorchAccelerator:
-    """The GPU of that number, or for None the CPU."""
+    """Opens the GPU with that number, or torch's CPU device if `gpu` is None."""
     _set_precision(tf32)
     if gpu is None:
         return TorchAccelerator(torch.device("cpu"), "CPU")
@@ -88,7 +88,7 @@ def open_accelerator(gpu: int | None, tf32: bool) -> TorchAccelerator:
 
 
 def _set_precision(tf32: bool) -> None:
-    """By default cuDNN takes TF32, and cuBLAS may add up 16-bit floats in 16 bits."""
+    """By default cuDNN uses TF32, and cuBLAS may accumulate 16-bit floats in 16 bits."""
     products = torch.backends.cuda.matmul
     products.fp32_precision = torch.backends.cudnn.conv.fp32_precision = "tf32" if tf32 else "ieee"
     products.allow_fp16_reduced_precision_reduction = products.allow_bf16_reduced_precision_reduction = False
@@ -99,7 +99,7 @@ def _check_present(gpu: int) -> None:
         raise FailedPreconditionError(
             f"Cannot use cuda:{gpu}: torch {torch.__version__} was built without CUDA. Install a build that has it."
         )
-    with warnings.catch_warnings(record=True) as caught:  # The only way in which it tells of a bad driver.
+    with warnings.catch_warnings(record=True) as caught:  # Torch reports a bad driver only by a warning.
         warnings.simplefilter("always")
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if gpu >= count:

@@ -1,4 +1,4 @@
-"""Convolution and its gradients by cuDNN, or by what torch has on a CPU. Images are NCHW to it, and filters OIHW."""
+"""Convolution and its gradients through torch (cuDNN on a GPU), which takes NCHW images and OIHW filters."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ def by_filter(geometry: Geometry, x: TorchArray, dy: TorchArray) -> TorchArray:
 
 
 def _margins_and_options(geometry: Geometry) -> tuple[Shape, dict[str, Any]]:
-    """Torch pads both ends alike. So this gives the margins that are left to add, the last axis first, and options."""
+    """Torch pads both ends equally. Returns the padding left to add by hand, last axis first, and torch's options."""
     margins: Shape = ()
     strides, paddings, dilations = [], [], []
     for along in geometry.rows, geometry.columns:
@@ -42,7 +42,7 @@ def _margins_and_options(geometry: Geometry) -> tuple[Shape, dict[str, Any]]:
         both = min(before, after)
         margins = (before - both, after - both, *margins)
         paddings.append(both)
-        # A step that is never taken can be any number.
+        # A stride or dilation that is never applied can be huge, so limit it.
         strides.append(min(along.stride, before + along.size + after))
         dilations.append(along.dilation if along.taps > 1 else 1)
     return margins, {"stride": strides, "padding": paddings, "dilation": dilations, "groups": geometry.groups}

@@ -27,7 +27,7 @@ __all__ = [
 
 
 def asarray(xp: Namespace, x: Any, dtype: Any = None, *, copy: bool = False, order: str = "K") -> TorchArray:
-    """Uploads what is on the host, and fetches what is on another device."""
+    """Uploads a host value, or copies an array from another device."""
     if isinstance(x, Mirrored) and x.xp is not xp:
         x = x.to_host()
     if not isinstance(x, TorchArray):

@@ -1,4 +1,4 @@
-"""Elementwise functions. NumPy chooses the dtypes, so torch only ever sees operands of one, and promotes nothing."""
+"""Elementwise functions. NumPy chooses the dtypes, so torch sees operands of one dtype and promotes nothing."""
 
 import contextlib
 import functools
@@ -37,7 +37,7 @@ def _copy(x: torch.Tensor) -> torch.Tensor:
 
 
 def _by_parts(function: _Function) -> _Function:
-    """Torch adds `1 * y`, which in complex numbers turns an infinity into NaN."""
+    """Works on real and imaginary parts. Torch would add `1 * y`, which turns a complex infinity into NaN."""
     return lambda *operands: torch.view_as_complex(function(*map(torch.view_as_real, operands)).contiguous())
 
 
@@ -50,7 +50,7 @@ def _float_remainder(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 
 
 def _safe_divisor(divisor: torch.Tensor) -> torch.Tensor:
-    """Dividing by 0, or the lowest integer by -1, stops a CPU and gives nonsense on a GPU."""
+    """Dividing by 0, or the lowest integer by -1, traps on a CPU and gives nonsense on a GPU."""
     return divisor.masked_fill(_is_unit_or_zero(divisor), 1)
 
 
@@ -70,7 +70,7 @@ def _torch(kinds: str, names: str) -> dict[str, dict[str, _Function]]:
     return {name: {kinds: getattr(torch, name)} for name in names.split()}
 
 
-# By NumPy's name, what computes a function for the kinds of dtype in `storage_types.KIND`. The host has the others.
+# By NumPy's name, the torch function for each group of kinds in `storage_types.KIND`. Other kinds run on the host.
 _LOOPS: dict[str, dict[str, _Function]] = {
     **_torch("f", "acos acosh asin asinh atan atanh expm1 log10 log1p log2 exp2"),
     **_torch("f", "atan2 copysign deg2rad hypot logaddexp logaddexp2 nextafter rad2deg signbit"),
@@ -141,7 +141,7 @@ def _apply(name: str, xp: Namespace, *operands: Any, out: TorchArray | None = No
 
 
 def _ufunc(name: str) -> Callable[..., TorchArray]:
-    """`_apply` behind a shortcut for arrays that need no cast. A GPU is often only as fast as its launches."""
+    """`_apply`, with a fast path for arrays that need no cast. Launch overhead often limits a GPU's speed."""
     direct: dict[DType, tuple[_Function, DType]] = {}
     count = getattr(np, name).nin
     for dtype in dtypes.ALL:

@@ -6,7 +6,8 @@ import torch
 
 from teletensor.common.errors import Error, InternalError, ResourceExhaustedError
 
-# Only the caching allocator raises `OutOfMemoryError`. The others are the driver, CUDA's libraries and the CPU.
+# Only the caching allocator raises `OutOfMemoryError`. These messages come from the driver, CUDA's libraries and the
+# CPU.
 _OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC(ATION)?_FAILED|can't allocate memory|size calculation overflowed")
 _WANTED = re.compile(r"[Tt]ried to allocate ([\d.]+ \w+)")
 

@@ -18,7 +18,7 @@ _ALL = slice(None)
 def extremes(xp: Namespace, indices: TorchArray) -> tuple[int, int]:
     if isinstance(indices, Mirrored):
         return selection.extremes(indices.to_host())
-    # Flipping the top bit of a uint64 puts its stored bits in order.
+    # A uint64 is stored as an int64. Flipping its top bit makes signed order match unsigned order.
     shift = 2**63 if indices.dtype == dtypes.UINT64 else 0
     tensor = as_positions(indices)
     low, high = TorchArray(xp, torch.stack((tensor ^ -shift if shift else tensor).aminmax())).to_host().tolist()
@@ -44,7 +44,7 @@ def take(xp: Namespace, x: TorchArray, indices: TorchArray, axis: int = 0) -> To
 
 
 def take_along_axis(xp: Namespace, x: TorchArray, indices: TorchArray, axis: int) -> TorchArray:
-    """For indices that the kernel has made to be in range. Clamping holds it to that, and needs no wait."""
+    """The kernel must pass indices in range. Clamping them guards against a bug without waiting for the device."""
     return x.like(x.tensor.gather(axis, as_positions(indices).clamp(0, x.shape[axis] - 1)))
 
 
@@ -58,7 +58,7 @@ def assign(xp: Namespace, x: TorchArray, key: Any, value: Any) -> None:
     value = value if isinstance(value, TorchArray) else xp.operand(np.asarray(value, x.dtype))
     source = xp.astype(value, x.dtype, copy=False).tensor
     if not value.ndim and (mask := _broadcast_mask(x, key)) is not None:
-        x.tensor.copy_(torch.where(mask, source, x.tensor))  # Its positions could not be had without a wait.
+        x.tensor.copy_(torch.where(mask, source, x.tensor))  # Finding the mask's positions would wait for the device.
         return
     if key is ... and value.ndim <= x.ndim:
         x.tensor.copy_(source)
@@ -71,12 +71,12 @@ def assign(xp: Namespace, x: TorchArray, key: Any, value: Any) -> None:
 
 
 def as_positions(indices: TorchArray) -> torch.Tensor:
-    """Torch takes no narrow indices, and reads uint8 as a mask."""
+    """Converts indices to int64. Torch refuses narrow indices, and reads uint8 as a mask."""
     return indices.xp.astype(indices, dtypes.INT64, copy=False).tensor
 
 
 class _Resolved(NamedTuple):
-    """A subscript means: turn the `backward` axes of the view `part` round, and index that by `rest`."""
+    """A subscript in torch's terms: flip the `backward` axes of the view `part`, and index the result by `rest`."""
 
     part: torch.Tensor
     backward: list[int]
@@ -92,7 +92,7 @@ def _resolve(xp: Namespace, x: TorchArray, key: Any) -> _Resolved:
             axis += x.ndim - sum(map(_axes_taken, items))
         if isinstance(item, slice):
             chosen = range(x.shape[axis])[item]
-            if len(chosen) < 2:  # Its step can be any number, and its start lie outside.
+            if len(chosen) < 2:  # Such a slice can have any step, and a start out of range.
                 rest.append(slice(chosen[0], chosen[0] + 1) if chosen else slice(0))
             elif chosen.step > 0:
                 rest.append(slice(chosen.start, chosen.stop, chosen.step))
@@ -129,7 +129,7 @@ def _are_within(xp: Namespace, indices: TorchArray, start: int, stop: int) -> bo
 
 
 def _broadcast_mask(x: TorchArray, key: Any) -> torch.Tensor | None:
-    """For a subscript that is a mask after colons, that mask in a shape which broadcasts to that of `x`."""
+    """If the subscript is colons followed by one mask, returns that mask in a shape that broadcasts to `x`."""
     *colons, mask = key if isinstance(key, tuple) and key else (key,)
     if not (isinstance(mask, TorchArray) and mask.dtype == dtypes.BOOL):
         return None

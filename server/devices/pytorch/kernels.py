@@ -1,4 +1,4 @@
-"""Kernels that replace the registry's, where those would wait for the device, launch more, or need negative strides."""
+"""Replacements for registry kernels that would wait for the device, launch more work, or need negative strides."""
 
 import functools
 import math
@@ -29,7 +29,7 @@ def _mean(xp: Namespace, x: TorchArray, indices: HostArray, *, keep_dims: bool, 
 
 def _sparse_cross_entropy(xp: Namespace, features: TorchArray, labels: TorchArray) -> Any:
     if not xp.all_in_range(labels, features.shape[1]):
-        return losses.sparse_cross_entropy(xp, features, labels)  # It names the label at fault.
+        return losses.sparse_cross_entropy(xp, features, labels)  # That kernel names the bad label.
     logarithms, classes = features.tensor.log_softmax(1), as_positions(labels)[:, None]
     labelled = logarithms.gather(1, classes)
     return features.like(-labelled[:, 0]), features.like(logarithms.exp_().scatter_(1, classes, labelled.expm1()))
@@ -58,7 +58,7 @@ def _write(
     axis: int,
     accumulate: bool,
 ) -> Any:
-    """A view that runs backwards is a copy here, so that is written to, and then put back."""
+    """Torch has no negative strides, so a reversed view is a copy. This writes to the copy, and then copies it back."""
     write = functools.partial(views.array_write, value=value, indices=indices, T=T, axis=axis, accumulate=accumulate)
     if 0 in shape or min(strides, default=0) >= 0:
         return write(xp, x, offset, shape=shape, strides=strides)

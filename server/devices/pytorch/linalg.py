@@ -27,7 +27,7 @@ def vecdot(xp: Namespace, x: TorchArray, y: TorchArray) -> TorchArray:
 
 
 def cholesky_or_nan(xp: Namespace, matrices: TorchArray) -> TorchArray:
-    if not matrices.size:  # Torch would report on every matrix, and a batch of empty ones can have any length.
+    if not matrices.size:  # Torch would allocate a status per matrix, and an empty batch can be huge.
         return matrices
     factors, status = torch.linalg.cholesky_ex(matrices.tensor)
     return matrices.like(factors.masked_fill_(status[..., None, None] != 0, math.nan).tril_())
@@ -48,7 +48,7 @@ def solve_triangular(xp: Namespace, matrices: TorchArray, rhs: TorchArray, *, lo
 
 
 def factorize(xp: Namespace, function: str, matrices: TorchArray, **options: Any) -> Any:
-    """NumPy has the cases that may fail, since what the libraries do then differs, and some never return."""
+    """Leaves inputs that may fail to NumPy, since the libraries differ in how they fail, and some never return."""
     if function in ("eig", "eigvals") or not xp.all(xp.isfinite(matrices)):
         raise NotImplementedError
     given = {name: it.tensor if isinstance(it, TorchArray) else it for name, it in options.items()}
@@ -70,7 +70,7 @@ def _unless_singular(xp: Namespace, result: torch.Tensor, status: torch.Tensor) 
 
 
 def _array(xp: Namespace, tensor: torch.Tensor) -> TorchArray:
-    """Torch may only have marked it as conjugated, which a view of its bytes would miss."""
+    """Applies torch's lazy conjugation and negation, which a view of the bytes would miss."""
     return TorchArray(xp, tensor.resolve_conj().resolve_neg())
 
 

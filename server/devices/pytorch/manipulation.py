@@ -67,7 +67,7 @@ def stack(xp: Namespace, arrays: Sequence[TorchArray], axis: int = 0) -> TorchAr
 
 def tile(xp: Namespace, x: TorchArray, counts: Shape) -> TorchArray:
     tensor = x.tensor
-    for axis, count in enumerate(counts):  # Torch's own doubles the rank, and CUDA takes at most 25 axes.
+    for axis, count in enumerate(counts):  # Torch's `tile` doubles the rank, and CUDA takes at most 25 axes.
         if count != 1:
             copies = tensor.unsqueeze(axis).expand(*tensor.shape[:axis], count, *tensor.shape[axis:])
             tensor = copies.flatten(axis, axis + 1)
@@ -94,7 +94,7 @@ def element(xp: Namespace, x: TorchArray, position: int) -> TorchArray:
 
 
 def strided(xp: Namespace, x: TorchArray, layout: Layout) -> TorchArray:
-    """The elements at a layout that lies within `x`. A view, if `x` is row-major and no stride is negative."""
+    """The elements at a layout within `x`. The result is a view if `x` is row-major and no stride is negative."""
     tensor = x.tensor
     stored = layout if tensor.is_contiguous() else layout.within(Layout(x.shape, tensor.stride(), 0))
     if stored is not None:
@@ -110,7 +110,7 @@ def strided(xp: Namespace, x: TorchArray, layout: Layout) -> TorchArray:
 
 
 def forwards(layout: Layout) -> tuple[Layout, list[int]]:
-    """The same elements with no negative stride, and the axes that this turns round."""
+    """The same elements with no negative stride, and the axes that were reversed for that."""
     if min(layout.strides, default=0) >= 0:
         return layout, []
     backward = [axis for axis, stride in enumerate(layout.strides) if stride < 0]

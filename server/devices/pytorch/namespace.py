@@ -39,7 +39,7 @@ class _HostUse(threading.local):
 
 
 class TorchNamespace:
-    # `backend/traits.py` says what these mean.
+    # `server/devices/numpy/traits.py` says what these mean.
     cached_elements = 2**26
     convolutions = convolution
     own_kernels = kernels.OWN
@@ -58,12 +58,12 @@ class TorchNamespace:
         self.fft = SimpleNamespace(**self._bound(scientific.TRANSFORMS, "fft."))
 
     def __getattr__(self, name: str) -> Any:
-        """So a kernel works here as soon as it works with NumPy."""
+        """Falls back to NumPy on the host, so that any kernel which works with NumPy works here too."""
         found = getattr(NUMPY, name)
         return functools.partial(self._on_host, name) if callable(found) and not isinstance(found, type) else found
 
     def operand(self, value: Any) -> Any:
-        """An array on this device, to read only. Programs repeat their scalars, so those are uploaded once."""
+        """A read-only array on this device. Programs repeat their scalars, so those are uploaded once."""
         if isinstance(value, TorchArray):
             return value if value.xp is self else self.asarray(value)
         array = np.asarray(value)

@@ -1,4 +1,4 @@
-"""Sorting, searching and sets. All go by integer keys, so the order of NaNs and zeros does not depend on the device."""
+"""Sorting, searching and sets. All use integer keys, so the order of NaNs and zeros does not depend on the device."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ __all__ = ["argsort", "isin", "searchsorted", "sort", "top_k_indices", "unique",
 
 
 def _keys(x: TorchArray) -> torch.Tensor:
-    """Integers in NumPy's order of the elements: the zeros are equal, and so are all NaNs, which come last."""
+    """Integers that sort as NumPy sorts the elements. 0.0 equals -0.0, and all NaNs are equal and come last."""
     tensor = x.tensor
     match KIND[x.dtype]:
         case "b":
@@ -51,7 +51,7 @@ def searchsorted(xp: Namespace, ordered: TorchArray, values: TorchArray, side: s
 
 def isin(xp: Namespace, x: TorchArray, members: TorchArray, invert: bool) -> Any:
     dtype = np.result_type(x.dtype, members.dtype)
-    if dtype.kind == "f" and x.dtype.kind != "f" and members.dtype.kind != "f":  # No integer holds both.
+    if dtype.kind == "f" and x.dtype.kind != "f" and members.dtype.kind != "f":  # No integer dtype holds both.
         raise NotImplementedError
     x, members = (xp.astype(each, dtype, copy=False) for each in (x, members))
     keys, pool = _keys(x).contiguous(), _keys(members).reshape(-1).sort().values

@@ -1,4 +1,4 @@
-"""Reductions and scans. To torch an empty list of axes means all of them, and to NumPy none."""
+"""Reductions and scans. An empty list of axes means all axes to torch, but none to NumPy."""
 
 import functools
 from collections.abc import Callable
@@ -36,7 +36,7 @@ def _reduce(function: _Function, x: TorchArray, axis: Axes, keepdims: bool) -> T
 
 
 def _for_totals(xp: Namespace, x: TorchArray, dtype: Any) -> TorchArray:
-    """Like NumPy, it adds and multiplies integers in 64 bits unless told otherwise."""
+    """Casts to the accumulator's dtype. As in NumPy, that is 64 bits wide for integers by default."""
     if dtype is None:
         dtype = {"b": dtypes.INT64, "i": dtypes.INT64, "u": dtypes.UINT64}.get(x.dtype.kind, x.dtype)
     return astype(xp, x, dtype, copy=False)

@@ -1,4 +1,4 @@
-"""Writes through indices that may repeat. `backend/scatter.py` says what they mean."""
+"""Writes through indices that may repeat. `server/devices/numpy/scatter.py` defines their meaning."""
 
 import torch
 
@@ -27,7 +27,7 @@ def scatter_into(
     if combine in ("add", "subtract"):
         target.tensor.index_put_(positions, values if combine == "add" else -values, accumulate=True)
         return
-    # A GPU writes in no particular order, so all that share a position are given the same value to write.
+    # A GPU writes in no particular order, so all updates of one position must write the same value.
     last = _last_duplicates(positions, target.shape)
     if combine != "update":
         require_kind(target.dtype, "iuf")
@@ -43,7 +43,7 @@ def weighted_counts(xp: Namespace, x: TorchArray, weights: TorchArray, length: i
 
 
 def _last_duplicates(positions: tuple[torch.Tensor, ...], shape: tuple[int, ...]) -> torch.Tensor:
-    """For each point, the number of the last one at its position."""
+    """For each point, the index of the last point that has the same position."""
     flat = positions[0] % shape[0]
     for coordinates, size in zip(positions[1:], shape[1:], strict=False):
         flat = flat * size + coordinates % size

@@ -1,4 +1,4 @@
-"""Fourier transforms, and those of SciPy's special functions that torch computes as well."""
+"""Fourier transforms, and those of SciPy's special functions that torch also has."""
 
 import functools
 

@@ -1,6 +1,6 @@
-"""Copies between the host and a device, a piece at a time through pinned memory, which the GPU reads by itself.
+"""Copies between the host and a device, one piece at a time, through pinned memory that the GPU reads by DMA.
 
-Torch keeps pinned buffers for reuse, and gives none out again while a copy from it is queued.
+Torch keeps pinned buffers for reuse, and does not reuse one while a copy from it is queued.
 """
 
 import math
@@ -13,9 +13,10 @@ from teletensor.common.dtypes import HostArray
 from teletensor.server.devices.pytorch.faults import typed
 from teletensor.server.devices.pytorch.storage_types import STORED_AS
 
-# Each piece of a download queues behind the kernels launched since the last, so there should be few.
+# Each piece of a download queues behind the kernels launched since the last, so pieces should be few.
 PIECE_BYTES = 16 << 20
-# Pinned memory is never swapped, nor given back. An upload waits for the device before more than this is queued.
+# Pinned memory is never swapped out or returned to the system. An upload waits for the device before more than this is
+# queued.
 MAX_QUEUED_BYTES = 64 << 20
 
 
@@ -23,10 +24,10 @@ class Transfers:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._is_cuda = device.type == "cuda"
-        self._queued = 0  # Threads may race on it, which only moves a wait.
+        self._queued = 0  # A race on this count only changes when an upload waits.
 
     def synchronize(self) -> None:
-        """By an event, which lets the thread sleep and ignores what is launched meanwhile."""
+        """Waits on a CUDA event, which lets the thread sleep and ignores kernels that are launched later."""
         self._queued = 0
         if self._is_cuda:
             with torch.cuda.device(self.device):
@@ -35,7 +36,7 @@ class Transfers:
                 event.synchronize()
 
     def upload(self, array: HostArray) -> torch.Tensor:
-        """Returns once the array has been read, which is before it has arrived."""
+        """Returns when `array` may be changed, which can be before its data has reached the device."""
         tensor = torch.empty(array.shape, dtype=STORED_AS[array.dtype], device=self.device)
         if not array.size:
             return tensor
@@ -51,7 +52,7 @@ class Transfers:
         return tensor
 
     def download(self, tensor: torch.Tensor, begin: int, end: int) -> Iterator[memoryview]:
-        """These bytes of the content in row-major order. Each piece lasts until the next."""
+        """Yields bytes `begin` to `end` of the row-major content. Each piece is valid only until the next is taken."""
         width = tensor.element_size()
         try:
             for part in _parts(tensor, begin // width, end // width) if begin < end else ():
@@ -64,12 +65,12 @@ class Transfers:
     def _pinned(self, size: int) -> torch.Tensor:
         if not self._is_cuda:
             return torch.empty(size, dtype=torch.uint8, device="cpu")
-        with torch.cuda.device(self.device):  # Or a new thread would open a context on GPU 0.
+        with torch.cuda.device(self.device):  # Otherwise a new thread would open a context on GPU 0.
             return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
 def _parts(tensor: torch.Tensor, begin: int, end: int) -> Iterator[torch.Tensor]:
-    """Vectors of the elements from `begin` to `end`. A view, which can be vast, is never copied as a whole."""
+    """Vectors of the elements from `begin` to `end`. A view, which can be huge, is never copied as a whole."""
     if tensor.is_contiguous():
         tensor = tensor.view(-1)
     row = math.prod(tensor.shape[1:])

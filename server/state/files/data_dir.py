@@ -1,4 +1,4 @@
-"""The one folder in which a worker touches files, and what the system's errors mean to a client."""
+"""The only folder in which a worker opens files, and the translation of system errors for clients."""
 
 import contextlib
 import errno
@@ -18,8 +18,8 @@ _KINDS: dict[int | None, type[errors.Error]] = {
 
 
 class DataDir:
-    """A path is resolved and judged first, and then opened step by step without following links. So a link that
-    appears in between cannot lead outside either.
+    """A path is resolved and checked first, and then opened one component at a time without following links. So even a
+    link that is created in between cannot lead outside.
     """
 
     def __init__(self, root: Path | None = None) -> None:
@@ -30,7 +30,7 @@ class DataDir:
 
     @contextlib.contextmanager
     def explaining(self, verb: str, path: str) -> Iterator[None]:
-        """Gives every failure in the block a type, and the file's name."""
+        """Re-raises every failure in the block as a typed error that names the file."""
         try:
             yield
         except errors.Error as error:
@@ -44,13 +44,13 @@ class DataDir:
         folder = self._descend(folders, create=False)
         try:
             _require_regular(os.stat(name, dir_fd=folder, follow_symlinks=False))
-            # Without O_NONBLOCK, a FIFO that has just taken the file's place would hold the session for ever.
+            # Without O_NONBLOCK, a FIFO that has just taken the file's place would block the session for ever.
             return os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
         finally:
             os.close(folder)
 
     def open_parent(self, path: str) -> tuple[int, str]:
-        """The folder in which `path` is to be replaced, made if need be, and the name in it."""
+        """Opens the folder of `path`, creating it if necessary. Returns its descriptor and the file's name in it."""
         self._steps_to(path)
         parent, name = os.path.split(path)
         if name in ("", os.curdir, os.pardir):
@@ -106,7 +106,7 @@ def sync_folder(folder: int) -> None:
 def _require_regular(status: os.stat_result) -> None:
     if stat.S_ISDIR(status.st_mode):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
-    if stat.S_ISLNK(status.st_mode):  # Only a loop is left of the links in a resolved path.
+    if stat.S_ISLNK(status.st_mode):  # A resolved path can still be a link only if the links form a loop.
         raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
     if not stat.S_ISREG(status.st_mode):
         raise errors.InvalidArgumentError("it is a FIFO, a socket or a device, not a regular file")

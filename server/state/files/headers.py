@@ -1,4 +1,4 @@
-"""Where each tensor lies in a safetensors or .npy file. Content decides the format, since a blob has no suffix."""
+"""Where each tensor lies in a safetensors or .npy file. Content decides the format: cached blobs have no suffix."""
 
 import io
 import json
@@ -64,7 +64,7 @@ def read_header(file: int) -> tuple[str, dict[str, Stored]]:
 def lay_out(specs: Mapping[str, TensorSpec]) -> tuple[bytes, dict[str, int]]:
     """A safetensors header, and where each tensor starts.
 
-    The library writes only tensors that are all in memory at once and contiguous, which can double the memory.
+    The safetensors library can write only contiguous tensors that are all in memory, which can double memory use.
     """
     spans, end = {}, 0
     for name in sorted(specs, key=lambda name: -specs[name].dtype.itemsize):  # So that each is aligned.
@@ -83,7 +83,7 @@ def lay_out(specs: Mapping[str, TensorSpec]) -> tuple[bytes, dict[str, int]]:
 
 
 def _safetensors_header(file: int, length: int, size: int) -> dict[str, Stored]:
-    """The library judges the header, but does not tell the offsets."""
+    """The safetensors library validates the header, but does not expose the offsets."""
     import safetensors
 
     base = _LENGTH_BYTES + length

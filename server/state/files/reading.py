@@ -1,4 +1,4 @@
-"""Reads tensors into memory of their own. A mapped file would change them, or crash the worker, when it changed."""
+"""Reads tensors into their own memory. With mmap, a change to the file would alter them or crash the worker."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ _MAX_READ_BYTES = 1 << 30  # Systems cap one read at about 2 GiB.
 
 
 class Reader:
-    """The file stays open for as long as this lives, so a save that replaces it goes unnoticed."""
+    """Keeps the file open, so a save that replaces the file does not affect a load in progress."""
 
     nbytes = 0
 

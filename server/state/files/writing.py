@@ -1,4 +1,4 @@
-"""Writes a safetensors file beside its target, and renames it once it is whole and on disk.
+"""Writes a safetensors file as a draft beside its target, and renames it once it is complete and on disk.
 
 A writer holds a lock on its draft for as long as it lives. So a draft that can be locked was left by a killed worker,
 and the next save in that folder deletes it.
@@ -23,7 +23,7 @@ _DRAFT_NAME = re.compile(r"\.teletensor-[0-9a-f]{16}\.tmp")
 
 
 class Writer:
-    """Its draft goes with the first failure, or when it is dropped."""
+    """The draft is deleted at the first failure, or when the writer is dropped."""
 
     nbytes = 0
 
