@@ -52,7 +52,7 @@ def attr_line(name, attr):
 
 
 def gradient_notes(op):
-    """What has no gradient, of an op that floats can pass through."""
+    """Yields a sentence for each missing gradient of an op that floats can pass through."""
     if not op.maps_inexact:
         return
     if op.grad is None:
@@ -64,7 +64,7 @@ def gradient_notes(op):
         lacking = [name for name, by in partials.items() if by is None or isinstance(by.get(arg.name), Unknown)]
         if lacking:
             which = f" for {', '.join(f'`{name}`' for name in lacking)}" if "function" in op.attrs else ""
-            yield f"It has no gradient by `{arg.name}`{which}."
+            yield f"It has no gradient with respect to `{arg.name}`{which}."
 
 
 def lines():

@@ -105,7 +105,7 @@ def test_the_gradient_of_repeat_waits_for_no_count(session):
 
 def test_an_input_without_a_gradient_raises(session):
     x = session.put(np.arange(3.0))
-    with pytest.raises(UnimplementedError, match="no gradient by q"):
+    with pytest.raises(UnimplementedError, match="no gradient with respect to q"):
         tt.grad(lambda q: op("ArrayQuantile", x, q, axis=0))(session.put(np.float64(0.3)))
 
 

@@ -120,7 +120,7 @@ def test_special_functions(session):
 
 
 def test_a_special_function_without_a_gradient_says_so(session):
-    with pytest.raises(NotImplementedError, match="gammainc has no gradient by its argument 1"):
+    with pytest.raises(NotImplementedError, match="gammainc has no gradient with respect to its argument 1"):
         tt.grad(lambda a: special.gammainc(a, 1.0))(session.put(2.0))
 
 

@@ -152,7 +152,7 @@ def _add(names: str) -> None:
         function = bound["function"]
         known = KNOWN_PARTIALS.get(function, {})
         return {
-            name: known.get(name) or Unknown(f"{function} has no gradient by its argument {number}")
+            name: known.get(name) or Unknown(f"{function} has no gradient with respect to its argument {number}")
             for number, name in enumerate(names, 1)
         }
 

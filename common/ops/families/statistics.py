@@ -76,7 +76,7 @@ def _quantile_gradient(
     "x: T, const q: float64 -> quantiles: T",
     attrs={**_ALONG_AXIS, "method": attrs.string("linear", _METHODS), "T": attrs.dtype(dtypes.REALS)},
     shape=_quantile_shape,
-    grad={"x": _quantile_gradient, "q": Unknown("quantile has no gradient by q")},
+    grad={"x": _quantile_gradient, "q": Unknown("quantile has no gradient with respect to q")},
     widen=True,
 )
 def quantile(xp: Namespace, x: Array, q: HostArray, *, axis: int, skip_nan: bool, method: str) -> Array:
