@@ -15,7 +15,8 @@ from teletensor.server.devices.numpy import NUMPY
 from tests.support.ops.calls import STRATEGIES
 from tests.support.ops.harness import evaluate
 
-ITERATOR_BUFFERS = 1 << 18  # NumPy casts through buffers of 8,192 elements.
+STRETCHED_ELEMENTS = 1 << 14
+PYTHON_OBJECT_BYTES = 1 << 14
 
 
 def names(condition):
@@ -94,7 +95,9 @@ def test_a_lean_op_has_one_output_of_known_shape_and_few_temporaries(name, data)
 
     # Stretching all long axes alike keeps a call valid, unless a const input names their sizes.
     if not op.is_view:
-        flat = [x if at in bound.const_positions else stretched(x) for at, x in enumerate(flat)]
+        largest, rank = max(x.size for x in (output, *flat)), max(x.ndim for x in (output, *flat))
+        factor = max(int((STRETCHED_ELEMENTS / max(largest, 1)) ** (1 / max(rank, 1))), 1)
+        flat = [x if at in bound.const_positions else stretched(x, factor) for at, x in enumerate(flat)]
     run_on_numpy(bound, flat)  # The first call may import a library or build a table.
     tracemalloc.start()
     try:
@@ -102,8 +105,8 @@ def test_a_lean_op_has_one_output_of_known_shape_and_few_temporaries(name, data)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak <= 12 * (output.nbytes + sum(x.nbytes for x in flat)) + ITERATOR_BUFFERS
+    assert peak <= 12 * (output.nbytes + sum(x.nbytes for x in flat)) + PYTHON_OBJECT_BYTES
 
 
-def stretched(x):
-    return np.tile(x, [4 if size > 1 else 1 for size in x.shape]) if x.ndim else x
+def stretched(x, factor):
+    return np.tile(x, [factor if size > 1 else 1 for size in x.shape]) if x.ndim else x
