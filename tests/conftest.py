@@ -30,10 +30,17 @@ settings.load_profile("quick")
 def pytest_addoption(parser):
     parser.addoption("--chaos-seeds", default="20", metavar="[FIRST:]END", help="the seeds of the chaos test")
     parser.addoption("--device", default="cpu", help="what the op tests and the shared workers use, such as cuda:0")
+    parser.addoption("--sample", action="store_true", help="run a third of the slow seeds and dtypes of each sweep")
 
 
 def pytest_configure(config):
     harness.FLAG = config.getoption("--device")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--sample"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("unsampled")])
+        items[:] = [item for item in items if not item.get_closest_marker("unsampled")]
 
 
 def pytest_collection_finish():

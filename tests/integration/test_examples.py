@@ -41,6 +41,7 @@ def test_the_digits_network_has_the_losses_of_gradients_by_hand(session):
     assert losses[-1] < losses[0] / 4
 
 
+@pytest.mark.slow
 def test_the_digits_demo_reports_its_results(cluster):
     output = run_example("digits.py", cluster)
     assert float(re.search(r"Test accuracy: ([\d.]+)%", output)[1]) >= 95

@@ -13,6 +13,7 @@ import teletensor as tt
 import teletensor.array_api as xp
 from tests.support.helpers import assert_same, failing, tensor_counts
 from tests.support.programs import Program
+from tests.support.sweeps import sweep
 
 
 def counted(f):
@@ -283,7 +284,7 @@ def test_one_function_serves_several_sessions(connect):
         assert ones().device.session is session
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 40))])
+@pytest.mark.parametrize("seed", sweep(range(40), quick=range(3)))
 def test_random_programs(session, seed):
     program = Program(seed, session.devices, traceable=True)
     local, remote = [array.copy() for array in program.local], [tensor.copy() for tensor in program.remote]

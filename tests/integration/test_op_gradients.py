@@ -15,6 +15,7 @@ from teletensor.common.ops.gradients import Unknown
 from tests.support.finite_differences import check, noise_like
 from tests.support.ops.calls import SOURCES
 from tests.support.ops.harness import Call, Resource, arrays, evaluate, variable_of
+from tests.support.sweeps import slow_except
 
 WITHOUT_GRADIENT = {
     # What is drawn does not tell how it depends on the input.
@@ -55,7 +56,7 @@ def test_the_ops_without_a_gradient_are_the_known_ones():
     assert {op.name for op in OPS.values() if op.maps_inexact and op.grad is None} == WITHOUT_GRADIENT
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in WALKED])
+@pytest.mark.parametrize("name", slow_except(WALKED, QUICK))
 def test_derivatives_agree_with_finite_differences(session, name):
     op, random = OPS[name], np.random.default_rng(0)
     for function in op.attrs["function"].allowed if "function" in op.attrs else [None]:

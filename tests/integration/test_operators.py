@@ -10,8 +10,10 @@ import teletensor as tt
 from teletensor.client.tensor.ufuncs import FUNCTIONS
 from teletensor.common import dtypes
 from tests.support.helpers import assert_same
+from tests.support.sweeps import slow_except
 
 BINARY = "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift lt le gt ge eq ne".split()  # noqa: SIM905
+QUICK = ("add", "truediv", "pow", "and_", "lt")
 MIXED = [np.dtype(name) for name in ("bool", "uint8", "int32", "int64", "uint64", "bfloat16", "float32", "complex64")]
 
 
@@ -33,14 +35,14 @@ def agree(function, remote, local):
             assert_same(function(*remote), expected, **tolerances if expected.dtype in dtypes.INEXACT else {})
 
 
-@pytest.mark.parametrize("name", BINARY)
+@pytest.mark.parametrize("name", slow_except(BINARY, QUICK))
 def test_two_tensors(session, name):
     for first, second in [*zip(dtypes.ALL, dtypes.ALL, strict=True), *itertools.combinations(MIXED, 2)]:
         local = values(first, 0), values(second, 1)
         agree(getattr(operator, name), list(map(session.put, local)), local)
 
 
-@pytest.mark.parametrize("name", BINARY)
+@pytest.mark.parametrize("name", slow_except(BINARY, QUICK))
 def test_python_numbers_are_weak(session, name):
     for dtype in MIXED:
         local = values(dtype, 1)

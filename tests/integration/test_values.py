@@ -11,6 +11,7 @@ from teletensor.common import dtypes
 from teletensor.common.lanes import SPLIT_BYTES
 from teletensor.common.transport import INLINE_BYTES
 from tests.support.helpers import assert_same
+from tests.support.sweeps import slow_except
 
 MIB = 1 << 20
 
@@ -21,7 +22,7 @@ def sample(dtype, shape):
     return np.asarray(values + 1j * values if np.dtype(dtype).kind == "c" else values).astype(dtype)
 
 
-@pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
+@pytest.mark.parametrize("dtype", slow_except(dtypes.ALL, [dtypes.BOOL, dtypes.BFLOAT16, dtypes.COMPLEX128]), ids=str)
 def test_every_dtype_takes_every_route(either_session, dtype):
     for shape in [(), (0,), (2, 0, 3), (3, 5), (INLINE_BYTES // dtype.itemsize + 7,)]:
         value = sample(dtype, shape)

@@ -9,9 +9,10 @@ import pytest
 import teletensor as tt
 from tests.support.helpers import assert_same, tensor_counts
 from tests.support.programs import Program
+from tests.support.sweeps import sweep
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 60))])
+@pytest.mark.parametrize("seed", sweep(range(60), quick=range(6)))
 def test_random_programs(session, seed):
     program = Program(seed, session.devices)
     for _ in range(150):

@@ -39,6 +39,7 @@ def every_route_works(cluster, tls):
         assert all(worker.reachable for worker in session.stats().workers)
 
 
+@pytest.mark.slow
 def test_the_status_over_mutual_tls(issue):
     files = issue("workers.example")
     flags = [f"--tls-{part}={path}" for part, path in files.items()]

@@ -36,6 +36,7 @@ class Faulty:
 FAULTY = Contender("faulty", f"{__name__}:Faulty", ("numpy",), polls=True)
 
 
+@pytest.mark.slow
 def test_a_run_prints_and_saves_its_figures_and_ratios(tmp_path):
     options = ["--rounds=1", "--only", "add_and_read", "--contenders", "ours", "grpc", "--json", tmp_path / "run.json"]
     with process("-m", "benchmarks.run", *options, cwd=ROOT) as child:

@@ -48,6 +48,7 @@ def test_a_job_may_leave_task_indices_out(cluster, connect):
     assert_same(session.put(1, "/task:7").to_device("/task:2").to_device("/job:chief"), 1)
 
 
+@pytest.mark.slow
 def test_a_session_follows_a_worker_that_its_cluster_has_moved():
     large = np.arange(1 << 18)
     with RelayedCluster(3) as all_three:
@@ -180,6 +181,7 @@ def test_a_forked_child_gets_an_error_and_frees_nothing():
         assert child.communicate()[0].split() == ["True", "True", "True", "True", "3"]
 
 
+@pytest.mark.slow
 def test_children_that_need_no_session_are_unharmed_by_one(cluster):
     """With gRPC's fork handlers, about one child in fifty aborted, and each fork wrote to stderr."""
     code = """
@@ -208,6 +210,7 @@ def test_importing_the_client_loads_nothing_of_the_worker():
         assert child.communicate()[0] == "[]\n"
 
 
+@pytest.mark.slow
 def test_local_workers_divide_the_cores_among_their_blas_threads_unless_told_otherwise(monkeypatch):
     def thread_settings():
         with tt.LocalCluster(workers=2) as cluster:

@@ -58,6 +58,7 @@ def test_a_frozen_worker_is_given_up_after_a_quiet_spell_and_while_connecting(do
 
 
 @pytest.mark.parametrize("has_work", [False, True])
+@pytest.mark.slow
 def test_close_mentions_a_lost_worker_only_if_work_was_lost(doomed, has_work):
     session = tt.EagerSession(doomed)
     session.sync()

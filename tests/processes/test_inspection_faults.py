@@ -13,6 +13,8 @@ from tests.support.helpers import assert_same, frozen, script, status
 from tests.support.relay import Relay
 from tests.support.traces import Trace
 
+pytestmark = pytest.mark.slow
+
 
 @contextlib.contextmanager
 def altered_worker(change):

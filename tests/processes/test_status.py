@@ -68,6 +68,7 @@ def test_what_workers_hold(local):
     assert {"model/w CPU:0 float16[2, 3] 12 bytes", "batches CPU:0 1 of 4 8 bytes open"} <= set(rows)
 
 
+@pytest.mark.slow
 def test_what_each_parked_op_waits_for(local):
     with tt.EagerSession(local) as session, tt.EagerSession(local) as other:
         variable = tt.Variable(0, device=session.devices[0])
@@ -100,6 +101,7 @@ def test_names_stay_text(cluster, session, container):
     assert all(line.isprintable() for line in text.split("\n"))
 
 
+@pytest.mark.slow
 def test_a_worker_that_gives_no_status_is_a_row_and_fails_the_command(cluster, local):
     with socket.socket() as unused, frozen(local.pids[0]):
         unused.bind(("127.0.0.1", 0))
@@ -122,6 +124,7 @@ def test_bad_arguments_are_named(cluster, argument, cause):
     assert (code, cause in output, "Traceback" in output) == (2, True, False)
 
 
+@pytest.mark.slow
 def test_watch_follows_a_worker_to_its_end(local):
     with process("-m", "teletensor", "status", "--watch", "--json", "--interval=0.1", env=environment(local)) as child:
         states = ([it["reachable"] for it in json.loads(line)["workers"]] for line in child.stdout)

@@ -45,6 +45,7 @@ def test_a_second_worker_cannot_share_a_port():
         (["--token-file", "/dev/null"], "not empty"),
     ],
 )
+@pytest.mark.slow
 def test_bad_flags_are_named(flags, cause):
     assert cause in refusal(*flags)
 
@@ -76,6 +77,7 @@ def test_variables_stand_in_for_flags_and_give_way_to_them(tmp_path):
 @pytest.mark.parametrize(
     ("variable", "text"), [("METRICS_PORT", "tcp://10.0.0.1:9090"), ("INSECURE", "perhaps"), ("TOKEN", "a\nb")]
 )
+@pytest.mark.slow
 def test_a_bad_variable_is_named(variable, text):
     assert f"TELETENSOR_{variable}" in refusal(**{f"TELETENSOR_{variable}": text})
 

@@ -1,9 +1,8 @@
 """Expressions for `comparing.compare`, and the dtypes to run them on."""
 
-import pytest
-
 from teletensor.common import dtypes
 from tests.support.comparing import lines
+from tests.support.sweeps import sweep
 
 FUNCTIONS = lines("""
     xp.zeros((2, 3), dtype=dtype) ; xp.ones(3, dtype=dtype) ; xp.full((2,), 3) ; xp.full((), True) ; xp.full(2, -0.0)
@@ -51,4 +50,4 @@ FUNCTIONS = lines("""
     xp.matmul(m, v) ; xp.tensordot(t, m) ; xp.tensordot(m, f, axes=0) ; xp.tensordot(t, n, axes=([-1], [0]))
     xp.tensordot(t, m.T, axes=((2, 1), (0, 1))) ; xp.vecdot(t, v) ; xp.vecdot(n, f[:, None], axis=-2) ; xp.vecdot(h, m)
 """)
-DTYPES = [pytest.param(dtype.name, marks=() if dtype == "float32" else pytest.mark.slow) for dtype in dtypes.ALL]
+DTYPES = sweep([dtype.name for dtype in dtypes.ALL], quick=["float32"])

@@ -13,10 +13,10 @@ from tests.support import expressions, indices
 from tests.support.comparing import TOLERANCES, compare
 from tests.support.helpers import assert_same
 from tests.support.programs import Program
+from tests.support.sweeps import sweep
 
 pytestmark = pytest.mark.tensorflow
-USUAL = ("bool", "int32", "float32")
-DTYPES = [pytest.param(it, marks=() if it.name in USUAL else pytest.mark.slow, id=it.name) for it in dtypes.ALL]
+DTYPES = sweep(dtypes.ALL, quick=[dtypes.BOOL, dtypes.INT32, dtypes.FLOAT32])
 MISSING = ("isin", "unique", "cbrt", "nextafter", "gcd", "lcm", "heaviside", "logaddexp2")
 
 
@@ -33,7 +33,7 @@ def is_excused(name, dtype):
     return dtype.kind == "c" or is_integer_reciprocal or any(missing in name for missing in MISSING)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_ufuncs_at_the_extremes(on_stock, dtype):
     row, wrong = extremes(dtype), []
     tolerance = TOLERANCES.get(dtype.name, 1e-5 if dtype.itemsize < 4 else 1e-12)
@@ -57,7 +57,7 @@ def test_ufuncs_at_the_extremes(on_stock, dtype):
     assert not wrong, "\n".join(wrong)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_array_api(on_stock, dtype):
     wrong = []
     for expression in expressions.FUNCTIONS:
@@ -114,7 +114,7 @@ def test_bad_indices(on_stock):
         indices.assert_index_is_refused(on_stock, index)
 
 
-@pytest.mark.parametrize("seed", [3, 5, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 20))])
+@pytest.mark.parametrize("seed", sweep([3, *range(5, 20)], quick=[3, 5]))
 def test_random_programs_of_views_and_writes(on_stock, seed):
     program = Program(seed, on_stock.devices[1:])
     for _ in range(150):

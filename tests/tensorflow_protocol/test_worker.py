@@ -70,6 +70,7 @@ def test_a_reply_has_one_shape_for_each_output(context):
     assert [list(map(raw.shape, reply.shape)) for reply in replies] == [[], [(3,)] * 4, [], [()]]
 
 
+@pytest.mark.slow
 def test_the_status_shows_a_context_and_what_it_waits_for(local, context, area):
     context.enqueue(put(1, np.ones(100)))
     stream = context.stream(op(2, "Unstage", **area))
@@ -296,6 +297,7 @@ def test_named_resources_are_shared_unless_a_context_is_isolated(create, area):
     assert create(config={"isolate_session_state": True}).compute("StageSize", **area) == 0
 
 
+@pytest.mark.slow
 def test_contexts_count_as_sessions(local, create):
     with tt.EagerSession(local.addresses[:1]):
         contexts = [create() for _ in range(MAX_SESSIONS - 1)]
@@ -309,6 +311,7 @@ def test_contexts_count_as_sessions(local, create):
 
 @pytest.mark.parametrize("size", [MIB // 2, 8 * MIB])
 @pytest.mark.parametrize("holder", ["handles", "rendezvous", "function"])
+@pytest.mark.slow
 def test_the_memory_limit_holds(context, holder, size):
     count, value = 80 * MIB // size, np.ones(size, np.int8)
     nodes = [node(f"n{n}", "Neg", "x") for n in range(count)]

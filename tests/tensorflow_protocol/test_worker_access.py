@@ -21,6 +21,7 @@ def test_it_is_off_and_not_imported_by_default():
         assert "server.tensorflow" not in child.stdout.read()
 
 
+@pytest.mark.slow
 def test_it_cannot_be_combined_with_a_token_or_tls(tmp_path):
     (token := tmp_path / "token").write_text("secret")
     assert "cannot send a token" in refusal("--tensorflow", "--insecure", "--token-file", token)

@@ -113,6 +113,7 @@ def test_the_messages_are_valid_to_begin_with(channel):
 
 @settings(max_examples=settings().max_examples * 40, phases=[Phase.generate])
 @given(randoms)
+@pytest.mark.slow
 def test_a_bad_message_gets_a_typed_error(channel, random):
     context = fresh_context(channel)
     path, request = random.choice(valid_calls(context))
