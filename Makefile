@@ -2,35 +2,42 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SOAK_SECONDS ?= 180
+PROCESSES ?= 2
 ISOLATED ?= unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' sh
 PROTOC_VENV := .venv-protoc
 
 # The tests start some hundred interpreters, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
+# Modules are then compiled when first imported. Compiling all of SciPy and scikit-learn would double the install time.
+export PIP_COMPILE ?= 0
 
-.PHONY: demo test test-full test-torch test-tensorflow test-clusters soak lint bench peers protos docs
+.PHONY: demo test test-full test-torch test-tensorflow test-clusters test-released soak lint bench peers protos docs
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.test
-	$(BIN)/pytest -m "not huge and not slow and not tensorflow and not torch and not ray" --numprocesses 2
+	$(BIN)/pytest -m "not huge and not slow and not tensorflow and not torch and not ray" --numprocesses $(PROCESSES) $(ARGS)
 
 # Adds the slow sweeps, a model download, and the multi-gigabyte transfers, which need about 14 GiB of memory.
 test-full: $(VENV)/.test $(VENV)/.gpt2
-	$(BIN)/pytest -m "not tensorflow and not torch and not ray"
+	$(BIN)/pytest -m "not tensorflow and not torch and not ray" $(ARGS)
 
 test-torch: $(VENV)/.test $(VENV)/.torch $(VENV)/.gpt2
-	$(BIN)/pytest --device torch:cpu --numprocesses 2 tests/pytorch tests/processes/test_gpt2.py \
+	$(BIN)/pytest --device torch:cpu --numprocesses $(PROCESSES) $(ARGS) tests/pytorch tests/processes/test_gpt2.py \
 		tests/integration/test_array_api.py tests/integration/test_examples.py
 
 # TensorFlow listens on every interface, so this runs with loopback only. That takes root or user namespaces.
 test-tensorflow: $(VENV)/.tensorflow-test
-	$(ISOLATED) $(BIN)/pytest -m tensorflow --numprocesses 2
+	$(ISOLATED) $(BIN)/pytest -m tensorflow --numprocesses $(PROCESSES) $(ARGS)
 
 # So does Ray.
 test-clusters: $(VENV)/.cluster-test
-	$(ISOLATED) $(BIN)/pytest tests/processes/test_ray.py tests/processes/test_kubernetes.py
+	$(ISOLATED) $(BIN)/pytest tests/processes/test_ray.py tests/processes/test_kubernetes.py $(ARGS)
+
+# The last release, from git's history, against this checkout.
+test-released: $(VENV)/.test
+	$(BIN)/python -m tests.released
 
 soak: $(VENV)/.test
 	$(BIN)/python -m tests.soak $(SOAK_SECONDS)
