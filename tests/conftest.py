@@ -44,7 +44,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # Or each of some hundred collections would walk through all that has been imported.
+    gc.freeze()  # Keeps the hundreds of later garbage collections from scanning every imported module.
 
 
 def pytest_runtest_setup(item):
@@ -55,12 +55,12 @@ def pytest_runtest_setup(item):
             pytest.skip("Ray is not installed")
         if [name for _, name in socket.if_nameindex()] != ["lo"]:
             pytest.skip("Ray listens on every interface: use `make test-clusters`, which has loopback only")
-        os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ADDRESS": "local"}  # Never a Ray that is in use.
+        os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ADDRESS": "local"}  # Never join a Ray that is in use.
 
 
 @pytest.fixture
 def numpy_only():
-    """For a test of how NumPy's back end does something, as opposed to what any back end must do."""
+    """Skips the test on other devices. For tests of how the NumPy back end works inside."""
     if not harness.is_numpy():
         pytest.skip("it is about NumPy's back end")
 
@@ -109,7 +109,7 @@ def no_leaks(request):
 
 @pytest.fixture
 def container():
-    """For named resources, which `connect` then deletes."""
+    """A unique container name for the test's named resources. `connect` deletes them afterwards."""
     return f"test-{secrets.token_hex(4)}"
 
 

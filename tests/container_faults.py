@@ -35,7 +35,7 @@ def suffering(fault):
 
 @contextlib.contextmanager
 def working(session, pool):
-    """Gives the future of work that goes on until the block ends or something fails."""
+    """Runs workloads in the background until the block ends or one fails. Yields their future."""
     has_begun, is_over = threading.Event(), threading.Event()
 
     def work(random):

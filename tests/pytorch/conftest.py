@@ -5,13 +5,13 @@ from tests.support.ops import harness
 
 @pytest.fixture(scope="session")
 def flag():
-    """These tests are of torch's back end, so they take `--device` only if it names one of its devices."""
+    """The device to test: `--device` if it is one of torch's, and otherwise torch:cpu."""
     return "torch:cpu" if harness.is_numpy() else harness.FLAG
 
 
 @pytest.fixture
 def device(flag):
-    """In this process. A tensor that is made without naming its device is useless here, as it would be on a GPU."""
+    """Opens the device in this process. The default device is "meta", so a kernel that omits `device=` fails."""
     import torch
 
     opened = harness.device_for(flag)

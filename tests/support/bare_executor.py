@@ -22,7 +22,7 @@ from tests.support.wire import PEER
 
 
 class Worker:
-    """An executor, and a record of all that it says. Each op is a batch of its own, numbered like the op."""
+    """An executor that records its replies. Each op is sent as its own batch, whose number is the op's id."""
 
     def __init__(self, memory_limit=1 << 30, resources=None, **context):
         task = DeviceName("worker", 0, 0)

@@ -11,9 +11,9 @@ from tests.support.helpers import assert_same
 from tests.support.ops.harness import is_numpy
 
 SHAPES = {"s": (), "v": (4,), "w": (4,), "m": (3, 4), "n": (4, 4), "t": (2, 3, 4), "e": (0, 4)}
-# 16-bit floats are summed in float32 here, and in their own few bits by NumPy.
+# Workers sum 16-bit floats in float32, whereas NumPy sums them in 16 bits.
 TOLERANCES = {"bfloat16": 0.1, "float16": 0.02, "float32": 1e-5, "complex64": 1e-5}
-# NumPy has no loops of these for bfloat16, and so gives a wider dtype.
+# NumPy has no bfloat16 loops for these functions, so it returns a wider dtype.
 WIDEN_BFLOAT16 = ("clip", "vecdot", "degrees", "radians")
 # Libraries differ in the signs of the vectors that these return.
 FACTORIZATIONS = ("eigh(", "qr(", "svd(")
@@ -26,7 +26,7 @@ def lines(text):
 
 
 def samples(dtype):
-    """Few distinct values, so that there are ties and zeros."""
+    """The arrays that expressions can name. They hold few distinct values, so that there are ties and zeros."""
     random, dtype = np.random.default_rng(7), np.dtype(dtype)
     low, high, step = (0, 2, 1) if dtype.kind == "b" else (0, 5, 1) if dtype.kind == "u" else (-3, 4, 0.75)
     arrays = {"i": np.array([2, -1, 0, 2]), "mask": np.array([True, False, False, True]), "f": np.linspace(-1, 2, 4)}
@@ -62,7 +62,7 @@ def compare(session, expression, dtype, stays_remote=True):
     if not is_numpy() and isinstance(expected, tuple) and any(name in expression for name in FACTORIZATIONS):
         actual, expected = (tuple(map(abs, parts)) for parts in (actual, expected))
     assert_alike(actual, expected, stays_remote, tolerance)
-    for name, tensor in tensors.items():  # Writes must agree too, and so must their absence.
+    for name, tensor in tensors.items():  # An operand changes exactly if NumPy's does.
         assert_alike(tensor, arrays[name], True, tolerance)
     return True
 

@@ -18,7 +18,7 @@ DONE = np.array(True)
 
 @dataclass(frozen=True)
 class Failed:
-    cause: int  # The op to blame, or 0 for the first that uses the value.
+    cause: int  # The id of the op to blame. 0 blames the first op that uses the value.
 
 
 @dataclass(eq=False)

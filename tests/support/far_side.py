@@ -11,7 +11,7 @@ import sys
 
 from tests.support.relay import Relay, Worker
 
-# Two are started as they should be, the third lacks --advertise, and at the last there is no worker.
+# The first two workers are set up correctly. The third lacks --advertise, and nothing listens at the fourth address.
 ADDRESSES = [f"10.0.0.{number}:7470" for number in (5, 6, 7, 8)]
 
 

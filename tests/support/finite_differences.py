@@ -27,7 +27,7 @@ def difference(session, f, point, directions, step):
 def check(session, f, point, random):
     """Asserts that the first and second derivatives of `f` at `point`, a list of arrays, are right.
 
-    Gives False if it cannot tell, because differences with two step sizes disagree: `f` has a kink or a pole nearby.
+    Returns False if it cannot tell, because differences with two step sizes disagree: `f` has a kink or a pole nearby.
     """
     for order in ("first", "second"):
         directions = [noise_like(random, x) for x in point]

@@ -37,14 +37,14 @@ UNTYPED = {errors.InternalError.code, errors.UnknownError.code}
 
 
 def generate(kind, random, depth=5):
-    """A message of the class `kind`, from scratch."""
+    """Returns a random message of the class `kind`."""
     message = kind()
     _fill(message, random, depth)
     return message
 
 
 def mutate(original, random):
-    """A copy with a few changes."""
+    """Returns a copy of the message with a few random changes."""
     message = copy.deepcopy(original)
     for _ in range(random.choice([1, 1, 1, 2, 3])):
         parts = list(parts_of(message))
@@ -93,7 +93,7 @@ def peak_memory(pid):
 
 
 def parts_of(message):
-    """The message, and all those within it."""
+    """The message, and every message nested in it."""
     yield message
     for field, value in message.ListFields():
         if _is_map(field):
@@ -181,7 +181,7 @@ def _change_dtype(tensors, random):
 
 
 def _change_sizes(tensors, random):
-    """Alike in all the tensors, so that they still fit each other. One with no elements can be of any size."""
+    """Replaces the same sizes in every tensor, so that their shapes still match. Empty tensors can get huge sizes."""
     found = [dim.size for tensor in tensors for dim in tensor.tensor_shape.dim] or [0]
     sizes = {random.choice(found): random.choice([0, 0, 0, 1, 7]), random.choice(found): random.choice([0, 1, *LARGE])}
     for tensor in tensors:
@@ -189,7 +189,7 @@ def _change_sizes(tensors, random):
 
 
 def _resize(tensor, shape):
-    """Leaves the tensor alone if it would be large."""
+    """Gives the tensor a new shape, unless that shape has too many elements."""
     if 0 <= math.prod(shape) < 10_000:
         tensor.tensor_content = np.resize(codec.decode_tensor(tensor).ravel(), math.prod(shape)).tobytes()
         tensor.tensor_shape.CopyFrom(codec.encode_shape(shape))
@@ -203,7 +203,7 @@ def _reshaped(original, shapes):
 
 
 def _with_one_number(original, number):
-    """Puts it in each integer attr in turn, and in each of the first and last places of each integer input."""
+    """Yields copies of the op with `number` in one place: an integer attr, or either end of an integer input."""
     for name, attr in sorted(original.attrs.items()):
         for position in range(len(attr.list.i) or attr.HasField("i")):
             operation = copy.deepcopy(original)
@@ -238,5 +238,5 @@ def _map_value(field):
 
 
 def _is_list(message, field):
-    """Asks the value, since the oldest and newest protobuf have no way in common to ask the descriptor."""
+    """Whether the field is repeated. No descriptor attribute tells that in every supported protobuf version."""
     return hasattr(getattr(message, field.name), "extend")

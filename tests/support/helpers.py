@@ -1,4 +1,4 @@
-"""Helpers that several test modules share."""
+"""General helpers: waiting for a condition, inspecting workers, checking tensors and starting child processes."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def eventually(condition, what, timeout=20):
-    """For state in another process that announces no change."""
+    """Polls until `condition()` is true. Use it only where there is no event to wait on."""
     deadline = time.monotonic() + timeout
     while not condition():
         assert time.monotonic() < deadline, f"never happened: {what}"
@@ -29,7 +29,7 @@ def eventually(condition, what, timeout=20):
 
 
 def describe(cluster, index):
-    """What a worker holds, asked without a session and so without flushing one."""
+    """Asks a worker what it holds. This uses no session, so it flushes no pending ops."""
     with open_channel(parse_address(cluster.addresses[index])) as channel:
         return WorkerStub(channel).Describe(DescribeRequest(), timeout=20, metadata=credentials(cluster.token))
 
@@ -51,7 +51,7 @@ def tensor_counts(session):
 
 
 def assert_same(tensor, expected, **tolerances):
-    """Checks what the client inferred as well as the value."""
+    """Checks the tensor's value, and the dtype and shape that the client inferred for it."""
     expected = np.asarray(expected)
     assert (tensor.dtype, tensor.shape) == (expected.dtype, expected.shape)
     actual = tensor.numpy()
@@ -79,7 +79,7 @@ def frozen(pid):
 
 
 def environment(cluster=None, **extra):
-    """For a child process: it sees `cluster`, or none."""
+    """Environment variables for a child process, whose default cluster is then `cluster`, or none."""
     withheld = ("TELETENSOR_", "TF_CONFIG", "SCIPY_ARRAY_API", "GRPC_ENABLE_FORK_SUPPORT")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(withheld)}
     if cluster is not None:
@@ -89,7 +89,7 @@ def environment(cluster=None, **extra):
 
 @contextlib.contextmanager
 def process(*arguments, env=None, python=sys.executable, **options):
-    """A Python child that does not outlive the block."""
+    """Starts a Python process, and kills it when the block ends."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([python, *arguments], env=env or environment(), **pipes | options) as child:
         try:

@@ -11,7 +11,10 @@ def cases(core, wide):
 
 
 def downloaded_by(session, workload, arrays):
-    """The tensors are on the second worker, so that a temporary made on the default device is not next to them."""
+    """Checks `workload` on tensors against NumPy, and returns how many bytes it downloaded.
+
+    The tensors go to the second worker, to expose temporaries that are wrongly created on the default device.
+    """
     tensors = [session.put(array, session.devices[1]) for array in arrays]
     actual = workload(*tensors)
     downloaded = session.stats().bytes_received

@@ -19,7 +19,7 @@ def peaks():
 
 
 def growth(warm_up, work, **flags):
-    """By how many MiB the peaks of the client and of both workers rise during `work`."""
+    """Returns how many MiB the peak memory of the client and of each of two workers rises during `work`."""
     report = "print(json.dumps(((peaks() - before) / 1024).tolist()))"
     parts = [f"flags = {flags}", HARNESS, warm_up, "before = peaks()", work, report]
     with script("\n".join(map(textwrap.dedent, parts))) as child:

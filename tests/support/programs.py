@@ -13,12 +13,12 @@ KINDS += ("scatter", "fill_where", "check", "filter")
 
 
 def fresh(value):
-    """A tensor that is no view counts as row-major, whereas NumPy's results take after their inputs."""
+    """Copies a NumPy result to row-major order. Tensor results are always row-major; NumPy's follow their inputs."""
     return np.array(value, order="C") if isinstance(value, np.ndarray | np.generic) else value
 
 
 class Program:
-    """A step is a function of the list of live arrays, and gives a new one or None. `steps` can be run again."""
+    """Each step takes the list of live arrays, and returns a new array or None. `steps` can be replayed."""
 
     def __init__(self, seed, devices, traceable=False):
         self.random = random.Random(seed)

@@ -22,13 +22,13 @@ PYTHONS = os.environ.get("WORKER_PYTHONS", sys.executable).split(os.pathsep)
 
 
 class Relay:
-    """Set the attributes at any time.
+    """Forwards connections to `target`, with the faults that its attributes describe. They may be set at any time.
 
     Attributes:
         delay: Seconds that data takes each way.
         rate: Bytes per second each way.
-        lifetime: Gives, for each new connection, the bytes after which it is cut.
-        swallows: "requests" and "replies": what goes nowhere. A connection that has lost data stays silent that way.
+        lifetime: Called for each new connection. Returns the number of bytes after which that connection is cut.
+        swallows: The directions to drop: "requests", "replies". A connection that lost data keeps dropping that way.
         is_down: New connections are cut at once.
     """
 
@@ -43,7 +43,7 @@ class Relay:
         self._spawn(self._accept)
 
     def cut(self, tell_worker=True):
-        """Resets every connection. Unless the worker is told, its end lives on, as behind a lost route."""
+        """Resets every connection. Without `tell_worker`, the worker's end stays open, as when a route is lost."""
         with self._lock:
             for near, far in self._pairs:
                 near.hides_end = not tell_worker
@@ -51,14 +51,14 @@ class Relay:
                     end.reset()
 
     def end_half_open(self):
-        """Lets the worker know of the cuts that it was not told of."""
+        """Resets the worker's end of the connections that `cut(tell_worker=False)` left open."""
         with self._lock:
             for near, far in self._pairs:
                 if near.hides_end:
                     far.reset()
 
     def close(self):
-        """From now on the port refuses."""
+        """Cuts every connection and stops listening."""
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._threads[0].join()
@@ -176,7 +176,7 @@ class Worker:
         self._stack.close()
 
     def busy_threads(self):
-        """Their stacks. A worker without sessions has none."""
+        """Returns the stacks of the worker's busy threads. A worker without sessions has none."""
         self.process.send_signal(signal.SIGUSR1)
         return json.loads(self.process.stdout.readline())
 

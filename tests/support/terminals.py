@@ -11,7 +11,7 @@ class Terminal:
         self._seen = b""
 
     def until(self, *patterns):
-        """All output so far, once it matches the patterns."""
+        """Waits until the output matches every pattern, and returns all of it."""
         while not all(re.search(pattern, self._seen.decode(errors="replace")) for pattern in patterns):
             assert select.select([self._descriptor], [], [], 20)[0], f"{patterns} never showed in {self._seen}"
             self._seen += os.read(self._descriptor, 65536)

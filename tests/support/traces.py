@@ -49,7 +49,7 @@ class Trace:
         return [first, *(self.route_from(*following) if following else ())]
 
     def assert_in_order(self, *times):
-        """Within what the trace says that its clocks may be off."""
+        """Asserts that the times are in order, to within the clock error that the trace reports."""
         slack = 2000 * max(self.about["clock_error_us"].values(), default=0)
         assert all(earlier <= later + slack for earlier, later in itertools.pairwise(times)), times
 

@@ -61,7 +61,7 @@ def plain_channel(cluster):
 
 @contextlib.contextmanager
 def raw_sessions(cluster):
-    """Gives a function that opens a session on the first worker, sends it batches, and gives its replies."""
+    """Yields a function that opens a session on the first worker, sends it batches, and returns its replies."""
     streams = []
 
     def open_stream(*batches):

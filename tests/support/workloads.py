@@ -62,7 +62,7 @@ def staged_elements(session, random):
 
 
 def large_transfers(session, random):
-    """On both sides of the size from which values go in chunks."""
+    """Moves values that are smaller and larger than the threshold for chunked transfers."""
     array = np.random.default_rng(random.randrange(1000)).integers(0, 2**31, (random.randint(50, 500), 1001))
     tensor = session.put(array.T, random.choice(session.devices))
     for _ in range(random.randrange(3)):

@@ -25,6 +25,6 @@ def stock(start_stock):
 
 @pytest.fixture
 def on_stock(stock):
-    """A session on them. It fails a test that leaves a failure unseen."""
+    """A session on the stock servers. Closing it fails the test if an op's failure was never raised."""
     with tt.EagerSession(stock, connect_timeout=5) as session:
         yield session

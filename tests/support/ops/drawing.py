@@ -1,4 +1,4 @@
-"""Small strategies and checks shared by the tests of the ops that move elements about."""
+"""Small strategies and checks that the tests of several op families share."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ def tensor(draw, op, shape, attr="T"):
 
 
 def ints(draw, op, attr, values):
-    """Gives the values in any dtype that the attr allows."""
+    """Converts the values to a drawn dtype that the attr allows."""
     return np.array(values, draw(allowed(op, attr)))
 
 
@@ -23,7 +23,7 @@ def axes(rank):
 
 
 def either_sign(draw, chosen, rank):
-    """Counts some of the chosen axes from the end."""
+    """Rewrites some of the chosen axes as their negative equivalents."""
     return [axis - rank * draw(st.booleans()) for axis in chosen]
 
 

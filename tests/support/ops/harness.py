@@ -28,7 +28,7 @@ class Call:
     inputs: list
     attrs: dict = field(default_factory=dict)
     state: object = None
-    as_views: bool = False  # On a device of torch's, whether inputs have gaps, an offset and their axes reversed.
+    as_views: bool = False  # On a torch device, passes the inputs as strided, offset and transposed views.
 
 
 FLAG = "cpu"  # The `--device` of this run.
@@ -60,7 +60,7 @@ def arrays(dtype, shape, low=-4, high=4):
 
 
 def is_numpy():
-    """Whether the device computes with the library that tests take their expectations from, down to the last bit."""
+    """Whether the device under test computes with NumPy, so that results can match NumPy's bit for bit."""
     return FLAG == "cpu"
 
 
@@ -71,7 +71,7 @@ def device_for(flag):
 
 
 def fresh_state(op_type=""):
-    """What a kernel sees of a new session on a new worker."""
+    """The state that a kernel gets in a new session on a new worker."""
     context = SessionContext(DeviceName(), {}, DevicePlacementPolicy.SILENT, Memory(2**40), Resources(), print)
     return OpState(context, device_for(FLAG), op_type)
 
@@ -97,12 +97,12 @@ def variable_of(value):
 
 
 def evaluate(name, *inputs, state=None, **attrs):
-    """Gives the op's flat outputs, having checked them against what its rule inferred."""
+    """Runs the op, checks its outputs against its shape rule, and returns them as a flat list."""
     return evaluate_on(device_for(FLAG), Call(list(inputs), attrs, state), name)
 
 
 def evaluate_on(device, call, name):
-    """Inputs, outputs and the values of variables are on the host, whatever the device."""
+    """Like `evaluate`, on any device. Inputs, outputs and the values of variables are host arrays."""
     op, inputs, attrs, state = find_op(name), call.inputs, call.attrs, call.state or fresh_state(name)
     groups = [
         list(map(_frozen, given if arg.is_list else [given])) for arg, given in zip(op.inputs, inputs, strict=True)
@@ -134,7 +134,7 @@ def evaluate_on(device, call, name):
 
 
 def _uploading(kernel, bound, xp, as_views):
-    """Leaves no copy on the host, so the kernel sees what it would of results that were computed on the device."""
+    """Wraps a kernel so that its inputs exist only on the device, as the results of earlier ops would."""
 
     def upload(value, as_view=as_views):
         if not isinstance(value, np.ndarray):
@@ -163,7 +163,7 @@ def _uploading(kernel, bound, xp, as_views):
 
 
 def _frozen(value):
-    """Makes a kernel that writes to its input fail."""
+    """Returns a read-only view, so that a kernel fails if it writes to its input."""
     if isinstance(value, Resource):
         return value
     array = np.asarray(value).view()

@@ -12,7 +12,7 @@ STEPS, BATCH, CLASSES = 3, 8, 4
 
 def start(address, onednn):
     global tf, keras, layers
-    # Left alone, the processor would decide whether the client rewrites functions for oneDNN.
+    # By default, whether the client rewrites functions for oneDNN depends on the processor.
     os.environ.update(TF_ENABLE_ONEDNN_OPTS=str(int(onednn)), TF_CPP_MIN_LOG_LEVEL="3", KERAS_BACKEND="tensorflow")
     import keras
     import tensorflow as tf
@@ -108,7 +108,7 @@ def train(workload, form, device, dropout):
 
 
 def _fusible(x, images, weights, taps, bias):
-    """What the optimiser merges. Every product differs, since it leaves alone one that is used twice."""
+    """Patterns that TensorFlow's optimiser fuses. Each has its own product, since a shared one is not fused."""
     scales = iter(np.linspace(0.5, 1.5, 40, dtype="float32"))
 
     def dense():
@@ -168,7 +168,7 @@ def error_of(program):
     except tf.errors.OpError as error:
         from tensorflow.python.eager import context
 
-        context.async_clear_error()  # Or the next op could fail along with others that are still under way.
+        context.async_clear_error()  # Otherwise the next op could fail with the ops that are still running.
         with tf.device(WORKER):
             return type(error).__name__, error.message, float(tf.constant(2.0) * 3)
 

@@ -23,7 +23,7 @@ _CONVOLUTIONS = "Conv2D Conv2DBackpropFilter Conv2DBackpropInput _FusedConv2D"
 _DEPTHWISE = "DepthwiseConv2dNative DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput"
 _POOLS = "AvgPool AvgPoolGrad MaxPool MaxPoolGrad"
 _NO_KERNEL = ["Could not find device for node", "No OpKernel was registered"]
-# TensorFlow's words for calls that it refuses and we compute, and the ops that they are about.
+# Calls that TensorFlow refuses and we compute: a phrase from its error message, and the ops that it applies to.
 _REFUSALS = {
     "Signature mismatch": "ComplexAbs",
     "The input data type is not supported": "Tile",
@@ -31,7 +31,7 @@ _REFUSALS = {
     "NHWC": f"{_CONVOLUTIONS} {_DEPTHWISE} {_POOLS}",
     "dilation rates larger than 1": _CONVOLUTIONS,
     "grouped convolutions": "Conv2DBackpropInput _FusedConv2D",
-    "filter_size does not have enough elements": "Conv2DBackpropFilter",  # Groups again.
+    "filter_size does not have enough elements": "Conv2DBackpropFilter",  # Also grouped convolutions.
     "equal length strides": _DEPTHWISE,
     "on the batch dimension": _POOLS,
     "across depth": _POOLS,
@@ -75,7 +75,7 @@ def _strides_in_space_and_depth(*_, ksize, strides, **__):
     return ksize[-1] > 1 and max(strides[:-1]) > 1
 
 
-# For some ops, the calls that have another result there. Each test takes the flat inputs and the attrs.
+# Calls for which TensorFlow's result differs from ours: op names, and a predicate on the flat inputs and attrs.
 _OTHER_RESULTS = [
     ("ArgMax ArgMin", lambda x, axis, **_: axis.dtype == np.int16),
     ("Cast", _casts_out_of_range),

@@ -77,7 +77,7 @@ def const(name, value):
 
 
 def function(name, arguments, nodes, results, effects=()):
-    """The item that registers it."""
+    """Returns the queue item that registers a function."""
     returned = {f"out{number}": result for number, result in enumerate(results)}
     signature = {"name": name, "input_arg": [{"name": it} for it in arguments]}
     signature["output_arg"] = [{"name": it} for it in returned]
@@ -102,7 +102,7 @@ def refused(code, match=""):
 
 
 class Context:
-    """On one worker. `addresses` is the cluster that the worker is told of."""
+    """An eager context on one worker. `addresses` is the cluster that the worker is given."""
 
     def __init__(self, channel, task=0, addresses=(), context_id=None, **fields):
         self.channel, self.task = channel, task
@@ -134,7 +134,7 @@ class Context:
         return self.compute("Identity", handle(op_id, output_num))
 
     def stream(self, *items):
-        """One item to a request. `.send` adds more."""
+        """Opens a streaming call and sends each item as its own request. The call's `.send` sends more."""
         requests, method = queue.SimpleQueue(), protocol.STREAMING_ENQUEUE
         stub = self.channel.stream_stream(method.path, method.request.SerializeToString, method.response.FromString)
         call = stub(itertools.chain.from_iterable(iter(requests.get, None)), timeout=60)

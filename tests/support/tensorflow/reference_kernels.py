@@ -16,7 +16,7 @@ class Stored(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """The outputs, then what is left in each variable or staging area. Or else the name of a status code."""
+    """An op's outputs followed by the contents of its variables or staging area, or the status code it failed with."""
 
     values: list = ()
     code: str = "OK"
@@ -31,7 +31,7 @@ def start():
 
 
 def signatures(names):
-    """Of the ops that TensorFlow has: the names of their inputs and outputs, and each attr's default."""
+    """For each named op that TensorFlow has, returns its input names, output names and attr defaults."""
     from tensorflow.python.framework import op_def_registry
 
     def plain(value):

@@ -1,4 +1,4 @@
-"""TensorFlow takes seconds to import, is set up once for each process, and may crash. So it runs apart."""
+"""Calls functions in a child process, since TensorFlow is slow to import, can be set up only once, and may crash."""
 
 import contextlib
 import multiprocessing
@@ -10,7 +10,7 @@ def process_after(start, *settings):
     """Gives `call(function, *arguments)`, for a new process that has run `start(*settings)`."""
     others = set(multiprocessing.active_children())
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start, settings) as pool:
-        pool.submit(int)  # It starts now, beside any others.
+        pool.submit(int)  # Starts the process now, so that several can import TensorFlow at once.
         (child,) = set(multiprocessing.active_children()) - others
         try:
             yield lambda function, *arguments: pool.submit(function, *arguments).result()

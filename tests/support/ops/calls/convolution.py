@@ -9,10 +9,10 @@ from tests.support.ops.windows import draw_axis, draw_layout
 
 
 def draw_convolution(draw, op, dtype, is_plain=False, is_channelwise=False):
-    """Gives input, filter and output gradient in NHWC; how to transpose them; attrs; and each axis' geometry."""
+    """Returns input, filter and output gradient in NHWC; how to transpose them; attrs; and each axis' geometry."""
     padding, layout, order = draw_layout(draw, op)
     taps, strides, dilations = ([draw(st.integers(1, most)) for _ in "HW"] for most in (4, 3, 2))
-    if is_plain:  # TensorFlow's CPU kernels take few others.
+    if is_plain:  # TensorFlow's CPU kernels mostly need equal strides and no dilation.
         strides[1], dilations = strides[0], [1, 1]
     spans = [(count - 1) * dilation + 1 for count, dilation in zip(taps, dilations, strict=True)]
     sizes, pads, windows = zip(*(draw_axis(draw, padding, spans[i], strides[i], 4) for i in (0, 1)), strict=True)

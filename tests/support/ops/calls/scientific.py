@@ -69,7 +69,7 @@ def fft(draw, op):
     return Call([x], {"function": function, "Tout": fourier.result_dtype(function, x.dtype), **attrs})
 
 
-# Where a function is not defined, or not smooth, for all arguments between 0 and 1: whole numbers for those that count.
+# Fixed whole numbers for the leading arguments of functions that are undefined or not smooth on all of (0, 1).
 COUNTS = {
     **dict.fromkeys(["bdtr", "bdtrc", "bdtri", "nbdtr", "nbdtrc", "nbdtri", "lpmv"], (1, 3)),
     **dict.fromkeys(["expn", "pdtr", "pdtrc", "pdtri", "polygamma", "yn", "zeta"], (2,)),

@@ -10,7 +10,7 @@ from tests.support.ops.harness import Call, allowed, shapes
 
 
 def encode(subscript, dtype="int32"):
-    """Gives begin, end and strides, and the masks, for what Python has between the brackets."""
+    """Converts a Python index to StridedSlice's begin, end, strides and masks."""
     masks = dict.fromkeys(["begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"], 0)
     entries = []
     for position, item in enumerate(subscript if isinstance(subscript, tuple) else (subscript,)):
