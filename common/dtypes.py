@@ -41,6 +41,7 @@ NUMBERS = REALS + COMPLEX
 ALL = (BOOL, *NUMBERS)
 
 MANTISSA_BITS = {BFLOAT16: 7, FLOAT16: 10, FLOAT32: 23, COMPLEX64: 23, FLOAT64: 52, COMPLEX128: 52}
+LOWEST = {dtype: np.iinfo(dtype).min for dtype in INTEGERS}
 HIGHEST = {dtype: np.iinfo(dtype).max for dtype in INTEGERS}
 
 _CANONICAL = {dtype: dtype for dtype in (*ALL, RESOURCE)}

@@ -1,4 +1,4 @@
-"""Has one worker record a session's ops, and brings the record onto the client's clock."""
+"""Has one worker record a session's ops, and converts the record's times to the client's clock."""
 
 import time
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class Offset(NamedTuple):
 
     @property
     def estimate(self) -> int:
-        """On one host the clocks are the same one, and any correction would be an error."""
+        """On one host both sides read the same clock, so any correction would be an error."""
         return 0 if self.least <= 0 <= self.most else (self.least + self.most) // 2
 
     @property
@@ -61,7 +61,7 @@ class Recording:
         self._run(partial(self._switch, begin=False), deadline)
 
     def local(self, time: int) -> int:
-        """The client's time at a time of the worker's. Clocks drift, by milliseconds in a minute."""
+        """Converts a worker's time to the client's. It corrects for drift, which can be milliseconds per minute."""
         first, last = self._first, self._last
         drift = (last.estimate - first.estimate) * (time - first.time) // max(last.time - first.time, 1)
         return time - first.estimate - drift
@@ -71,7 +71,7 @@ class Recording:
         call.run(_call("Record", request, call), _result)
 
     def _run(self, work: Callable[[RetryingCall], T], deadline: Deadline) -> T:
-        """It does not wait through the stream, or a loss would count as reported, and `sync` would not raise it."""
+        """Avoids the stream's own wait, which would mark a lost worker as reported, so that `sync` would not raise."""
         if failure := self._stream.failure:
             raise UnavailableError(f"{failure.message}.")
         try:

@@ -160,4 +160,4 @@ def _until(job: Job, area: Area, is_ready: Callable[[int, bool], bool]) -> Waiti
         pause = max(min(2 * pause, _LONGEST_POLL_SECONDS), area.poll_seconds)
 
 
-OPERATIONS = frozenset(name for name, op in OPS.items() if op.lane and "shared_name" in op.attrs)
+OPERATIONS = frozenset(name for name, op in OPS.items() if op.strand and "shared_name" in op.attrs)

@@ -95,7 +95,7 @@ class Op:
         overwrites: The kernel gets a row-major first input that is its own, to write to and return.
         widen: Compute 16-bit floats in float32, and round once at the end.
         stateful: The op has effects, or equal inputs give different results.
-        lane: Names the state, other than resource inputs, that the op touches. Ops of one lane start in order.
+        strand: Names the state, other than resource inputs, that the op touches. Ops of one strand start in order.
         is_elementwise: Each output element depends only on the same element of the broadcast inputs. The shape rule
             may still refuse some shapes that broadcast. Implies `is_lean`.
         is_view: As a rule, the result shares an input's memory.
@@ -123,7 +123,7 @@ class Op:
     overwrites: bool = False
     widen: bool = False
     stateful: bool = False
-    lane: Callable[[Attrs], Hashable] | None = None
+    strand: Callable[[Attrs], Hashable] | None = None
     is_elementwise: bool = False
     is_view: bool = False
     is_lean: bool = False

@@ -113,12 +113,12 @@ class Prepared:
             return self._device.take(array)
         return array
 
-    def lanes(self, inputs: Sequence[Entry]) -> set[Hashable]:
-        """The state that the op touches. Ops that share a lane start in the order of their issue."""
+    def strands(self, inputs: Sequence[Entry]) -> set[Hashable]:
+        """The state that the op touches. Ops that share a strand start in the order of their issue."""
         if not self.is_ordered:
             return set()
-        lanes: set[Hashable] = {value for value, spec in inputs if spec is not None and spec.dtype == dtypes.RESOURCE}
-        return lanes if self._lane is None else lanes | {(self.device_name, self._lane)}
+        strands: set[Hashable] = {value for value, spec in inputs if spec is not None and spec.dtype == dtypes.RESOURCE}
+        return strands if self._strand is None else strands | {(self.device_name, self._strand)}
 
     def synchronize(self) -> None:
         """Waits for the device, whose kernels may only have been launched."""
@@ -161,7 +161,7 @@ class Prepared:
     def _run_metered(
         self, plan: Plan, run: Callable[..., list[Entry] | Deferred], values: list[Any]
     ) -> list[Entry] | Deferred:
-        context, is_staging = self._context, self._lane is not None
+        context, is_staging = self._context, self._strand is not None
         is_numpy = not context.launched_on or not any(isinstance(value, DeviceArray) for value in values)
         scratch = self._op.scratch if is_numpy else None
         demand = Demand(
@@ -202,8 +202,8 @@ class Prepared:
                 self._inline_positions.add(position)
                 self.indirect.append((position, codec.decode_header(given.tensor, self.device_name)))
         self._const_positions = [position for position, arg in enumerate(args) if arg.is_const]
-        self._lane = op.lane and op.lane({name: attr.default for name, attr in op.attrs.items()} | self._attrs)
-        self.is_ordered = self._lane is not None or any(arg.dtype is dtypes.RESOURCE for arg in args)
+        self._strand = op.strand and op.strand({name: attr.default for name, attr in op.attrs.items()} | self._attrs)
+        self.is_ordered = self._strand is not None or any(arg.dtype is dtypes.RESOURCE for arg in args)
         self.is_direct = not self.indirect
         self.overwrites = self._may_reuse_first = op.overwrites
         self._validate_layouts(message)

@@ -37,7 +37,7 @@ class Runnable(Protocol):
 
     def run(self, inputs: Sequence[Entry], /) -> list[Entry] | Deferred | None: ...
 
-    def lanes(self, inputs: Sequence[Entry]) -> set[Hashable]: ...
+    def strands(self, inputs: Sequence[Entry]) -> set[Hashable]: ...
 
 
 class Reporter(Protocol):
@@ -161,7 +161,7 @@ class Scheduler(Backlog[Task, Pending]):
         self.strands.clear()
 
     def _enqueue(self, task: Task, awaited: list[Pending]) -> None:
-        if task.op.is_ordered and (strands := task.op.lanes(task.inputs)):
+        if task.op.is_ordered and (strands := task.op.strands(task.inputs)):
             task.strands, task.turn = strands, Pending()
             awaited += self._join_strands(strands, task.turn)
         task.missing = len(awaited)

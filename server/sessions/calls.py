@@ -1,7 +1,7 @@
 """A group of open calls.
 
-When a connection breaks, the worker may not hear of it for minutes, and its calls would hold their threads and tensors
-as long. So a call ends the earlier try that it repeats, and a session that ends can end them all.
+When a connection breaks, the worker may not notice for minutes, during which its calls hold their threads and tensors.
+So a retried call cancels its earlier attempt, and a session that ends cancels all its calls.
 """
 
 import threading

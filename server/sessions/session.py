@@ -182,11 +182,7 @@ class Session:
             self.context.counts["peer_bytes_sent"] += size
 
     def usage(self) -> Usage:
-        usage = usage_of(self.table, self.uploads.arrays())
-        usage.host_ops.update(dict(self.context.host_ops))
-        counts = self.context.counts
-        usage.peer_bytes_sent, usage.peer_bytes_received = counts["peer_bytes_sent"], counts["peer_bytes_received"]
-        return usage
+        return usage_of(self.context, self.table, self.uploads.arrays())
 
     def _note_arrival(self, key: int, size: int) -> None:
         if recorder := self.executor.recorder:

@@ -9,12 +9,13 @@ from teletensor.common.dtypes import HostArray
 from teletensor.common.ops.state import VariableCell
 from teletensor.protos.worker_pb2 import Usage
 from teletensor.server.devices.numpy.buffers import owners_of
+from teletensor.server.execution.context import SessionContext
 from teletensor.server.execution.entries import Table
 from teletensor.server.state.staging import StagingArea
 
 
-def usage_of(table: Table, uploads: Iterable[HostArray]) -> Usage:
-    """Fills in `tensors` and `bytes`. Any thread may call it."""
+def usage_of(context: SessionContext, table: Table, uploads: Iterable[HostArray] = ()) -> Usage:
+    """Any thread may call it."""
     held = [(value, spec) for value, spec in table.copy().values() if spec is not None]
     resources = {value for value, spec in held if spec.dtype == dtypes.RESOURCE}
     values: list[Any] = [value for value, spec in held if spec.dtype != dtypes.RESOURCE]
@@ -22,7 +23,13 @@ def usage_of(table: Table, uploads: Iterable[HostArray]) -> Usage:
     count = len(values) + len(resources)
     values += [resource.value for resource in resources if isinstance(resource, VariableCell)]
     values += [value for resource in resources if isinstance(resource, StagingArea) for value in resource.held()]
-    return Usage(tensors=count, bytes=sum(owner.nbytes for owner in owners_of(values).values()))
+    return Usage(
+        tensors=count,
+        bytes=sum(owner.nbytes for owner in owners_of(values).values()),
+        host_ops=dict(context.host_ops),
+        peer_bytes_sent=context.counts["peer_bytes_sent"],
+        peer_bytes_received=context.counts["peer_bytes_received"],
+    )
 
 
 def total_of(usages: Collection[Usage]) -> Usage:

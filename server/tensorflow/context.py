@@ -121,9 +121,7 @@ class Context:
                 settle(orphan, as_error(failure))
 
     def usage(self) -> Usage:
-        usage = usage_of(self._table, ())
-        usage.host_ops.update(dict(self.context.host_ops))
-        return usage
+        return usage_of(self.context, self._table)
 
     def release(self, handle: tf.RemoteTensorHandle) -> None:
         """Any thread may call it. The client also releases the outputs of ops that failed or were never sent."""

@@ -115,14 +115,14 @@ class Registered(Prepared):
         self.result_count = count_outputs(op, definition.input_count, self._attrs)
         self._cluster = scope.cluster
         self._is_eager = definition.is_eager
-        self._home = definition.pinned_to if op.lane else ""
+        self._home = definition.pinned_to if op.strand else ""
 
     def bind(self, frame: Frame) -> "Registered":
         return self
 
-    def lanes(self, inputs: Sequence[Entry]) -> set[Hashable]:
+    def strands(self, inputs: Sequence[Entry]) -> set[Hashable]:
         """Inside a function, only edges order ops. Any further order could close a cycle through another task."""
-        return super().lanes(inputs) if self._is_eager else set()
+        return super().strands(inputs) if self._is_eager else set()
 
     def repeat(self, *inputs: Entry) -> Entry | None:
         """A node's control inputs follow the others only in those runs in which they have yet to end."""

@@ -88,7 +88,7 @@ class Action:
         self.output_count = output_count
         self.run = run
 
-    def lanes(self, inputs: Sequence[Entry]) -> set[Any]:
+    def strands(self, inputs: Sequence[Entry]) -> set[Any]:
         return {value for value, spec in inputs if spec is not None and spec.dtype is dtypes.RESOURCE}
 
 

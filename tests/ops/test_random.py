@@ -62,9 +62,9 @@ def test_seeded_draws_share_a_lane_and_unseeded_ones_have_none():
         "RandomShuffle",
         "Multinomial",
     ]
-    assert all(OPS[name].lane({"seed": 0, "seed2": 0}) is None for name in names)
-    lanes = {OPS[name].lane({"seed": a, "seed2": b}) for name in names for a, b in [(0, 1), (1, 0), (1, 0)]}
-    assert len(lanes - {None}) == 2 * len(names)
+    assert all(OPS[name].strand({"seed": 0, "seed2": 0}) is None for name in names)
+    strands = {OPS[name].strand({"seed": a, "seed2": b}) for name in names for a, b in [(0, 1), (1, 0), (1, 0)]}
+    assert len(strands - {None}) == 2 * len(names)
 
 
 def test_a_shuffle_moves_whole_rows():

@@ -194,10 +194,10 @@ def test_an_allocation_that_fails_says_how_large_it_was(device):
 
 
 def test_a_dtype_that_a_kernel_of_torch_lacks_computes_on_the_host(device):
-    x, device.xp.tally.used_host = device.xp.ones((2, 2)), False
+    x, device.xp.host_use.used_host = device.xp.ones((2, 2)), False
     with mock.patch("torch.matmul", side_effect=NotImplementedError("\"addmm_cuda\" not implemented for 'Double'")):
         assert (x @ x).to_host().tolist() == [[2, 2], [2, 2]]
-    assert device.xp.tally.used_host
+    assert device.xp.host_use.used_host
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from teletensor.common.dtypes import FLOATS, INDICES, INEXACT, NUMBERS, REALS, S
 from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import attrs, derivatives, elementwise, rules
 from teletensor.common.ops.attrs import Attrs
-from teletensor.common.ops.derivatives import conj, over, times
+from teletensor.common.ops.derivatives import OF, conj, over, times
 from teletensor.common.ops.gradients import ZERO
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.specs import Shape
@@ -18,10 +18,8 @@ FAMILY = Family("Arithmetic", is_elementwise=True)
 UNARY = elementwise.unary(FAMILY)
 BINARY = elementwise.binary(FAMILY)
 
-UNARY.add(
-    "Abs", FLOATS + SIGNED, "abs", "The absolute value. ComplexAbs takes complex numbers.", grad=derivatives.OF["abs"]
-)
-UNARY.add("Neg", INEXACT + SIGNED, "negative", "`-x`.", grad=derivatives.OF["negative"])
+UNARY.add("Abs", FLOATS + SIGNED, "abs", "The absolute value. ComplexAbs takes complex numbers.", grad=OF["abs"])
+UNARY.add("Neg", INEXACT + SIGNED, "negative", "`-x`.", grad=OF["negative"])
 UNARY.add(
     "Sign",
     INEXACT + SIGNED,
@@ -29,22 +27,18 @@ UNARY.add(
     "`x / abs(x)`, or 0 where `x` is 0.",
     grad=lambda given: derivatives.sign(given["T"]),
 )
-UNARY.add("Square", NUMBERS, "square", "`x * x`.", grad=derivatives.OF["square"])
+UNARY.add("Square", NUMBERS, "square", "`x * x`.", grad=OF["square"])
 UNARY.add("Ceil", FLOATS, "ceil", "Rounds up to a whole number.", grad=ZERO)
 UNARY.add("Floor", FLOATS, "floor", "Rounds down to a whole number.", grad=ZERO)
 UNARY.add("Round", INEXACT + SIGNED, "round", "Rounds to the nearest whole number. Ties go to the even one.", grad=ZERO)
 UNARY.add("Rint", FLOATS, "round", "`Round` for floats.", grad=ZERO)
 
-BINARY.add("Add", (*INEXACT, *SIGNED, UINT8), "add", "The older form of `AddV2`.", grad=derivatives.OF["add"])
-BINARY.add("AddV2", NUMBERS, "add", "`x + y`.", grad=derivatives.OF["add"])
-BINARY.add("Sub", NUMBERS, "subtract", "`x - y`.", grad=derivatives.OF["subtract"])
-BINARY.add("Mul", NUMBERS, "multiply", "`x * y`.", grad=derivatives.OF["multiply"])
-BINARY.add(
-    "Maximum", REALS, "maximum", "The larger of `x` and `y`, or NaN if either is.", grad=derivatives.OF["maximum"]
-)
-BINARY.add(
-    "Minimum", REALS, "minimum", "The smaller of `x` and `y`, or NaN if either is.", grad=derivatives.OF["minimum"]
-)
+BINARY.add("Add", (*INEXACT, *SIGNED, UINT8), "add", "The older form of `AddV2`.", grad=OF["add"])
+BINARY.add("AddV2", NUMBERS, "add", "`x + y`.", grad=OF["add"])
+BINARY.add("Sub", NUMBERS, "subtract", "`x - y`.", grad=OF["subtract"])
+BINARY.add("Mul", NUMBERS, "multiply", "`x * y`.", grad=OF["multiply"])
+BINARY.add("Maximum", REALS, "maximum", "The larger of `x` and `y`, or NaN if either is.", grad=OF["maximum"])
+BINARY.add("Minimum", REALS, "minimum", "The smaller of `x` and `y`, or NaN if either is.", grad=OF["minimum"])
 
 
 @FAMILY.op(
@@ -81,7 +75,7 @@ def _if_inexact(function: str) -> Callable[[Attrs], str | None]:
     return lambda bound: None if bound["T"].kind in "iu" else function
 
 
-@BINARY.op("Pow", INEXACT + SIGNED, grad=derivatives.OF["pow"], function=_if_inexact("pow"))
+@BINARY.op("Pow", INEXACT + SIGNED, grad=OF["pow"], function=_if_inexact("pow"))
 def power(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
     """`x ** y`. An integer exponent must not be negative."""
     if T.kind == "i" and 0 not in x.shape and xp.any(y < 0):
@@ -94,7 +88,7 @@ def _check_divisor(xp: Namespace, dividend: Array, divisor: Array) -> None:
         raise InvalidArgumentError("integer division by zero")
 
 
-@BINARY.op("Div", NUMBERS, grad=derivatives.OF["divide"], function=_if_inexact("divide"))
+@BINARY.op("Div", NUMBERS, grad=OF["divide"], function=_if_inexact("divide"))
 def divide(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
     """`x / y`. Integers round toward zero, and their divisor must not be zero."""
     if T.kind not in "iu":
@@ -108,12 +102,12 @@ BINARY.add(
     NUMBERS,
     divide,
     "`x / y`, the same as Div.",
-    grad=derivatives.OF["divide"],
+    grad=OF["divide"],
     function=_if_inexact("divide"),
 )
 
 
-@UNARY.op("Reciprocal", INEXACT + SIGNED, grad=derivatives.OF["reciprocal"], function=_if_inexact("reciprocal"))
+@UNARY.op("Reciprocal", INEXACT + SIGNED, grad=OF["reciprocal"], function=_if_inexact("reciprocal"))
 def reciprocal(xp: Namespace, x: Array, *, T: DType) -> Array:
     """`1 / x`, where integers divide as in Div."""
     return divide(xp, xp.ones((), dtype=T), x, T=T) if T.kind == "i" else xp.reciprocal(x)
@@ -134,7 +128,7 @@ def floor_divide(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
     return xp.floor(quotient)
 
 
-@BINARY.op("FloorMod", REALS, grad=derivatives.OF["remainder"], function=_if_inexact("remainder"))
+@BINARY.op("FloorMod", REALS, grad=OF["remainder"], function=_if_inexact("remainder"))
 def floor_mod(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
     """The remainder that has the sign of `y`, as Python's `%` does. An integer divisor must not be zero."""
     if T.kind in "iu":
@@ -142,7 +136,7 @@ def floor_mod(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
     return xp.remainder(x, y)
 
 
-@BINARY.op("Mod", FLOATS + INDICES, grad=derivatives.OF["fmod"], function=_if_inexact("fmod"))
+@BINARY.op("Mod", FLOATS + INDICES, grad=OF["fmod"], function=_if_inexact("fmod"))
 def mod(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
     """The remainder that has the sign of `x`, as C's does. An integer divisor must not be zero."""
     if T.kind == "i":
@@ -172,7 +166,7 @@ def mul_no_nan(xp: Namespace, x: Array, y: Array) -> Array:
     return xp.cleared_at_zeros(x * y, y)
 
 
-@BINARY.op("Xdivy", INEXACT, widen=True, grad=derivatives.OF["divide"])
+@BINARY.op("Xdivy", INEXACT, widen=True, grad=OF["divide"])
 def xdivy(xp: Namespace, x: Array, y: Array) -> Array:
     """`x / y`, but 0 wherever `x` is 0."""
     return xp.cleared_at_zeros(x / y, x)

@@ -7,27 +7,16 @@ import numpy as np
 from teletensor.common import dtypes
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import InvalidArgumentError
-from teletensor.common.ops import attrs, rules
+from teletensor.common.ops import attrs, elementwise, rules
 from teletensor.common.ops.gradients import ZERO
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.specs import Shape
 
 FAMILY = Family("Creation")
+UNARY = elementwise.unary(FAMILY)
 
-for _name, _kernel, _summary in (
-    ("ZerosLike", "zeros_like", "Gives zeros of the input's shape and dtype."),
-    ("OnesLike", "ones_like", "Gives ones of the input's shape and dtype."),
-):
-    FAMILY.add(
-        _name,
-        "x: T -> y: T",
-        _summary,
-        attrs={"T": attrs.dtype()},
-        shape=rules.unchanged,
-        kernel=_kernel,
-        grad=ZERO,
-        is_elementwise=True,
-    )
+UNARY.add("ZerosLike", dtypes.ALL, "zeros_like", "Gives zeros of the input's shape and dtype.", grad=ZERO)
+UNARY.add("OnesLike", dtypes.ALL, "ones_like", "Gives ones of the input's shape and dtype.", grad=ZERO)
 
 
 def _require_single(name: str, operand: Operand | HostArray) -> None:

@@ -1,11 +1,11 @@
 """Roots, exponentials and trigonometry, and the fused gradients that are written in terms of a function's result."""
 
-import math
 from collections.abc import Callable
 
 from teletensor.common.dtypes import FLOATS, INEXACT, DType
 from teletensor.common.ops import derivatives, elementwise, rules
 from teletensor.common.ops.derivatives import conj, over, over_squared_norm, times
+from teletensor.common.ops.families.special import KNOWN_PARTIALS
 from teletensor.common.ops.registry import Array, Family, K, Namespace
 
 FAMILY = Family("Elementary functions")
@@ -22,14 +22,7 @@ UNARY.add("Sin", INEXACT, "sin", "The sine of radians.", widen=True, grad=deriva
 UNARY.add("Cos", INEXACT, "cos", "The cosine of radians.", widen=True, grad=derivatives.OF["cos"])
 UNARY.add("Tan", INEXACT, "tan", "The tangent of radians.", widen=True, grad=derivatives.OF["tan"])
 UNARY.add("Tanh", INEXACT, "tanh", "The hyperbolic tangent.", widen=True, grad=derivatives.OF["tanh"])
-UNARY.add(
-    "Erf",
-    FLOATS,
-    "erf",
-    "The Gauss error function.",
-    widen=True,
-    grad={"x": lambda xp, g, x: g * (2 / math.sqrt(math.pi)) * xp.exp(-x * x)},
-)
+UNARY.add("Erf", FLOATS, "erf", "The Gauss error function.", widen=True, grad=KNOWN_PARTIALS["erf"])
 ANGLE.add(
     "Atan2",
     FLOATS,

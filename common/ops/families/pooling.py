@@ -109,12 +109,8 @@ def _window_sizes(xp: Namespace, sweeps: Sequence[Sweep], like: Array) -> Array:
     return _window_sums(xp, ones, sweeps)
 
 
-def _lowest(x: Array) -> float:
-    return int(np.iinfo(x.dtype).min) if x.dtype in dtypes.INTEGERS else -math.inf
-
-
 def _maxima_along(xp: Namespace, x: Array, axis: int, along: Sweep) -> Array:
-    maxima = xp.full(rules.resized(x.shape, axis, along.windows), _lowest(x), dtype=x.dtype)
+    maxima = xp.full(rules.resized(x.shape, axis, along.windows), dtypes.LOWEST.get(x.dtype, -math.inf), dtype=x.dtype)
     for run in along.runs():
         windows, inputs = _indices(axis, run)
         found = xp.max(x[inputs], axis=axis, keepdims=True) if isinstance(run.windows, int) else x[inputs]
@@ -240,7 +236,7 @@ def max_pool(xp: Namespace, x: Array, **window: Any) -> Array:
     have an entry per axis, channels included, in the order of `data_format`; `NCHW_VECT_C` is not supported."""
     sweeps = _sweeps(x.shape, **window)
     if 0 in x.shape + _pooled_shape(sweeps):
-        return xp.full(_pooled_shape(sweeps), _lowest(x), dtype=x.dtype)
+        return xp.full(_pooled_shape(sweeps), dtypes.LOWEST.get(x.dtype, -math.inf), dtype=x.dtype)
     return _by_images(xp, lambda images: _window_maxima(xp, images, sweeps), sweeps, x)
 
 

@@ -27,11 +27,13 @@ _SEED_TYPE = {"Tseed": attrs.index_dtype(dtypes.INT64)}
 
 
 def _stateful(name: str, signature: str, summary: str, types: Mapping[str, Attr], **fields: Any) -> None:
-    def lane(bound: Attrs) -> Hashable:
+    def strand(bound: Attrs) -> Hashable:
         return (name, bound["seed"], bound["seed2"]) if bound["seed"] or bound["seed2"] else None
 
     seeds = {"seed": attrs.integer(0), "seed2": attrs.integer(0)}
-    FAMILY.add(name, signature, f"{summary} {_STATEFUL}", attrs={**seeds, **types}, stateful=True, lane=lane, **fields)
+    FAMILY.add(
+        name, signature, f"{summary} {_STATEFUL}", attrs={**seeds, **types}, stateful=True, strand=strand, **fields
+    )
 
 
 def generator_of(seed: Array) -> Generator:

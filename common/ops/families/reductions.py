@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.errors import InvalidArgumentError
@@ -102,8 +100,7 @@ def extreme_gradient(xp: Namespace, g: Array, input: Array, reduction_indices: H
 def reduce_max(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool, T: DType) -> Array:
     """The largest element over the given axes, or NaN if any is. No elements give -inf, or the lowest integer."""
     if 0 in x.shape:
-        lowest = np.iinfo(T).min if T.kind in "iu" else -math.inf
-        return xp.full(_reduced_shape(x, indices, keep_dims=keep_dims), lowest, dtype=x.dtype)
+        return xp.full(_reduced_shape(x, indices, keep_dims=keep_dims), dtypes.LOWEST.get(T, -math.inf), dtype=T)
     return xp.max(x, axis=_axes(indices), keepdims=keep_dims)
 
 
@@ -111,8 +108,7 @@ def reduce_max(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool, 
 def reduce_min(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool, T: DType) -> Array:
     """The smallest element over the given axes, or NaN if any is. No elements give inf, or the highest integer."""
     if 0 in x.shape:
-        highest = np.iinfo(T).max if T.kind in "iu" else math.inf
-        return xp.full(_reduced_shape(x, indices, keep_dims=keep_dims), highest, dtype=x.dtype)
+        return xp.full(_reduced_shape(x, indices, keep_dims=keep_dims), dtypes.HIGHEST.get(T, math.inf), dtype=T)
     return xp.min(x, axis=_axes(indices), keepdims=keep_dims)
 
 

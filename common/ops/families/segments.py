@@ -105,7 +105,7 @@ def _unsorted_segment_sum(xp: Namespace, data: Array, ids: Array, num_segments: 
 
 def _lowest(dtype: DType) -> float:
     if dtype in dtypes.INTEGERS:
-        return np.iinfo(dtype).min
+        return dtypes.LOWEST[dtype]
     return float(np.nextafter(dtype.type(-np.inf), dtype.type(0)))  # np.finfo does not know bfloat16.
 
 

@@ -20,7 +20,7 @@ _CONTAINER = re.compile(r"([A-Za-z0-9.][A-Za-z0-9./-]*)?")
 _NAMES = {"container": attrs.string(""), "shared_name": attrs.string("")}
 
 
-def _lane(end: str) -> Callable[[Attrs], Hashable]:
+def _strand(end: str) -> Callable[[Attrs], Hashable]:
     return lambda bound: (end, bound["container"], bound["shared_name"])
 
 
@@ -38,22 +38,14 @@ def _area_op(
         return shape(len(dtypes), *inputs)
 
     def declare(use: Callable[..., Any]) -> None:
-        def kernel(
-            xp: Namespace,
-            *inputs: Any,
-            state: KernelState,
-            container: str,
-            shared_name: str,
-            capacity: int,
-            memory_limit: int,
-            dtypes: tuple[DType, ...],
-        ) -> Any:
-            return use(state, state.staging_area(container, shared_name, capacity, memory_limit), dtypes, *inputs)
+        @attrs.as_keywords("container", "shared_name", "capacity", "memory_limit")
+        def kernel(xp: Namespace, *inputs: Any, state: KernelState, dtypes: tuple[DType, ...], **area: Any) -> Any:
+            return use(state, state.staging_area(**area), dtypes, *inputs)
 
         limits = {"capacity": attrs.integer(0, minimum=0), "memory_limit": attrs.integer(0, minimum=0)}
         described = {**limits, "dtypes": attrs.dtype_list(min_dtypes), **_NAMES}
-        summary = " ".join((use.__doc__ or "").split())
-        FAMILY.add(name, signature, summary, attrs=described, shape=rule, kernel=kernel, lane=_lane(end), **fields)
+        kernel.__doc__ = use.__doc__
+        FAMILY.op(name, signature, attrs=described, shape=rule, strand=_strand(end), **fields)(kernel)
 
     return declare
 
@@ -142,7 +134,7 @@ def mark_kept(xp: Namespace, receipt: Any, *, keep: bool) -> None:
     receipt.is_kept = keep
 
 
-@FAMILY.op("StageDelete", "->", attrs=_NAMES, shape=rules.no_outputs, lane=_lane("back"), origin=Origin.TELETENSOR)
+@FAMILY.op("StageDelete", "->", attrs=_NAMES, shape=rules.no_outputs, strand=_strand("back"), origin=Origin.TELETENSOR)
 def delete(xp: Namespace, *, state: KernelState, container: str, shared_name: str) -> None:
     """Closes the area, drops its elements, and frees its name for a new one."""
     state.delete_staging_area(container, shared_name)

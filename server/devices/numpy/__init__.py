@@ -16,23 +16,9 @@ from teletensor.server.devices.numpy import (
     strides,
     traits,
     unvectorized,
-    windows,
 )
 
-_EXTRAS = (
-    arrays,
-    casts,
-    elementary,
-    numerics,
-    reductions,
-    scatter,
-    scientific,
-    selection,
-    strides,
-    traits,
-    unvectorized,
-    windows,
-)
+_PARTS = arrays, casts, elementary, numerics, reductions, scatter, scientific, selection, strides, traits, unvectorized
 
 # A plain object, because a kernel looks its functions up on every call.
-NUMPY = SimpleNamespace(**vars(np) | {name: getattr(module, name) for module in _EXTRAS for name in module.__all__})
+NUMPY = SimpleNamespace(**vars(np) | {name: getattr(module, name) for module in _PARTS for name in module.__all__})

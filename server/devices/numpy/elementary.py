@@ -1,6 +1,7 @@
 """Elementwise functions for which NumPy or SciPy is slow on large arrays, or wrong in a corner case."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ from teletensor.common.dtypes import FLOAT32, FLOAT64, HostArray
 from teletensor.server.devices.numpy import unvectorized
 from teletensor.server.devices.numpy.blocks import LARGE, by_blocks
 
-__all__ = ["erf", "expm1", "one_over", "pow"]
+__all__ = ["at_least", "at_most", "erf", "expm1", "maximum_into", "one_over", "pow"]
 
+_ROW = 1 << 13
+_MIN_BOUNDED = 4 * _ROW
 _MIN_POWERS = 2048  # With fewer elements, looking at the exponent costs more than a shortcut saves.
 _ERF_IS_ONE = 4  # In float32.
 _ERF_STEPS = 1 << 12  # Per unit of x. Linear interpolation is then within a third of an ulp.
@@ -92,3 +95,25 @@ def _whole_power(exponent: float, out: HostArray, x: HostArray) -> None:
     np.power(np.abs(x, out=out) if is_signed else x, exponent, out=out)
     if is_signed and exponent % 2:
         np.copysign(out, x, out=out)
+
+
+def maximum_into(target: HostArray, x: HostArray) -> None:
+    """`target = maximum(target, x)` in place. `target` may be a view."""
+    np.maximum(target, x, out=target)
+
+
+def _bounding(ufunc: np.ufunc) -> Callable[[HostArray, Any], Any]:
+    def bounded(x: HostArray, bound: Any) -> Any:
+        """NumPy vectorises only for two arrays, so this repeats a scalar bound over a row. It must fit the dtype."""
+        if x.size < _MIN_BOUNDED or np.ndim(bound) or not x.flags.c_contiguous:
+            return ufunc(x, bound)
+        result = np.empty(x.shape, x.dtype)
+        flat, out, rest = x.reshape(-1), result.reshape(-1), x.size % _ROW
+        ufunc(flat[:rest], bound, out=out[:rest])
+        ufunc(flat[rest:].reshape(-1, _ROW), np.full(_ROW, bound, x.dtype), out=out[rest:].reshape(-1, _ROW))
+        return result
+
+    return bounded
+
+
+at_least, at_most = _bounding(np.maximum), _bounding(np.minimum)

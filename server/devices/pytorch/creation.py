@@ -10,21 +10,6 @@ from teletensor.common.ops.registry import Namespace
 from teletensor.server.devices.pytorch.arrays import MAX_MIRRORED_BYTES, Mirrored, TorchArray
 from teletensor.server.devices.pytorch.storage_types import KIND, STORED_AS, WIDE_UNSIGNED
 
-__all__ = [
-    "arange",
-    "asarray",
-    "ascontiguousarray",
-    "astype",
-    "empty",
-    "eye",
-    "full",
-    "ones",
-    "ones_like",
-    "tri",
-    "zeros",
-    "zeros_like",
-]
-
 
 def asarray(xp: Namespace, x: Any, dtype: Any = None, *, copy: bool = False, order: str = "K") -> TorchArray:
     """Uploads a host value, or copies an array from another device."""

@@ -15,19 +15,6 @@ from teletensor.common.ops.registry import Namespace
 from teletensor.server.devices.pytorch.arrays import TorchArray
 from teletensor.server.devices.pytorch.storage_types import BITS_OF_WIDTH, KIND, STORED_AS
 
-__all__ = [
-    "cleared_at_zeros",
-    "clip",
-    "complex_from_parts",
-    "imag",
-    "maximum_into",
-    "pow",
-    "real",
-    "round",
-    "truncate_mantissa",
-    "where",
-]
-
 _Function: TypeAlias = Callable[..., torch.Tensor]
 _WEAK = (int, float, complex)
 

@@ -10,8 +10,6 @@ from teletensor.common.ops.registry import Namespace
 from teletensor.server.devices.numpy import selection
 from teletensor.server.devices.pytorch.arrays import Mirrored, TorchArray
 
-__all__ = ["all_in_range", "assign", "extremes", "nonzero", "subscript", "take", "take_along_axis", "take_slices"]
-
 _ALL = slice(None)
 
 

@@ -11,8 +11,6 @@ from teletensor.common.ops.registry import Namespace
 from teletensor.server.devices.pytorch.arrays import TorchArray
 from teletensor.server.devices.pytorch.storage_types import require_kind
 
-__all__ = ["cholesky_or_nan", "factorize", "inverse", "matmul", "solve", "solve_triangular", "vecdot"]
-
 
 def matmul(xp: Namespace, x: TorchArray, y: TorchArray, out: TorchArray | None = None) -> TorchArray:
     require_kind(x.dtype, "fc")  # CUDA has no product of integers.

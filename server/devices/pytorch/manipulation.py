@@ -10,24 +10,6 @@ from teletensor.common.ops.registry import Namespace
 from teletensor.common.specs import Shape
 from teletensor.server.devices.pytorch.arrays import TorchArray
 
-__all__ = [
-    "broadcast_arrays",
-    "broadcast_to",
-    "concat",
-    "element",
-    "expand_dims",
-    "flip",
-    "moveaxis",
-    "permute_dims",
-    "repeat",
-    "reshape",
-    "roll",
-    "stack",
-    "strided",
-    "tile",
-    "unstack",
-]
-
 
 def reshape(xp: Namespace, x: TorchArray, shape: Any, copy: bool | None = None) -> TorchArray:
     return x.like(x.tensor.view(shape) if copy is False else x.tensor.reshape(shape))

@@ -1,10 +1,11 @@
 """One device's array namespace: torch's functions where they give NumPy's results, and NumPy's own for the rest."""
 
 import functools
+import inspect
 import operator
 import threading
 from collections.abc import Callable, Mapping
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -100,7 +101,13 @@ class TorchNamespace:
 
 
 def _exports(module: ModuleType) -> dict[str, Callable[..., Any]]:
-    return {name: getattr(module, name) for name in module.__all__}
+    """The public functions whose first parameter is the namespace, `xp`."""
+    functions = inspect.getmembers(module, lambda member: isinstance(member, FunctionType | functools.partial))
+    return {
+        name: function
+        for name, function in functions
+        if not name.startswith("_") and next(iter(inspect.signature(function).parameters), None) == "xp"
+    }
 
 
 def _mapped(convert: Callable[[Any], Any], value: Any) -> Any:

@@ -9,8 +9,6 @@ from teletensor.common.ops.registry import Namespace
 from teletensor.server.devices.pytorch.arrays import TorchArray
 from teletensor.server.devices.pytorch.storage_types import BITS_OF_WIDTH, KIND
 
-__all__ = ["argsort", "isin", "searchsorted", "sort", "top_k_indices", "unique", "unique_inverse"]
-
 
 def _keys(x: TorchArray) -> torch.Tensor:
     """Integers that sort as NumPy sorts the elements. 0.0 equals -0.0, and all NaNs are equal and come last."""

@@ -12,20 +12,6 @@ from teletensor.server.devices.pytorch.arrays import TorchArray
 from teletensor.server.devices.pytorch.creation import astype
 from teletensor.server.devices.pytorch.storage_types import STORED_AS, require_kind
 
-__all__ = [
-    "all",
-    "any",
-    "argmax",
-    "argmin",
-    "count_nonzero",
-    "cumulative_prod",
-    "cumulative_sum",
-    "max",
-    "min",
-    "prod",
-    "sum",
-]
-
 Axes: TypeAlias = int | tuple[int, ...] | None
 _Function: TypeAlias = Callable[..., torch.Tensor]
 

@@ -7,8 +7,6 @@ from teletensor.server.devices.pytorch.arrays import TorchArray
 from teletensor.server.devices.pytorch.indexing import as_positions
 from teletensor.server.devices.pytorch.storage_types import require_kind
 
-__all__ = ["scatter_into", "weighted_counts"]
-
 _REDUCTIONS = {"multiply": "prod", "minimum": "amin", "maximum": "amax"}
 
 

@@ -8,8 +8,6 @@ from teletensor.common.ops.registry import Namespace
 from teletensor.server.devices.pytorch.arrays import TorchArray
 from teletensor.server.devices.pytorch.storage_types import require_kind
 
-__all__ = ["erf", "special_function"]
-
 _IN_ANY_PRECISION = frozenset({"erf", "erfc", "exp2", "expit", "sinc"})
 # SciPy works in double precision, and these need it to agree.
 _IN_DOUBLE_PRECISION = frozenset(
