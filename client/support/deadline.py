@@ -1,6 +1,5 @@
-"""The end of a wait."""
+"""The time at which a wait gives up."""
 
-import math
 import numbers
 import queue
 import time
@@ -16,16 +15,16 @@ class Deadline:
         if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
             raise InvalidArgumentError(f"A timeout is None, or zero or more seconds, not {timeout!r}.")
         self._timeout = timeout
-        # gRPC and locks both overflow on longer ones, which mean "never" anyway.
-        self._end = math.inf if timeout is None or timeout > 10**8 else time.monotonic() + timeout
+        # gRPC and locks both overflow on longer timeouts, which mean "never" anyway.
+        self._end = None if timeout is None or timeout > 10**8 else time.monotonic() + timeout
 
     def remaining(self) -> float | None:
-        return None if self._end == math.inf else max(self._end - time.monotonic(), 0.0)
+        return None if self._end is None else max(self._end - time.monotonic(), 0.0)
 
     def take(self, box: "queue.SimpleQueue[T]", waiting_for: object) -> T:
-        """Callers wait on queues, which take no lock that Ctrl-C could leave held."""
+        """Waits for an item. Callers wait on a `SimpleQueue` because it has no lock that Ctrl-C could leave held."""
         try:
-            return box.get(timeout=self.remaining())
+            return box.get() if self._end is None else box.get(timeout=self.remaining())
         except queue.Empty:
             raise self.exceeded(waiting_for) from None
 

@@ -22,7 +22,8 @@ from teletensor.protos.worker_pb2 import Item, SessionRequest
 
 BATCH_BYTES = 2 << 20
 _ITEM_BYTES = 64
-_ENTRIES_PER_DRAIN = 512
+# Fewer entries are quicker to take one by one, and more could make a batch much larger than `BATCH_BYTES`.
+_LEAST_DRAINED, _MOST_DRAINED = 16, 512
 # With this many batches unacknowledged, the worker is busy, and the next batch lingers.
 _BUSY_BATCHES = 2
 _LINGER_SECONDS = 0.005
@@ -124,8 +125,9 @@ class Outgoing:
         self._sender = None
         self.barrier()  # Wakes the sender.
         with self._cutting:
-            while self._drain():
-                self._drained.clear()
+            while self._entries.qsize():
+                self._entries.get()
+            self._drained.clear()
             self._unsettled.clear()
 
     def acknowledge(self, settled: int, finished: int) -> None:
@@ -168,40 +170,45 @@ class Outgoing:
                 self._hurry.get(timeout=_LINGER_SECONDS)
         self._is_lingering = False
 
-    def _drain(self) -> bool:
-        """Moves entries to `_drained`, and returns whether it has any. Runs of records are joined, all in C."""
-        count = min(self._entries.qsize(), _ENTRIES_PER_DRAIN)
+    def _drain(self) -> None:
+        """Moves entries to `_drained`, and joins each run of records, with no Python code per record."""
+        count = min(self._entries.qsize(), _MOST_DRAINED)
         entries: Iterator[Any] = itertools.starmap(self._entries.get, itertools.repeat((), count))
         for kind, run in itertools.groupby(entries, type):
             if kind is bytes:
                 self._drained.append(b"".join(run))
             else:
                 self._drained.extend(run)
-        return bool(self._drained)
 
     def _cut(self) -> SessionRequest:
         self._sequence += 1
         issued = self.issued  # Weight is added after its entry, so all of this weight is in the queue already.
-        batch = SessionRequest(sequence=self._sequence, notices_seen=self.notices_seen)
+        drained, entries = self._drained, self._entries
+        items: list[Item] = []
         records: list[bytes] = []
+        reads: list[int] = []
         size = 0
-        while size < BATCH_BYTES and (self._drained or (self._entries.qsize() and self._drain())):
-            entry = self._drained.popleft()
+        while (waiting := len(drained) or entries.qsize()) and size < BATCH_BYTES:
+            if waiting >= _LEAST_DRAINED and not drained:
+                self._drain()
+            entry = drained.popleft() if drained else entries.get()
             if isinstance(entry, bytes):
                 records.append(entry)
                 size += len(entry)
             elif isinstance(entry, int):
-                batch.reads.append(entry)
+                reads.append(entry)
             elif isinstance(entry, Barrier):
                 entry.sequence = self._sequence
             else:
                 if records:
-                    batch.items.add(packed=b"".join(records))
+                    items.append(Item(packed=b"".join(records)))
                     records.clear()
-                batch.items.append(entry.item)
+                items.append(entry.item)
                 size += entry.size + _ITEM_BYTES
-        batch.packed = b"".join(records)
-        self._is_behind = size >= BATCH_BYTES
-        if not self._is_behind or not (self._drained or self._entries.qsize()):
+        self._is_behind = bool(waiting)
+        if not waiting:
             self._weights.append((self._sequence, issued))
-        return batch
+        packed, seen = b"".join(records), self.notices_seen
+        return SessionRequest(
+            sequence=self._sequence, items=items or None, packed=packed, reads=reads, notices_seen=seen
+        )

@@ -110,7 +110,7 @@ class Stream:
         box: queue.SimpleQueue[pb.Answer | Failure] = queue.SimpleQueue()
         answers: dict[int, pb.Answer] = {}
         try:
-            self._boxes[box] = frozenset(reads)
+            self._boxes[box] = set(reads)
             for read in reads:
                 self.outgoing.add_awaited(read)
             for read in reads:
@@ -123,7 +123,7 @@ class Stream:
                     raise self._failures.report(Failure.from_proto(answers[read].failure))
         finally:
             self._boxes.pop(box, None)
-        return list(map(answers.__getitem__, reads))
+        return [answers[read] for read in reads]
 
     def call(self, channel: Channel, work: Callable[[RetryingCall], T], deadline: Deadline) -> T:
         """Runs `work` on a background thread, and cancels its call however the wait ends.
