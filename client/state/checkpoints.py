@@ -246,13 +246,16 @@ def _nbytes(specs: Mapping[str, TensorSpec]) -> int:
 def _follow(steps: Iterator[_Step], ahead: int, label: str, total: int) -> None:
     """Issues `steps` with at most `ahead` of them unfinished, and waits for them all."""
     issued: deque[_Step] = deque()
+
+    def run(transfer: progress.Transfer) -> None:
+        issued.extend(itertools.islice(steps, ahead))
+        while issued:
+            _wait(issued[0].output)
+            transfer.done += issued.popleft().nbytes
+            issued.extend(itertools.islice(steps, 1))
+
     try:
-        with progress.showing(label, total) as transfer:
-            issued.extend(itertools.islice(steps, ahead))
-            while issued:
-                _wait(issued[0].output)
-                transfer.done += issued.popleft().nbytes
-                issued.extend(itertools.islice(steps, 1))
+        progress.show(label, total, run)
     except errors.Error:
         for step in issued:  # Unread, their failures would raise again when the session closes.
             with contextlib.suppress(errors.Error):

@@ -8,14 +8,16 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from teletensor.client.support.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
+
+T = TypeVar("T")
 
 DELAY_SECONDS = 0.5
 _FRAME_SECONDS = 0.1
@@ -33,13 +35,14 @@ class Transfer:
         self.done = done
 
 
-@contextlib.contextmanager
-def showing(label: str, total: int) -> Iterator[Transfer]:
-    """The bar is gone when the block ends, so that what is printed next starts on a clean line."""
+def show(label: str, total: int, work: Callable[[Transfer], T]) -> T:
+    """Returns `work(transfer)` once the bar is gone, so that what is printed next starts on a clean line.
+
+    It is no context manager, since Ctrl-C could come before `__exit__` has done anything, and leave the bar running.
+    """
     transfer = Transfer(label, total)
-    if not _terminal_is_free():
-        yield transfer
-        return
+    if not _stderr_is_terminal():
+        return work(transfer)
     ended: queue.SimpleQueue[None] = queue.SimpleQueue()
     erased: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -53,7 +56,7 @@ def showing(label: str, total: int) -> Iterator[Transfer]:
     try:
         with uninterrupted():
             threading.Thread(target=watch, name="teletensor-progress", daemon=True).start()
-        yield transfer
+        return work(transfer)
     finally:
         ended.put(None)
         _arrives(erased, _ERASE_SECONDS)
@@ -88,7 +91,7 @@ class _Display:
 def _draw_until(ended: "queue.SimpleQueue[None]", transfer: Transfer) -> None:
     pause = DELAY_SECONDS
     try:
-        while not _arrives(ended, pause) and _terminal_is_free():
+        while not _arrives(ended, pause) and not _program_has_display():
             _display.draw(transfer)
             pause = _FRAME_SECONDS
     finally:
@@ -114,20 +117,25 @@ def _start_bars() -> "Progress":
         redirect_stderr=False,
     )
     bars.start()
-    console.show_cursor()  # Otherwise a kill would leave the shell without one.
+    console.show_cursor()  # Otherwise a kill would leave the shell without a cursor.
     return bars
 
 
-def _terminal_is_free() -> bool:
-    """Two live displays overwrite each other's lines, so ours gives way to the program's own."""
+def _stderr_is_terminal() -> bool:
     try:
-        if not sys.stderr.isatty():
-            return False
+        return sys.stderr.isatty()
     except (AttributeError, ValueError):
         return False
-    # While rich shows one, it stands in for the standard streams, or refreshes from a thread, or both.
+
+
+def _program_has_display() -> bool:
+    """Two live displays overwrite each other's lines, so ours gives way to one that the program shows with rich.
+
+    Never call this on a caller's thread: `threading.enumerate` holds the lock that starting any thread needs.
+    """
+    # Such a display replaces the standard streams, or refreshes from a thread, or both.
     signs = (sys.stdout, sys.stderr, *threading.enumerate())
-    return not any(type(sign).__module__.startswith("rich.") for sign in signs)
+    return any(type(sign).__module__.startswith("rich.") for sign in signs)
 
 
 def _printable(label: str) -> str:

@@ -96,9 +96,9 @@ class Bulk:
                     return handle
 
     def _transfer(self, stream: Stream, label: str, size: int, move: Callable[..., None], deadline: Deadline) -> None:
+        channel = stream.transport.bulk_channel
         try:
-            with progress.showing(label, size) as shown:
-                stream.call(stream.transport.bulk_channel, partial(move, meter=shown.reach), deadline)
+            progress.show(label, size, lambda shown: stream.call(channel, partial(move, meter=shown.reach), deadline))
         except CallFailed as failed:
             if failed.code is not grpc.StatusCode.RESOURCE_EXHAUSTED:
                 with contextlib.suppress(DeadlineExceededError):

@@ -10,8 +10,15 @@ _TICK_SECONDS = 0.1
 class Lease:
     """Held by the newest of a session's streams. It expires if that stream ends and no other follows in time."""
 
-    def __init__(self, seconds: float, on_change: Callable[[bool], None], expire: Callable[[], None]) -> None:
-        """`on_change` is called with whether the lease is held."""
+    def __init__(
+        self,
+        seconds: float,
+        on_change: Callable[[bool], None],
+        expire: Callable[[], None],
+        wait: Callable[[threading.Event, float], bool] = threading.Event.wait,
+    ) -> None:
+        """`on_change` is called with whether the lease is held. All time passes in `wait`."""
+        self._wait = wait
         self._seconds = seconds
         self._on_change = on_change
         self._expire = expire
@@ -39,5 +46,5 @@ class Lease:
 
     def _count_down(self, superseded: threading.Event) -> None:
         # Counts ticks instead of reading the clock, so that a worker which was suspended expires no lease on waking.
-        if not any(superseded.wait(_TICK_SECONDS) for _ in range(math.ceil(self._seconds / _TICK_SECONDS))):
+        if not any(self._wait(superseded, _TICK_SECONDS) for _ in range(math.ceil(self._seconds / _TICK_SECONDS))):
             self._expire()

@@ -15,7 +15,7 @@ from tests.support.helpers import assert_same, eventually, script
 from tests.support.relay import RelayedCluster
 
 # Unlike CDLL, PyDLL keeps the interpreter during a call.
-HOG = f"import ctypes; hog = lambda: (print('hogging'), ctypes.PyDLL(None).sleep({3 * GRACE_SECONDS}))"
+HOG = f"import ctypes; hog = lambda: (print('hogging'), ctypes.PyDLL(None).sleep({GRACE_SECONDS + 3}))"
 
 
 @pytest.mark.slow
@@ -48,7 +48,7 @@ def test_a_worker_or_client_that_holds_the_gil_and_a_session_that_idles_are_not_
 
 @pytest.mark.slow
 def test_an_upload_may_crawl_and_holds_up_no_small_op():
-    array = np.arange(3 << 20)
+    array = np.arange((GRACE_SECONDS + 3) * 10**6 // 8)
     with RelayedCluster(1) as cluster, tt.EagerSession(cluster) as session, ThreadPoolExecutor(1) as pool:
         cluster.relays[0].rate = 1e6
         upload = pool.submit(session.put, array)

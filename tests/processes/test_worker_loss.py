@@ -14,11 +14,14 @@ import teletensor as tt
 from teletensor.errors import UnavailableError
 from tests.support.helpers import assert_same, describe, eventually, frozen, tensor_counts
 from tests.support.relay import RelayedCluster
+from tests.support.short_limits import shorten_limits
+
+LANES, CHUNKS = (0, 1), ()
 
 
 @pytest.fixture
 def relayed(request):
-    with RelayedCluster(2, "--lease=0.5", lanes=getattr(request, "param", ())) as cluster:
+    with RelayedCluster(2, "--lease=0.5", lanes=getattr(request, "param", CHUNKS)) as cluster:
         yield cluster
 
 
@@ -38,16 +41,23 @@ def waits_on_first_worker(session):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause", "limit"),
+    ("fault", "relayed", "is_real_time"),
     [
-        ("kill", "refuses connections", 1),
-        pytest.param("freeze", "frozen or unreachable", 10, marks=pytest.mark.slow),
-        pytest.param("cut off", "frozen or unreachable", 10, marks=pytest.mark.slow),
-        pytest.param("silence", "frozen or unreachable", 10, marks=pytest.mark.slow),
+        pytest.param("kill", LANES, True, id="kill-lane"),
+        pytest.param("kill", CHUNKS, True, id="kill-chunks"),
+        pytest.param("freeze", LANES, True, id="freeze-lane", marks=pytest.mark.slow),
+        pytest.param("freeze", CHUNKS, False, id="freeze-chunks", marks=pytest.mark.slow),
+        pytest.param("cut off", LANES, False, id="cut off-lane", marks=pytest.mark.slow),
+        pytest.param("cut off", CHUNKS, True, id="cut off-chunks", marks=pytest.mark.slow),
+        pytest.param("silence", LANES, False, id="silence-lane", marks=pytest.mark.slow),
+        pytest.param("silence", CHUNKS, True, id="silence-chunks", marks=pytest.mark.slow),
     ],
+    indirect=["relayed"],
 )
-@pytest.mark.parametrize("relayed", [(0, 1), ()], ids=["lane", "chunks"], indirect=True)
-def test_every_waiter_hears_of_it(relayed, fault, cause, limit):
+def test_every_waiter_hears_of_it(relayed, fault, is_real_time, monkeypatch):
+    if not is_real_time:
+        shorten_limits(monkeypatch)
+    cause, limit = ("refuses connections", 1) if fault == "kill" else ("frozen or unreachable", 10)
     cluster = relayed.direct if fault == "kill" else relayed
     with tt.EagerSession(cluster) as session, ThreadPoolExecutor(8) as pool, contextlib.ExitStack() as stack:
         safe, waits = session.put(1, session.devices[1]), waits_on_first_worker(session)
@@ -66,7 +76,7 @@ def test_every_waiter_hears_of_it(relayed, fault, cause, limit):
             with pytest.raises(UnavailableError, match=r"/job:worker/task:0 at 127\.0\.0\.1") as raised:
                 future.result()
             messages.append(str(raised.value))
-        # The limit is in the code. This only shows that no longer one was hit, however slow the machine is.
+        # The unit tests have the exact limits. This shows that no longer timeout in gRPC is what ended the waits.
         assert time.monotonic() - start < limit + 5
         assert cause in messages[0]
         assert_same(safe + 1, 2)
@@ -117,7 +127,8 @@ def test_a_restart_and_a_lease_that_ran_out_have_their_own_messages(relayed):
 
 
 @pytest.mark.slow
-def test_a_worker_that_thaws_after_it_was_given_up_starts_afresh():
+def test_a_worker_that_thaws_after_it_was_given_up_starts_afresh(monkeypatch):
+    shorten_limits(monkeypatch)
     with RelayedCluster(1, "--lease=600") as cluster, tt.EagerSession(cluster.direct) as session:
         old = session.put(np.ones(1000))
         session.sync()
@@ -153,10 +164,12 @@ def test_sigterm_wakes_waiters_with_its_reason(relayed):
 
 @pytest.mark.slow
 def test_work_that_is_issued_while_a_worker_comes_back_is_lost_with_it(relayed):
-    """A thread may have found the worker there, and queue its op only after another thread began to reopen it."""
+    """A thread may have found the worker there, and queue a graph run only after another thread began to reopen it."""
     with tt.EagerSession(relayed.direct) as session, ThreadPoolExecutor(1) as pool:
         first, second = session.devices
-        link, kept = first.link, session.put(1, second)
+        link, graph = first.link, tt.Graph()
+        (negated,) = graph.execute("Neg", np.int64(1), device=second)
+        copy = graph.execute("Identity", negated, device=first)
         relayed.workers[0].kill()
         with pytest.raises(UnavailableError):
             session.sync()
@@ -165,8 +178,8 @@ def test_work_that_is_issued_while_a_worker_comes_back_is_lost_with_it(relayed):
             reopening = pool.submit(session.stats)
             eventually(lambda: link.newest is not link.stream, "the reopening began")
             link.make_room = lambda: None
-            late = kept.to_device(first)
-            del link.make_room, kept
+            (late,) = session.run(graph, copy)
+            del link.make_room
         assert reopening.result().workers[0].reachable
         with pytest.raises(UnavailableError, match="before a loss"):
             late.to_device(second).numpy(timeout=5)
