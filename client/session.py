@@ -242,9 +242,9 @@ class EagerSession(ExecutionEnvironment):
 def _transports(tasks: Mapping[str, Address], dialer: Dialer) -> Callable[[Address], Transport]:
     if not are_tensorflow(tasks):
         return partial(GrpcTransport, dialer)
-    from teletensor.client.tensorflow.transport import StockCluster  # Other sessions do not pay for loading it.
+    from teletensor.client.tensorflow.transport import transports_for  # Other sessions do not pay for loading it.
 
-    return StockCluster(tasks).new_transport
+    return transports_for(tasks)
 
 
 def _cacheable(op: Op, attrs: Mapping[str, Any]) -> Mapping[str, Any]:

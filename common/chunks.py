@@ -18,7 +18,7 @@ from teletensor.protos.worker_pb2 import Chunk
 CHUNK_BYTES = 1 << 20
 _DATA_TAG = 0x0A  # Field 1, length-delimited.
 
-# Is told how many bytes have moved so far.
+# Called with the number of bytes that have moved so far.
 Meter = Callable[[int], None]
 
 
@@ -30,7 +30,7 @@ def split(array: HostArray | DeviceArray, dtype: DType, offset: int = 0) -> Iter
 def pieces(
     array: HostArray | DeviceArray, dtype: DType, offset: int = 0, end: int | None = None
 ) -> Iterator[memoryview]:
-    """The content in row-major order as `dtype`, whatever the strides and byte order. Each lasts until the next."""
+    """The content in row-major order as `dtype`, whatever the strides and byte order. Pieces share a buffer."""
     if offset % dtype.itemsize or not 0 <= offset <= array.nbytes:
         raise InvalidArgumentError(f"no element of the tensor begins at byte {offset}")
     if isinstance(array, DeviceArray):
@@ -52,14 +52,14 @@ def pieces(
 
 
 class Assembly:
-    """Fills a row-major array from serialized chunks, and never gives it out half filled."""
+    """Fills a row-major array from serialized chunks, and never returns it half filled."""
 
     def __init__(self, array: HostArray) -> None:
         self.array = array
         self.filled = 0
 
     def write(self, offset: int, chunk: bytes) -> int:
-        """Gives the offset of the next chunk. Two calls may bring the same bytes, if one is thought to have broken."""
+        """Returns the offset of the next chunk. A retried call may repeat bytes that the earlier try delivered."""
         data, target = _data_of(chunk), self.content()
         end = offset + len(data)
         if not 0 <= offset <= self.filled:
@@ -75,7 +75,7 @@ class Assembly:
         return self.array.reshape(-1).view(np.uint8).data
 
     def reach(self, end: int) -> None:
-        """All of `content` before `end` has been written."""
+        """Notes that all of `content` before `end` has been written."""
         if end > self.filled:
             self.filled = end
 

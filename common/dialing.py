@@ -44,6 +44,7 @@ class Channel:
     """One connection to one worker. It opens on first use, and anew after a failure, which avoids gRPC's backoff.
 
     Attributes:
+        address: A new one takes effect when the connection next opens.
         lane_due: The time from which a transfer may ask for the local lane.
     """
 
@@ -51,7 +52,7 @@ class Channel:
         self.dialer = dialer
         # Whoever asks for TLS expects every byte to travel inside it.
         self.lane_due = -math.inf if dialer.may_take_lanes and dialer.tls is None else math.inf
-        self._address = address
+        self.address = address
         self._lock = threading.Lock()
         self._open: grpc.Channel | None = None
         self._is_closed = False
@@ -63,16 +64,9 @@ class Channel:
                 raise CallFailed("the connection was closed")
             dialer = self.dialer
             self._open = self._open or open_channel(
-                self._address, connect_seconds, dialer.tls, dialer.server_name, dialer.options
+                self.address, connect_seconds, dialer.tls, dialer.server_name, dialer.options
             )
             return make_call(self._open), self._open
-
-    def move(self, address: Address) -> None:
-        """Sends later calls to this address. If the address is new, the calls in progress break."""
-        with self._lock:
-            stale = None if address == self._address else self._open
-            self._address = address
-        self.discard(stale)
 
     def discard(self, channel: grpc.Channel | None) -> None:
         with self._lock:

@@ -2,9 +2,9 @@
 
 The worker listens under a new abstract name, which needs no file. Any local process can see that name and call it, or
 take it once it is free. So each end asks the kernel which process the other is before it reads or writes a byte, and
-then both show a secret that came over gRPC. A stranger is hung up on, and never waited for.
+then both show a secret that came over gRPC. Any other process is disconnected at once, and never waited for.
 
-Sockets have no keepalive, but the call has: its end cuts the lane. Whatever goes wrong here is an `OSError`.
+The sockets have no keepalive, so they are shut down when the gRPC call ends. Every failure here is an `OSError`.
 """
 
 import contextlib
@@ -31,19 +31,19 @@ _SECRET_BYTES = 16
 _PAGE_BYTES = 4096
 _BUFFER_BYTES = 1 << 20
 
-# Moves the bytes from one offset to another through a socket, and yields how many each step has moved.
+# Moves the bytes from one offset to another through a socket, and yields the number moved by each step.
 _Mover = Callable[[socket.socket, int, int], Iterator[int]]
 
-# Keeps a fork from missing a new socket, and a cut from meeting a descriptor that has been closed and reused.
+# Ensures that a fork sees every open socket, and that `cut` never meets a descriptor that was closed and reused.
 _lock = threading.RLock()
 _open: set[socket.socket] = set()
 
 
 @functools.cache
 def place() -> str:
-    """Equal for processes that mean the same by a socket's name and by a process id. Empty where there is no lane.
+    """Identifies the host and the namespaces of socket names and process ids. Empty on a platform without lanes.
 
-    An address would not tell: a port on loopback may be forwarded to another host, and a public one may be this host's.
+    An address would not do: a port on loopback may be forwarded to another host, and a public one may be this host's.
     """
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text("ascii").strip()
@@ -53,11 +53,11 @@ def place() -> str:
 
 
 class Lane:
-    """One end. The worker's does `offer` and `admit`, the other `dial`, and then one `send`s and one `receive`s."""
+    """One end of a lane. The worker calls `offer` and `admit`, the caller `dial`, and then one end sends."""
 
     def __init__(self) -> None:
         self._sockets: list[socket.socket] = []
-        self._parts: list[socket.socket] = []  # Those that carry the content, in its order.
+        self._parts: list[socket.socket] = []  # The connected sockets, in the order of their parts of the content.
         self._is_cut = False
 
     def __enter__(self) -> Self:
@@ -101,7 +101,7 @@ class Lane:
             raise ConnectionError("the offer is not valid")
         for part in offer.parts:
             sock = self._own(_new_socket)
-            sock.setblocking(False)  # Or a full backlog would mean a wait that no cut can end.
+            sock.setblocking(False)  # Otherwise a full backlog would cause a wait that `cut` cannot end.
             sock.connect(address_of(offer))
             if _pid_behind(sock) != offer.pid:
                 raise ConnectionError("another process listens in the worker's place")
@@ -120,7 +120,7 @@ class Lane:
             raise ConnectionError("the lane broke")
 
     def receive(self, assembly: chunks.Assembly, meter: chunks.Meter = lambda _: None) -> None:
-        """If the lane breaks, `assembly` says where chunks can go on."""
+        """If the lane breaks, `assembly.filled` is the offset from which chunks can continue."""
 
         def mover(sock: socket.socket, begin: int, end: int) -> Iterator[int]:
             target = assembly.content()[:end]
@@ -133,7 +133,7 @@ class Lane:
             raise ConnectionError("the lane broke")
 
     def _move(self, mover: _Mover, size: int, meter: chunks.Meter) -> int:
-        """Moves each part on a thread of its own. Gives the first byte that has not moved."""
+        """Moves each part on a thread of its own. Returns the offset of the first byte that has not moved."""
         middle = [size // 2 // _PAGE_BYTES * _PAGE_BYTES] if len(self._parts) == 2 else []
         begins, ends = [0, *middle], [*middle, size]
         reached = begins.copy()
@@ -182,7 +182,7 @@ class Lane:
 
 
 def address_of(offer: LaneOffer) -> str:
-    """An offer gives only the digits, so it cannot lead to any other program's socket."""
+    """An offer supplies only the suffix, so it cannot name any other program's socket."""
     return f"\0teletensor-lane-{offer.name.hex()}"
 
 
@@ -212,7 +212,7 @@ def _fill(target: memoryview, sock: socket.socket) -> None:
 
 
 def _disown_all() -> None:
-    """A forked child's copies would hide its parent's death from the other end."""
+    """Closes a forked child's copies of the sockets, which would hide its parent's death from the other end."""
     while _open:
         _open.pop().close()
     _lock.release()

@@ -1,6 +1,6 @@
 """Moves a large value over a `Channel`: by the local lane if there is one, and otherwise in chunks.
 
-After a broken lane or a dropped connection, chunks go on from where the transfer was.
+After a broken lane or a dropped connection, chunks continue from where the transfer stopped.
 """
 
 import itertools
@@ -21,7 +21,7 @@ from teletensor.protos.worker_pb2 import DownloadRequest, LaneOffer, LaneRequest
 
 # How long a channel keeps to chunks after a lane was declined or broke. Not for ever, since the cause may pass.
 LANE_REST_SECONDS = 60
-# A silent connection takes most of a grace period to be found out, and that is no reason to give up.
+# An upload fails after this long without progress. Noticing one silent connection takes most of a grace period.
 _STUCK_SECONDS = 3 * GRACE_SECONDS
 
 
@@ -54,11 +54,11 @@ def download(call: RetryingCall, request: DownloadRequest, array: HostArray, met
 
 def upload(call: RetryingCall, header: UploadRequest.Header, array: HostArray, dtype: DType, meter: Meter) -> None:
     arrived = 0
-    is_in_doubt = False  # Then the next call sends nothing, and only asks how much has arrived.
+    must_ask = False  # After a broken try, the next call sends nothing, and only asks how much has arrived.
 
     def send(lane: lanes.Lane) -> None:
-        nonlocal is_in_doubt
-        is_in_doubt = True
+        nonlocal must_ask
+        must_ask = True
         lane.send(array, dtype, meter)
 
     if _by_lane(call, LaneRequest(upload=header), array.nbytes, send):
@@ -70,27 +70,27 @@ def upload(call: RetryingCall, header: UploadRequest.Header, array: HostArray, d
             yield chunk
 
     def start(channel: grpc.Channel) -> Any:
-        nonlocal is_in_doubt
+        nonlocal must_ask
         header.offset, header.resumable = arrived, True
         first = UploadRequest(header=header).SerializeToString()
-        requests = itertools.chain([first], () if is_in_doubt else metered(arrived))
-        is_in_doubt = True
+        requests = itertools.chain([first], () if must_ask else metered(arrived))
+        must_ask = True
         method: Any = channel.stream_unary(f"/{SERVICE}/Upload", None, UploadReply.FromString)
         return method.future(requests, metadata=call.metadata)
 
     advanced_at = time.monotonic()
     while (received := call.run(start, lambda reply: reply.result().received)) < array.nbytes:
-        # The next call may last for hours, and shows what it has brought only afterwards.
+        # Now, because the next call may last for hours and reports its progress only at its end.
         call.note_contact()
         if received > arrived:
             advanced_at = time.monotonic()
         elif time.monotonic() - advanced_at > _STUCK_SECONDS:
             raise CallFailed("its connections keep dropping before a single chunk gets through")
-        arrived, is_in_doubt = received, False
+        arrived, must_ask = received, False
 
 
 def _by_lane(call: RetryingCall, request: LaneRequest, size: int, move: Callable[[lanes.Lane], None]) -> bool:
-    """Tries once, and gives whether all has moved."""
+    """Tries the lane once, and returns whether the whole value has moved."""
     if time.monotonic() < call.channel.lane_due or not lanes.place():
         return False
     request.place, request.pid = lanes.place(), os.getpid()

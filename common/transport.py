@@ -18,9 +18,9 @@ MAX_LISTED = 5000  # Items in each list of a worker's status.
 # Tensors up to this size ride on the op and peer streams. Larger ones go in chunks, on a connection of their own.
 INLINE_BYTES = 1 << 20
 AUTHORIZATION = "authorization"
-# Metadata that all tries of one call share.
+# Metadata that all tries of one call share, so that a worker can end the earlier ones.
 CALL_ID = "teletensor-errand"
-# Trailing metadata on the errors that a worker means, which a new connection would not mend.
+# Trailing metadata on the errors that come from the worker itself, which a new connection would not fix.
 FINAL = ("teletensor-final", "1")
 # The longest that the settings below take to notice a worker that has stopped answering.
 SILENCE_SECONDS = 8
@@ -44,7 +44,7 @@ _CHANNEL = _BOTH | {
     "grpc.http2.max_pings_without_data": 0,
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 500,
-    # Only we know how to repeat a call, and the layer that would try shows in the time of a round trip.
+    # `RetryingCall` does the retrying, and gRPC's own retry layer would slow each round trip.
     "grpc.enable_retries": 0,
     # Otherwise `http_proxy` in the environment captures even loopback.
     "grpc.enable_http_proxy": 0,

@@ -4,7 +4,7 @@ The caller only counts bytes. A thread per transfer does all the drawing, so Ctr
 """
 
 import contextlib
-import os
+import functools
 import queue
 import sys
 import threading
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, TypeVar
 from teletensor.client.support.interrupts import uninterrupted
 
 if TYPE_CHECKING:
-    from rich.progress import Progress, TaskID
+    from rich.progress import Progress
 
 T = TypeVar("T")
 
@@ -23,9 +23,10 @@ DELAY_SECONDS = 0.5
 _FRAME_SECONDS = 0.1
 _ERASE_SECONDS = 1
 _LABEL_CHARS = 40
+_rows_lock = threading.Lock()  # Only the drawing threads take it.
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True)
 class Transfer:
     label: str
     total: int
@@ -62,43 +63,27 @@ def show(label: str, total: int, work: Callable[[Transfer], T]) -> T:
         _arrives(erased, _ERASE_SECONDS)
 
 
-class _Display:
-    """The bars of all threads, drawn as one block."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._bars: Progress | None = None
-        self._rows: dict[Transfer, TaskID] = {}
-
-    def draw(self, transfer: Transfer) -> None:
-        with self._lock:
-            bars = self._bars = self._bars or _start_bars()
-            if transfer not in self._rows:
-                self._rows[transfer] = bars.add_task(_printable(transfer.label), total=transfer.total)
-            bars.update(self._rows[transfer], completed=min(transfer.done, transfer.total), refresh=True)
-
-    def erase(self, transfer: Transfer) -> None:
-        with self._lock:
-            if self._bars is not None and transfer in self._rows:
-                bars, row = self._bars, self._rows.pop(transfer)
-                if self._rows:
-                    bars.remove_task(row)
-                else:
-                    self._bars = None
-                    bars.stop()
-
-
 def _draw_until(ended: "queue.SimpleQueue[None]", transfer: Transfer) -> None:
-    pause = DELAY_SECONDS
+    if _arrives(ended, DELAY_SECONDS) or _program_has_display():
+        return
+    with _rows_lock:
+        bars = _shared_bars()
+        row = bars.add_task(_printable(transfer.label), total=transfer.total, completed=transfer.done)
     try:
-        while not _arrives(ended, pause) and not _program_has_display():
-            _display.draw(transfer)
-            pause = _FRAME_SECONDS
+        while not _arrives(ended, _FRAME_SECONDS) and not _program_has_display():
+            bars.update(row, completed=min(transfer.done, transfer.total), refresh=True)
     finally:
-        _display.erase(transfer)
+        with _rows_lock:
+            if len(bars.tasks) > 1:
+                bars.remove_task(row)
+            else:
+                _shared_bars.cache_clear()
+                bars.stop()
 
 
-def _start_bars() -> "Progress":
+@functools.cache
+def _shared_bars() -> "Progress":
+    """Starts the display in which the bars of all threads are drawn as one block."""
     from rich import progress
     from rich.console import Console
 
@@ -149,13 +134,3 @@ def _arrives(box: "queue.SimpleQueue[None]", seconds: float) -> bool:
     except queue.Empty:
         return False
     return True
-
-
-def _reset_display() -> None:
-    """In a forked child, the threads that were drawing do not exist."""
-    global _display
-    _display = _Display()
-
-
-_display = _Display()
-os.register_at_fork(after_in_child=_reset_display)

@@ -1,4 +1,4 @@
-"""Where the elements of a staging area lie. Nothing here is meant to wait: `staging` looks first."""
+"""The two kinds of storage for a staging area. Nothing here should block: `staging` checks the size first."""
 
 import math
 from collections import Counter, deque
@@ -28,11 +28,11 @@ _FATES = {"Stage": "add the element once there is room", "Unstage": "take the ne
 
 
 class Overtaken(Exception):
-    """Another session has got in since the last look. Nothing was done."""
+    """Another session has changed the area since the last look, so nothing was done."""
 
 
 class PrivateArea:
-    """An area without a name is a queue of handles. So it goes with the context, even if the client dies."""
+    """An unnamed area is a queue of handles on the client. So it is freed with the context, even if the client dies."""
 
     poll_seconds = IDLE_SECONDS
 
@@ -56,7 +56,7 @@ class PrivateArea:
         self._bytes += bytes_of(element)
 
     def get(self, job: Job, index: int | None) -> Waiting[Element]:
-        """Without an index, it takes the element."""
+        """Peeks at `index`, or without one takes the oldest element."""
         yield from ()
         if index is not None:
             return self._elements[index]
@@ -72,7 +72,7 @@ class PrivateArea:
 
 
 class SharedArea:
-    """TensorFlow's own area. It cannot be closed, so an element in a second area says that it is."""
+    """A named area is TensorFlow's own. That cannot be closed, so an element in a second area marks it as closed."""
 
     poll_seconds = 0.001
 
@@ -88,19 +88,19 @@ class SharedArea:
 
     def look(self, job: Job) -> tuple[int, bool]:
         tf = job.request
-        # The mark first: what was put before the area was closed is then counted.
+        # The mark is read first, so that the size counts all that was put before the area was closed.
         sizes = tf("Pack", tf("StageSize", **self._mark), tf("StageSize", **self._attrs(job)))
         marks, size = tf.value_of(sizes).tolist()
         return size, marks > 0
 
     def bytes_in(self, size: int, usual: int) -> int:
-        """The server does not tell. This is exact for an only producer."""
+        """An estimate, since the server does not report bytes. It is exact if this session is the only producer."""
         while len(self._recent) > size:
             self._recent.popleft()
         return sum(self._recent) + (size - len(self._recent)) * usual
 
     def add(self, job: Job, element: Element, most: int | None, is_returned: bool = False) -> Waiting[None]:
-        """Unless the area has more than `most` elements. One that is returned goes to the back, like any other."""
+        """Raises `Overtaken` if the area has more than `most` elements. A returned element also goes to the back."""
         types = tuple(x.dtype for x in element)
         yield from self._guarded(job, "Stage", element, types, "Less", 2**31 - 1 if most is None else most + 1)
         self._recent.append(bytes_of(element))
@@ -130,7 +130,7 @@ class SharedArea:
         return {**self._names(), **limits, "dtypes": ()}
 
     def _lock(self, job: Job, end: str) -> Remote:
-        """A variable that counts up to 1. One that is taken at every try has lost its holder."""
+        """A lock is a variable that counts up to 1. If every try finds it taken, its holder has died, so reset it."""
         tf = job.request
         is_stale = self._refusals[end] >= _TRIES_PER_LOCK
         lock = self._locks.get(end) or tf("VarHandleOp", dtype=INT32, shape=(), **self._names(end))
@@ -142,7 +142,7 @@ class SharedArea:
     def _guarded(
         self, job: Job, op_type: str, inputs: Element, types: tuple[DType, ...], comparison: str, bound: int
     ) -> Waiting[Element]:
-        """Runs the op if the area's size compares so with `bound`.
+        """Runs the op if `comparison(size, bound)` holds for the area, and otherwise raises `Overtaken`.
 
         Sessions that all saw the last element, or the last free place, would block the server's threads between them.
         So one request takes a lock, looks again, acts and unlocks. It fails rather than waits, and leaves the lock free

@@ -1,4 +1,4 @@
-"""NumPy's products, reductions and orderings, and what of its linear algebra TensorFlow computes alike."""
+"""NumPy's products, reductions and orderings, and the linear algebra for which TensorFlow has the same results."""
 
 import math
 from collections.abc import Callable
@@ -90,7 +90,7 @@ def cholesky(tf: Request, x: Remote) -> Remote:
 
 
 def _rows(tf: Request, x: Remote, axes: HostArray, keep_dims: bool) -> tuple[Remote, tuple[int, ...]]:
-    """A matrix with a row for each result of a reduction, and the shape of those."""
+    """A matrix with a row for each result of a reduction, and the shape of the results."""
     reduced = sorted({axis % len(x.shape) for axis in axes.reshape(-1).tolist()})
     kept = [axis for axis in range(len(x.shape)) if axis not in reduced]
     sizes = tuple(math.prod(x.shape[axis] for axis in part) for part in (kept, reduced))
@@ -113,7 +113,7 @@ def _ranking(tf: Request, rows: Remote, descending: bool) -> Remote:
 
 
 def _order(tf: Request, x: Remote, nan_first: bool = False) -> Remote:
-    """Integers that are in NumPy's order of `x`. TensorFlow gives NaN no place among numbers."""
+    """Integer keys that sort as NumPy sorts `x`. TensorFlow defines no order for NaN."""
     limits = np.iinfo(np.int64)
     if x.dtype.kind == "c":
         raise UnimplementedError("TensorFlow does not order complex numbers. Use a teletensor worker, or .numpy()")

@@ -33,7 +33,7 @@ class Unreachable(Exception):
 
 
 def copy(job: Job, x: Remote) -> Waiting[Remote]:
-    """`_Send` only puts the value out for collection. It goes first, so that `_Recv` waits for nothing else."""
+    """`_Send` only makes the value available. It runs first, so that `_Recv` waits for nothing but the network."""
     assert x.server is not None
     source, server, device = x.server, job.request.server, job.task.action.device
     step = secrets.randbits(63)
@@ -63,7 +63,7 @@ def _run(
     timeout: float | None,
     explain: Callable[[grpc.RpcError], Exception],
 ) -> Waiting[int]:
-    """Gives the id of its output, if it has one."""
+    """Runs one end's function, and returns the op id of its output, if it has one."""
     source = job.inputs[0].server
 
     def finish(call: Any) -> Waiting[None]:

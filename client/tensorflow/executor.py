@@ -23,14 +23,14 @@ from teletensor.common.outages import CallFailed
 from teletensor.common.transport import INLINE_BYTES
 from teletensor.protos import worker_pb2 as pb
 
-_TASKS_PER_TURN = 512
+_TASKS_PER_ROUND = 512
 _COPIES_AT_ONCE = 4
-# Releases wait this long for a request to go with. One of their own would delay the next op of a busy caller.
+# Releases wait this long to ride along with a request. A request of their own would delay a busy caller's next op.
 _RELEASE_SECONDS = 0.02
 
 
 class Executors:
-    """The newest executor of each of a session's tasks."""
+    """The newest executor of each of a session's servers, and the lock that guards all their schedules."""
 
     def __init__(self) -> None:
         self.by_task: dict[str, Executor] = {}
@@ -38,6 +38,7 @@ class Executors:
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
+        """Holds the lock, and afterwards reports the progress of every schedule."""
         with self._lock:
             yield
             for executor in self.by_task.values():
@@ -55,8 +56,8 @@ class Executor:
         self._request = Request(server, self._end)
         self._areas = Areas()
         self._jobs: dict[Task, Waiting[Sequence[Any]]] = {}
-        self._copies: dict[str, deque[Task]] = {}  # By the task that they come from. The first few are under way.
-        self._usage = pb.Usage()
+        self._copies: dict[str, deque[Task]] = {}  # By source server. The first few of each are under way.
+        self.peer_traffic = pb.Usage()
         with session.changing():
             session.by_task[server.task] = self
 
@@ -67,14 +68,14 @@ class Executor:
                 with self._session.changing():
                     if self.intake.loss is None:
                         self.intake.accept(batch)
-                del batch  # It may be large, and the next may be long in coming.
+                del batch  # Frees a large batch while waiting for the next.
 
     def run(self) -> None:
-        """Until the server is lost."""
+        """Runs tasks until the server is lost."""
         seconds = IDLE_SECONDS
         with self._losing_on_error():
             while self.server.loss is None:
-                self._take_turn(seconds)
+                self._start_ready(seconds)
                 seconds = self._resume_jobs()
 
     def abandon(self, failure: Failure) -> None:
@@ -88,7 +89,7 @@ class Executor:
         with self._session.changing():
             values = [entry.value for entry in self.intake.table.values()]
         usage = pb.Usage(tensors=len(values), bytes=sum(x.spec.nbytes for x in values if _is_data(x) and x.handle))
-        usage.MergeFrom(self._usage)
+        usage.MergeFrom(self.peer_traffic)
         return usage
 
     @contextlib.contextmanager
@@ -100,14 +101,14 @@ class Executor:
         except Exception as error:
             self.server.lose(f"the client failed to drive it: {error!r}")
 
-    def _take_turn(self, seconds: float) -> None:
+    def _start_ready(self, seconds: float) -> None:
         ready = self.schedule.ready
         try:
             task = ready.get(timeout=min(seconds, _RELEASE_SECONDS) if self.server.garbage else seconds)
         except queue.Empty:
             self._request.flush()
             return
-        for _ in range(min(ready.qsize(), _TASKS_PER_TURN)):
+        for _ in range(min(ready.qsize(), _TASKS_PER_ROUND)):
             self._start(task)
             task = ready.get()
         self._start(task)
@@ -129,7 +130,7 @@ class Executor:
                 self._finish(task, values)
 
     def _resume_jobs(self) -> float:
-        """Gives the seconds until the first wants to go on."""
+        """Advances each job by one step, and returns the seconds until one wants to go on."""
         seconds, count = IDLE_SECONDS, len(self._jobs)
         for task, job in list(self._jobs.items()):
             with self._running(task):
@@ -138,7 +139,7 @@ class Executor:
                 except StopIteration as stop:
                     self._finish(task, stop.value)
         self._request.flush_if_due()
-        return 0.0 if count else seconds  # What one has finished may be what another waits for.
+        return 0.0 if count else seconds  # A job that has ended may have unblocked another.
 
     @contextlib.contextmanager
     def _running(self, task: Task) -> Iterator[None]:
@@ -182,25 +183,25 @@ class Executor:
 
     def _queue_copy(self, task: Task) -> None:
         (entry,) = task.inputs
-        if entry.value.server is None:  # A completion, which only ever was the client's.
+        if entry.value.server is None:  # The value is a constant on the client, such as an op's completion.
             self._finish(task, [entry.value])
             return
-        line = self._copies.setdefault(entry.value.server.task, deque())
-        line.append(task)
-        if len(line) <= _COPIES_AT_ONCE:
-            self._jobs[task] = self._copy(task, line)
+        waiting = self._copies.setdefault(entry.value.server.task, deque())
+        waiting.append(task)
+        if len(waiting) <= _COPIES_AT_ONCE:
+            self._jobs[task] = self._copy(task, waiting)
 
-    def _copy(self, task: Task, line: deque[Task]) -> Waiting[Sequence[Remote]]:
+    def _copy(self, task: Task, waiting: deque[Task]) -> Waiting[Sequence[Remote]]:
         x = task.inputs[0].value
         try:
             copy = yield from copies.copy(self._job(task), x)
         finally:
-            line.remove(task)
-            if len(line) >= _COPIES_AT_ONCE:
-                self._jobs[line[_COPIES_AT_ONCE - 1]] = self._copy(line[_COPIES_AT_ONCE - 1], line)
-        self._usage.peer_bytes_received += x.spec.nbytes
+            waiting.remove(task)
+            if len(waiting) >= _COPIES_AT_ONCE:
+                self._jobs[waiting[_COPIES_AT_ONCE - 1]] = self._copy(waiting[_COPIES_AT_ONCE - 1], waiting)
+        self.peer_traffic.peer_bytes_received += x.spec.nbytes
         with self._session.changing():
-            self._session.by_task[x.server.task]._usage.peer_bytes_sent += x.spec.nbytes
+            self._session.by_task[x.server.task].peer_traffic.peer_bytes_sent += x.spec.nbytes
         return [copy]
 
     def _read(self, task: Task) -> list[Any]:

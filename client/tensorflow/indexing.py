@@ -128,7 +128,7 @@ def _positions(tf: Request, layout: Layout) -> Remote:
 
 
 def _flat_positions(tf: Request, shape: Shape, indices: list[Remote], axis: int) -> tuple[Remote, int]:
-    """What the indices pick, were the axes that they span made one, and the axis after those."""
+    """The positions that the indices pick if their axes are flattened into one, and the first axis after those."""
     picks: list[tuple[Remote, int]] = []
     for index in indices:
         if index.dtype == dtypes.BOOL:
@@ -150,7 +150,7 @@ def _flat_positions(tf: Request, shape: Shape, indices: list[Remote], axis: int)
 
 def _in_range(tf: Request, index: Remote, size: int) -> Remote:
     at = tf.cast(index, dtypes.INT64)
-    lowest = 0 if index.dtype.kind == "u" else -size  # The largest have wrapped round.
+    lowest = 0 if index.dtype.kind == "u" else -size  # The cast has made the largest unsigned indices negative.
     is_inside = tf("LogicalAnd", tf("GreaterEqual", at, lowest), tf("Less", at, size))
     tf.require(is_inside, OutOfRangeError(f"an index is out of bounds for an axis of size {size}"))
     return tf("FloorMod", at, max(size, 1))

@@ -26,7 +26,7 @@ _RELEASED = Failure.of(FailedPreconditionError("the tensor was released"))
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class _Pattern:
-    """An op without its operands. Only a copy has a `peer`: the task that holds its one input."""
+    """A prepared op, without its operands. Only a copy has a `peer`: the server that holds its one input."""
 
     action: Action
     inline: list[TensorSpec | None]
@@ -45,7 +45,7 @@ class _Graph:
 
 
 class Intake:
-    """Hold the session's lock.
+    """Callers hold the lock of `Executors`.
 
     Attributes:
         table: By key. It also has the entries that other servers wait for, before their ops have arrived.
@@ -62,14 +62,14 @@ class Intake:
         self._has_released = False
         self._patterns: dict[int, _Pattern] = {}
         self._graphs: dict[int, _Graph] = {}
-        self._receipts: dict[int, Action] = {}  # What made each, by key.
+        self._receipts: dict[int, Action] = {}  # By key, the StageTake that made each receipt.
 
     def accept(self, batch: pb.SessionRequest) -> None:
         self.schedule.sequence = batch.sequence
         for item in batch.items:
             self._accept(item)
         self._unpack(batch.packed)
-        if self._has_released:  # The executor may be asleep, with nothing to take the releases along.
+        if self._has_released:  # The executor may be asleep, and must send the releases even if no op follows.
             self._has_released = False
             self.schedule.ready.put(None)
         for read in batch.reads:

@@ -37,7 +37,7 @@ class Remote:
         self.is_shared = False
         self.operand = operand = tf.Operation.Input()
         if handle is not None:
-            # A server crashes on a handle without a device, and believes its dtype.
+            # A server crashes on a handle without a device, and does not check its dtype.
             remote = operand.remote_handle
             remote.op_id, remote.output_num = handle
             remote.device = remote.op_device = spec.device
@@ -91,7 +91,7 @@ def plan_of(
     values: tuple[bytes, ...],
     device: str,
 ) -> tuple[tf.QueueItem, list[TensorSpec]]:
-    """Our own rules run first. They give the same errors as on a worker, and spare the server what might crash it."""
+    """Runs our own shape rule first, which raises as a worker would and keeps bad input from crashing the server."""
     op = OPS[op_type]
     bound = bind_flat(op, [spec.dtype for spec in specs], dict(attrs))
     known = {at: codec.array_from(value, specs[at]) for at, value in zip(bound.const_positions, values, strict=True)}
@@ -103,7 +103,7 @@ def plan_of(
 
 @functools.lru_cache(maxsize=1024)
 def template_of(op_type: str, device: str, attrs: tuple[tuple[str, Any], ...]) -> tf.QueueItem:
-    """For an op that the registry need not have."""
+    """An op's message without operands. The op need not be in our registry."""
 
     def declared(name: str, value: Any) -> Attr:
         return (

@@ -1,4 +1,4 @@
-"""Tasks that run aside. Each is a generator, which yields the most seconds that it wants to be left alone for."""
+"""Tasks that run in calls of their own. Each is a generator that yields the most seconds until it is resumed."""
 
 import time
 from collections.abc import Callable, Generator, Sequence
@@ -12,13 +12,13 @@ from teletensor.client.tensorflow.schedule import Task
 T = TypeVar("T")
 Waiting: TypeAlias = Generator[float, None, T]
 
-# An idle executor looks up this often, since another server's may have dropped one of its tensors.
+# An idle executor wakes this often, since another server's executor may have dropped one of its tensors.
 IDLE_SECONDS = 0.5
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """`request` is the server's own, for ops that cannot block."""
+    """`request` is the executor's shared one, for the ops that cannot block."""
 
     task: Task
     request: Request
@@ -29,7 +29,7 @@ class Job:
         return self.task.operands
 
     def awaiting(self, future: Any, seconds: float, unless: Callable[[], object] = lambda: False) -> Waiting[bool]:
-        """Gives whether the call has ended."""
+        """Waits for a call, and returns whether it has ended."""
         ready, end = self.task.schedule.ready, time.monotonic() + seconds
         future.add_done_callback(lambda _: ready.put(None))
         while not future.done() and not unless() and (left := end - time.monotonic()) > 0:

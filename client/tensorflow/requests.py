@@ -1,8 +1,8 @@
 """Gathers TensorFlow's ops into requests, and works out which one failed.
 
 A server stops at the first op that fails, and does not say which that was. But every op here leaves a handle behind,
-and none is released before its request has ended, so the first handle that is missing gives the op away. The ops after
-it are then sent again, less those that depend on it.
+and none is released before its request has ended, so the first missing handle identifies the op. The ops after it
+are then sent again, except those that depend on it.
 """
 
 import bisect
@@ -27,7 +27,7 @@ _MAX_BYTES = 16 << 20  # Of the values that a request makes, which all live unti
 
 
 class Abandoned(Exception):
-    """The task in hand has failed, and has its failure."""
+    """The current task has failed, and its `failure` is already set."""
 
 
 class _Call(NamedTuple):
@@ -35,14 +35,14 @@ class _Call(NamedTuple):
     item: tf.QueueItem
     inputs: Sequence[Remote]
     outputs: Sequence[Remote]
-    error: Error | None  # In place of the server's.
+    error: Error | None  # Reported in place of the server's error.
 
 
 class Request:
-    """The ops that are about to go to one server. Shapes are always known: an op that leaves one open goes at once.
+    """The ops that are about to go to one server. To keep all shapes known, an op of unknown shape goes at once.
 
     Attributes:
-        task: The one whose ops are being added.
+        task: The task whose ops are being added.
     """
 
     task: Task
@@ -76,7 +76,7 @@ class Request:
         return self._add(template_of(op_type, device, tuple(attrs.items())), _remotes(given), specs)
 
     def require(self, condition: Remote, error: Error) -> None:
-        """Has the task fail unless all of `condition` holds. It takes no round trip."""
+        """Makes the task fail unless all of `condition` is true, without a round trip."""
         holds = self("All", self.reshape(condition, (condition.size,)), (0,))
         self.run("Assert", [holds, holds], {}, error)
 
@@ -107,7 +107,7 @@ class Request:
         return self._flush_own()[-1].tensor[0]
 
     def refusal(self, op_type: str, inputs: Sequence[Remote], **attrs: Any) -> Error | None:
-        """Runs an op at once, where its first input is, to see whether it fails."""
+        """Runs an op at once on the device of its first input, and returns its error if it fails."""
         probe = item_of(op_type, inputs[0].spec.device, INLINE_OP_ID, inputs, **attrs)
         try:
             self.server.enqueue(tf.EnqueueRequest(context_id=self.server.context_id, queue=[probe]))
@@ -125,7 +125,7 @@ class Request:
         self._complete.append(task)
 
     def flush_if_due(self) -> None:
-        """Releases alone are no reason for a request."""
+        """Sends a request if there are ops to run. Releases alone wait for the next one."""
         if self._calls:
             self.flush()
         else:
@@ -188,7 +188,7 @@ class Request:
         self._end(complete)
 
     def _recover(self, calls: list[_Call], error: Error) -> list[_Call]:
-        """Gives the calls that are still to run."""
+        """Finds the call that failed, fails its task, and returns the calls that are still to run."""
         witnessed = [position for position, call in enumerate(calls) if call.outputs]
         ran = bisect.bisect_left(witnessed, True, key=lambda position: self._lacks(calls[position].outputs[0]))
         position = witnessed[ran - 1] + 1 if ran else 0

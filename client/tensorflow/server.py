@@ -19,13 +19,13 @@ from teletensor.common.outages import CallFailed
 from teletensor.common.tensorflow import CREATE_CONTEXT, ENQUEUE, NO_PINGS, Method
 from teletensor.protos import tensorflow_pb2 as tf
 
-# A server frees a context that has been idle this long. As for TensorFlow's client, a debugger's pause fits into it.
+# A server frees a context that has been idle this long. TensorFlow's own client asks for the same.
 LEASE_SECONDS = 600
 CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1), *NO_PINGS)  # A tensor travels in one message.
 _DECOY_LEASE_SECONDS = 30
 _LONGEST_TURN_SECONDS = 2  # One session's dead connection must not keep the others out.
 _TURNS: dict[Address, threading.Lock] = {}
-_LAST_ID = 2**31 - 1  # A server cuts longer ids short.
+_LAST_ID = 2**31 - 1  # A server truncates larger ids.
 _NO_KERNEL = ("Could not find device for node", "No registered '", "is neither a type of a primitive operation")
 
 
@@ -45,8 +45,7 @@ class Server:
     """One context on one server.
 
     Attributes:
-        garbage: The handles that nothing refers to any more. They go with the next request, as do
-            `finished_steps`.
+        garbage: The handles that nothing refers to any more. The next request frees them, and `finished_steps`.
         loss: Set for good once a request's outcome is unknown. `is_lost` is set with it.
     """
 
@@ -80,7 +79,6 @@ class Server:
         return call
 
     def create_context(self, channel: grpc.Channel, cluster: Mapping[str, Address]) -> Any:
-        """Starts the call."""
         return self._create(channel, cluster, self.context_id, LEASE_SECONDS)
 
     def enqueue(self, request: tf.EnqueueRequest) -> tf.EnqueueResponse:
@@ -94,15 +92,15 @@ class Server:
         return response
 
     def start(self, method: Method, request: Any, timeout: float | None = None) -> Any:
-        """Gives a future, for a call that may block. Any thread may."""
-        request.context_id = self.context_id
+        """Starts a call that may block, from any thread, and returns its future."""
+        request.context_id = request.context_id or self.context_id
         try:
             return self._stub(method).future(request, timeout)
         except ValueError:
             raise self.lose("its connection broke") from None
 
     def verdict(self, failure: grpc.RpcError) -> Error | CallFailed:
-        """A request cannot be repeated, since the server would not know it for the same."""
+        """A broken connection loses the server: a request cannot be repeated, since its ops might then run twice."""
         code, details = failure.code(), failure.details() or ""
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             return self.lose(f"its connection broke during a request: {details}")
@@ -116,7 +114,7 @@ class Server:
         return CallFailed(str(self.loss))
 
     def new_id(self) -> int:
-        """Ids go round, past those in use: the server would keep the old value under such an id, and say nothing."""
+        """Ids wrap around, and skip those in use: under such an id the server would silently keep the old value."""
         self._id = self._id % _LAST_ID + 1
         while self._id in self._outputs:
             self._id = self._id % _LAST_ID + 1
@@ -136,7 +134,7 @@ class Server:
                 del self._outputs[op_id]
 
     def _create(self, channel: grpc.Channel, cluster: Mapping[str, Address], context_id: int, lease: int) -> Any:
-        """The server takes on the task's name, whatever its own is."""
+        """Within the context, the server goes by the session's name for the task, whatever its own is."""
         name = parse_device_name(self.task)
         jobs: dict[str, dict[int, str]] = {}
         for task, address in cluster.items():

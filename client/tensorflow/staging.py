@@ -37,7 +37,7 @@ class Receipt:
 
 
 class Areas:
-    """One server's. Each lives as long as a handle to it, or a task that uses it."""
+    """The areas on one server. Each lives as long as a handle or a task refers to it."""
 
     def __init__(self) -> None:
         self._areas: weakref.WeakValueDictionary[Hashable, Area] = weakref.WeakValueDictionary()
@@ -145,7 +145,7 @@ def _get(job: Job, area: Area, index: int | None) -> Waiting[Element]:
 
 
 def _until(job: Job, area: Area, is_ready: Callable[[int, bool], bool]) -> Waiting[int]:
-    """Gives the size. A task that has been stopped still gets one look."""
+    """Polls the area until `is_ready`, and returns its size. A task that has been stopped still gets one look."""
     pause = area.poll_seconds
     while True:
         size, is_closed = area.look(job)

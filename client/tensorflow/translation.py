@@ -1,4 +1,4 @@
-"""Which of TensorFlow's ops do the work of each of ours. Most stand for themselves."""
+"""Which of TensorFlow's ops do the work of each of ours. Most ops are the same in both."""
 
 import functools
 import inspect
@@ -22,17 +22,17 @@ from teletensor.common.specs import PartialShape, fits
 
 
 def translate(tf: Request, inputs: Sequence[Any]) -> Sequence[Remote]:
-    """Adds the ops of the task in hand, and gives its outputs."""
+    """Adds the ops of the current task to the request, and returns the task's outputs."""
     action = tf.task.action
-    if action.op_type in _FREE:
-        return _FREE[action.op_type](tf, *inputs, **action.attrs)
+    if action.op_type in _UNCHECKED:
+        return _UNCHECKED[action.op_type](tf, *inputs, **action.attrs)
     if not all(type(x) is Remote for x in inputs):
         raise InvalidTypeError("its resource is not a variable")
     rewrite = _REWRITES.get(action.op_type)
     if rewrite is None:
         if OPS[action.op_type].origin is not Origin.TENSORFLOW:
             raise UnimplementedError("TensorFlow has no such op. Run it on a teletensor worker, or on .numpy()")
-        return _as_it_is(tf, action.op_type, inputs, action.attrs)
+        return _same_op(tf, action.op_type, inputs, action.attrs)
     bound = bind_flat(OPS[action.op_type], [x.dtype for x in inputs], action.attrs)
     values = {at: tf.value_of(inputs[at]) for at in bound.const_positions}
     bound.infer([x.spec for x in inputs], values, action.device)  # Only now may all the shapes be known.
@@ -41,7 +41,7 @@ def translate(tf: Request, inputs: Sequence[Any]) -> Sequence[Remote]:
     return list(map(tf.stored, [result] if isinstance(result, Remote) else result))
 
 
-def _as_it_is(tf: Request, op_type: str, inputs: Sequence[Remote], attrs: Any) -> Sequence[Remote]:
+def _same_op(tf: Request, op_type: str, inputs: Sequence[Remote], attrs: Any) -> Sequence[Remote]:
     if op_type in _WIDENED and (dtype := inputs[0].dtype) in _WIDENED[op_type]:
         wide = dtypes.FLOAT32 if dtype in dtypes.HALVES else dtypes.INT64
         data = OPS[op_type].inputs[0].type_attr
@@ -105,7 +105,7 @@ def _initialize_variable(tf: Request, resource: Remote, value: Remote) -> list[R
 _RARE = (dtypes.BOOL, dtypes.INT8, dtypes.INT16, *dtypes.UNSIGNED)
 # By op, the dtypes that are computed in a wider one.
 _WIDENED = {
-    # TensorFlow sums 16-bit floats as such, and so stalls at 256 or 2048.
+    # TensorFlow sums 16-bit floats as such, and so stops growing at 256 or 2048.
     **dict.fromkeys(("Sum", "Mean", "Prod", "Cumsum", "Cumprod"), dtypes.HALVES),
     # It has no kernels for these.
     **dict.fromkeys(("Einsum", "MatMul", "BatchMatMulV2"), _RARE),
@@ -113,7 +113,7 @@ _WIDENED = {
     "Where": dtypes.HALVES,
 }
 # These get their inputs flat and unchecked.
-_FREE: dict[str, Callable[..., list[Remote]]] = {
+_UNCHECKED: dict[str, Callable[..., list[Remote]]] = {
     "put": _identity,
     "Identity": _identity,
     "NoOp": lambda tf: [],

@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NoReturn
 
@@ -37,18 +37,12 @@ _MAX_TENSOR_BYTES = 2**31 - 2**26  # Protobuf's limit for a message, less room f
 _DEVICE = re.compile(r".*/device:[CG]PU:\d+")
 
 
-class StockCluster:
-    """What the transports of one session share."""
-
-    def __init__(self, tasks: Mapping[str, Address]) -> None:
-        for job in {parse_device_name(task).job or "" for task in tasks}:
-            if not job.isidentifier():
-                raise InvalidArgumentError(f"TensorFlow takes no job named {job!r}. Use letters, digits and '_'.")
-        self.tasks = tasks
-        self.executors = Executors()
-
-    def new_transport(self, address: Address) -> "StockTransport":
-        return StockTransport(self, next(task for task in self.tasks if self.tasks[task] == address))
+def transports_for(tasks: Mapping[str, Address]) -> Callable[[Address], "StockTransport"]:
+    """Returns what makes the transports of one session."""
+    for job in {parse_device_name(task).job or "" for task in tasks}:
+        if not job.isidentifier():
+            raise InvalidArgumentError(f"TensorFlow takes no job named {job!r}. Use letters, digits and '_'.")
+    return partial(StockTransport, tasks, Executors())
 
 
 class StockTransport:
@@ -56,10 +50,11 @@ class StockTransport:
 
     executor: Executor  # Once the context exists.
 
-    def __init__(self, cluster: StockCluster, task: str) -> None:
-        self.channel, self.bulk_channel = Channel(DIALER, cluster.tasks[task]), Channel(DIALER, cluster.tasks[task])
-        self.server = Server(self.channel, task)
-        self._cluster = cluster
+    def __init__(self, tasks: Mapping[str, Address], executors: Executors, address: Address) -> None:
+        self.channel, self.bulk_channel = Channel(DIALER, address), Channel(DIALER, address)
+        self.server = Server(self.channel, next(task for task in tasks if tasks[task] == address))
+        self._tasks = tasks
+        self._executors = executors
         self._call = RetryingCall(self.channel)
         self._threads: list[threading.Thread] = []
         self._renewed_at = time.monotonic()
@@ -69,7 +64,10 @@ class StockTransport:
         if not self._threads:
             self._open(stream, connect_seconds)
         while True:
-            self._call.try_once(self._keep_alive, _await_pong, connect_seconds)
+            self._call.try_once(_ping, _await_pong, connect_seconds)
+            if time.monotonic() - self._renewed_at > server.LEASE_SECONDS / 4:
+                self._renewed_at = time.monotonic()
+                self._unawaited.append(self.server.start(KEEP_ALIVE, tf.KeepAliveRequest()))
             stream.on_opened(pb.Opened(devices=list(self.server.incarnations)))
             if self.server.is_lost.wait(_PING_SECONDS):
                 raise self.server.lose("")
@@ -113,34 +111,23 @@ class StockTransport:
         item = item_of("Identity", x.spec.device, INLINE_OP_ID, [x], T=x.dtype)
         fetch = tf.EnqueueRequest(context_id=self.server.context_id, queue=[item])
         response: tf.EnqueueResponse = call.run(lambda channel: stub(channel, ENQUEUE).future(fetch))
-        spec = spec_of(array.dtype, array.shape, "")
-        array[...] = codec.array_from(content_of(response.queue_response[0].tensor[0], spec), spec)
+        array[...] = codec.array_from(content_of(response.queue_response[0].tensor[0], x.spec), x.spec)
 
     def _open(self, stream: Stream, connect_seconds: float) -> None:
         await_devices = partial(_await_devices, timeout=SILENCE_SECONDS if stream.opening.epoch else None)
         for create in (self.server.create_decoy, self.server.create_context):
-            start = partial(create, cluster=self._cluster.tasks)
+            start = partial(create, cluster=self._tasks)
             self.server.incarnations = self._call.try_once(start, await_devices, connect_seconds)
-        self._discard_context(self.server.decoy_id)
-        if earlier := self._cluster.executors.by_task.get(self.server.task):
+        unwanted = [self.server.decoy_id]
+        if earlier := self._executors.by_task.get(self.server.task):
             # A server that was only out of reach still has the tensors that the session gave up.
-            self._discard_context(earlier.server.context_id)
-        self.executor = Executor(self.server, stream.opening, self._cluster.executors, stream.on_reply)
+            unwanted.append(earlier.server.context_id)
+        for context_id in unwanted:
+            self._unawaited.append(self.server.start(CLOSE_CONTEXT, tf.CloseContextRequest(context_id=context_id)))
+        self.executor = Executor(self.server, stream.opening, self._executors, stream.on_reply)
         for target in (partial(self.executor.accept, stream.outgoing.batches(after=0)), self.executor.run):
             self._threads.append(threading.Thread(target=target, name="teletensor-tensorflow", daemon=True))
             self._threads[-1].start()
-
-    def _keep_alive(self, channel: grpc.Channel) -> Any:
-        if time.monotonic() - self._renewed_at > server.LEASE_SECONDS / 4:
-            self._renewed_at = time.monotonic()
-            request = tf.KeepAliveRequest(context_id=self.server.context_id)
-            self._unawaited.append(stub(channel, KEEP_ALIVE).future(request))
-        return _ping(channel)
-
-    def _discard_context(self, context_id: int) -> None:
-        request = tf.CloseContextRequest(context_id=context_id)
-        call, _ = self.channel.start(lambda channel: stub(channel, CLOSE_CONTEXT).future(request), 1.0)
-        self._unawaited.append(call)
 
 
 def _await_devices(call: Any, timeout: float | None) -> dict[str, int]:

@@ -84,7 +84,8 @@ class Pacer:
 
 
 class Outgoing:
-    """
+    """One stream's queue, and its batches until they are settled.
+
     Attributes:
         issued: The total weight of the work so far. Callers keep `issued - settled_weight` within a window.
         settled: The last batch whose ops have all ended, or wait on a staging area.

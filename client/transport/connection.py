@@ -124,8 +124,9 @@ class Connection:
             stream.wait_until(lambda: barrier.passed(frontier(stream.outgoing)), deadline)  # noqa: B023
 
     def _await_opening(self, link: Link, deadline: Deadline) -> None:
+        stream = link.stream
         try:
-            link.await_opening(deadline)
+            stream.wait_until(lambda: stream.opened, deadline)
         except DeadlineExceededError:
             remedy = (
                 "Start a tf.distribute.Server there, or check the address."
@@ -133,9 +134,11 @@ class Connection:
                 else f"Start one there with `teletensor worker --listen {link.address}`, or check the address, any "
                 "port forward, and that `tls` matches the worker's --tls flags."
             )
-            reason = link.stream.state.outage.details or "no reply"
+            reason = stream.state.outage.details or "no reply"
             message = f"No worker answered as {link} within connect_timeout ({reason}). {remedy}"
             raise UnavailableError(message) from None
+        stream.check()
+        link.takes_views = stream.opened is not None and stream.opened.takes_views
 
     def _locate(self, task: str) -> Address:
         # TensorFlow's servers keep the addresses of one another that they were first told.

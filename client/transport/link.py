@@ -19,7 +19,7 @@ from teletensor.client.support.interrupts import is_uninterrupted, uninterrupted
 from teletensor.client.support.waits import WaitLog, waiting
 from teletensor.client.transport.batching import Outgoing, Pacer, SizedItem
 from teletensor.client.transport.failures import FailureLog
-from teletensor.client.transport.link_state import LinkState, Phase, WorkArrived
+from teletensor.client.transport.link_state import Intent, LinkState, Phase
 from teletensor.client.transport.stream import Stream, Transport
 from teletensor.client.transport.templates import OP_WEIGHT, Template
 from teletensor.common.addresses import Address
@@ -169,16 +169,11 @@ class Link:
         if self.outgoing.issued - self.outgoing.settled_weight < _FIRST_YIELD_WEIGHT:
             self._yield_after(_FIRST_YIELD_WEIGHT)
 
-    def await_opening(self, deadline: Deadline) -> None:
-        self.stream.wait_until(lambda: self.stream.opened, deadline)
-        self.stream.check()
-        self.takes_views = bool(self.stream.opened and self.stream.opened.takes_views)
-
     def revived(self, deadline: Deadline) -> Stream:
         """Returns the stream, after one quick try at a new one if it has failed."""
         if self.stream.failure is not None:
             with uninterrupted(), self.issuer.lock:
-                state = self.newest.state.after(WorkArrived(), time.monotonic())
+                state = self.newest.state.after(Intent.WORK, time.monotonic())
                 if self.newest.failure is not None and state.phase is Phase.REOPENING:
                     opening = pb.Open()
                     opening.CopyFrom(self.newest.opening)

@@ -1,6 +1,6 @@
 """The life of a link, as a pure function of its events. It has no I/O, threads or clock; `Stream` acts on it.
 
-| Phase        | Accepted | ConnectionDropped               | CallFailed | WorkArrived |
+| Phase        | Opened   | ConnectionDropped               | CallFailed | Intent.WORK |
 |--------------|----------|---------------------------------|------------|-------------|
 | OPENING      | OPEN     | (the worker may not be up yet)  | LOST       |             |
 | OPEN         |          | RECONNECTING                    | LOST       |             |
@@ -8,16 +8,15 @@
 | LOST         |          |                                 |            | REOPENING   |
 | REOPENING    | OPEN     | LOST                            | LOST       |             |
 
-An event that the table omits keeps the phase. `Closed` leads from every phase to CLOSED, which is final.
+An event that the table omits keeps the phase. `Intent.CLOSE` leads from every phase to CLOSED, which is final.
 """
 
 import enum
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from teletensor.common.outages import ONE_TRY, CallFailed, ConnectionDropped, Outage
-
-_NO_OUTAGE = Outage()
+from teletensor.protos.worker_pb2 import Opened
 
 
 class Phase(enum.Enum):
@@ -29,27 +28,18 @@ class Phase(enum.Enum):
     CLOSED = enum.auto()
 
 
-@dataclass(frozen=True, slots=True)
-class Accepted:
-    """The worker has opened or resumed the session. `incarnation` identifies its process."""
-
-    incarnation: int
+class Intent(enum.Enum):
+    WORK = enum.auto()  # A caller has an op for the worker.
+    CLOSE = enum.auto()  # The session was closed, or belongs to the parent of this forked process.
 
 
-class WorkArrived:
-    """A caller has an op for the worker."""
-
-
-class Closed:
-    """The session was closed, or belongs to the parent of this forked process."""
-
-
-Event: TypeAlias = Accepted | ConnectionDropped | CallFailed | WorkArrived | Closed
+Event: TypeAlias = Opened | ConnectionDropped | CallFailed | Intent
 
 
 @dataclass(frozen=True, slots=True)
 class LinkState:
-    """
+    """Never changes, so any thread may read it.
+
     Attributes:
         epoch: Counts the fresh starts. A higher epoch makes the worker drop what is left of a lower one.
         incarnation: The worker process on which to resume, or 0 until one has accepted this epoch.
@@ -60,7 +50,7 @@ class LinkState:
     phase: Phase = Phase.OPENING
     epoch: int = 0
     incarnation: int = 0
-    outage: Outage = _NO_OUTAGE
+    outage: Outage = field(default_factory=Outage)
     cause: CallFailed | None = None
 
     @property
@@ -74,17 +64,17 @@ class LinkState:
 
     def after(self, event: Event, now: float) -> "LinkState":
         match event:
-            case Closed():
+            case Intent.CLOSE:
                 return LinkState(Phase.CLOSED, self.epoch)
-            case WorkArrived() if self.phase is Phase.LOST:
+            case Intent.WORK if self.phase is Phase.LOST:
                 return LinkState(Phase.REOPENING, self.epoch + 1, outage=ONE_TRY)
-            case Accepted(incarnation) if self.wants_connection:
-                return LinkState(Phase.OPEN, self.epoch, incarnation)
+            case Opened() if self.wants_connection:
+                return LinkState(Phase.OPEN, self.epoch, event.incarnation)
             case CallFailed() if self.wants_connection:
                 return LinkState(Phase.LOST, self.epoch, cause=event)
             case ConnectionDropped() if self.wants_connection:
                 outage = self.outage.after(event, now)
-                if self.phase is Phase.OPENING:  # Only the caller's `connect_timeout` ends this phase.
+                if self.phase is Phase.OPENING:  # It never gets a verdict: `connect_timeout` limits this phase.
                     return replace(self, outage=replace(outage, give_up_at=float("inf"), refused_since=None))
                 if outage.verdict:
                     return self.after(CallFailed(outage.verdict), now)

@@ -18,7 +18,7 @@ import grpc
 from teletensor.client.support.deadline import Deadline
 from teletensor.client.transport.batching import Outgoing
 from teletensor.client.transport.failures import FailureLog
-from teletensor.client.transport.link_state import Accepted, Closed, Event, LinkState, Phase
+from teletensor.client.transport.link_state import Event, Intent, LinkState, Phase
 from teletensor.common.addresses import Address
 from teletensor.common.chunks import Meter
 from teletensor.common.dialing import Channel, RetryingCall
@@ -95,9 +95,9 @@ class Stream:
         self.failure: Failure | None = None
         self._owner = owner
         self._failures = failures
-        # Each waiting caller has a box, which gets the answers to these reads, and the stream's failure.
-        self._boxes: dict[queue.SimpleQueue[Any], Collection[int]] = {}
-        self._observers: set[queue.SimpleQueue[None]] = set()  # Callers that every reply wakes.
+        # Each waiting caller has a box, which gets the stream's failure, and the answers to the reads listed here.
+        # With None in place of reads, every reply wakes the caller.
+        self._boxes: dict[queue.SimpleQueue[Any], Collection[int] | None] = {}
         # What callers leave to the supervisor: a function to call, or the seconds of the farewell that ends it.
         self._chores: queue.SimpleQueue[Callable[[], None] | float] = queue.SimpleQueue()
         self._supervisor = _new_thread(self._supervise)
@@ -164,13 +164,13 @@ class Stream:
 
     def wait_until(self, condition: Callable[[], object], deadline: Deadline) -> None:
         """Returns once the condition holds or the stream has failed. It is checked after each reply."""
-        box: queue.SimpleQueue[None] = queue.SimpleQueue()
+        box: queue.SimpleQueue[Failure | None] = queue.SimpleQueue()
         try:
-            self._observers.add(box)
+            self._boxes[box] = None
             while self.failure is None and not condition():
                 deadline.take(box, self._owner)
         finally:
-            self._observers.discard(box)
+            self._boxes.pop(box, None)
 
     def check(self) -> None:
         if self.failure is not None:
@@ -179,12 +179,11 @@ class Stream:
     def fail(self, failure: Failure, is_closed: bool = False) -> None:
         """Wakes every waiter. The first failure stays, unless the session is now closed."""
         if is_closed:
-            self._apply(Closed())
+            self._apply(Intent.CLOSE)
         if is_closed or self.failure is None:
             self.failure = failure
         for box in self._boxes.copy():
             box.put(self.failure)
-        self._wake_observers()
 
     def close(self, farewell_seconds: float) -> None:
         """Gives the worker that long to free the session. If it cannot be told, the lease frees the session."""
@@ -195,15 +194,15 @@ class Stream:
 
     def on_opened(self, opened: pb.Opened) -> None:
         is_resumed = self.state.phase is Phase.RECONNECTING
-        self._apply(Accepted(opened.incarnation))
+        self._apply(opened)
         if is_resumed:
-            for read in set().union(*self._boxes.copy().values()):
+            for read in set().union(*filter(None, self._boxes.copy().values())):
                 self.outgoing.add_awaited(read)
         self.opened = self.opened or opened
-        self._wake_observers()
+        self._wake(answers=())
 
     def on_reply(self, reply: pb.SessionReply) -> None:
-        """Answers come last, so that a caller who wakes finds the rest of the reply applied."""
+        """Callers wake last, so that they find the whole reply applied."""
         if reply.notice:
             for op_id in reply.copied:
                 self._owner.pins.pop(op_id, None)
@@ -212,12 +211,16 @@ class Stream:
             self.outgoing.notices_seen = reply.notice
         if reply.settled:
             self.outgoing.acknowledge(reply.settled, reply.finished)
-        if self._observers:
-            self._wake_observers()
-        for answer in reply.answers:
-            for box, reads in self._boxes.copy().items():
-                if answer.read in reads:
-                    box.put(answer)
+        self._wake(reply.answers)
+
+    def _wake(self, answers: Collection[pb.Answer]) -> None:
+        for box, reads in self._boxes.copy().items():
+            if reads is None:
+                box.put(None)
+            else:
+                for answer in answers:
+                    if answer.read in reads:
+                        box.put(answer)
 
     def _apply(self, event: Event) -> None:
         """Compare and swap: no other thread or signal handler can run between the test and the assignment."""
@@ -246,9 +249,7 @@ class Stream:
             while (state := self.state).wants_connection:
                 time.sleep(state.outage.pause)
                 if state.may_have_moved:
-                    address = self._owner.relocate()
-                    self.transport.channel.move(address)
-                    self.transport.bulk_channel.move(address)
+                    self.transport.channel.address = self.transport.bulk_channel.address = self._owner.relocate()
                 self.opening.epoch, self.opening.resumed_incarnation = state.epoch, state.incarnation
                 try:
                     self.transport.serve(self, state.outage.connect_seconds(time.monotonic()))
@@ -260,10 +261,6 @@ class Stream:
             if cause := self.state.cause:
                 self._owner.on_loss(self, cause)
                 self.close(farewell_seconds=0)
-
-    def _wake_observers(self) -> None:
-        for box in self._observers.copy():
-            box.put(None)
 
 
 def _new_thread(target: Callable[[], None]) -> threading.Thread:

@@ -1,4 +1,4 @@
-"""Takes one session's tensors from other workers.
+"""Pulls one session's tensors from other workers.
 
 There is one long-lived `Exchange` stream per peer, on which a tensor is asked for as soon as an op names it. Small ones
 come back on that stream, and large ones are downloaded beside it. Every pull ends: with a value, its producer's
@@ -43,7 +43,7 @@ class Consumer:
     resolve: Callable[[Pending, Entry], None]
     stall: Callable[[Pending], None]
     allocate: Callable[[TensorSpec], HostArray]
-    note_arrival: Callable[[int, int], None]  # A key, and the tensor's bytes.
+    note_arrival: Callable[[int, int], None]  # Called with a key and the tensor's size in bytes.
 
 
 class _Pull(NamedTuple):
@@ -103,11 +103,11 @@ class _PeerLink:
         self._lock = threading.Lock()
         self._waiting: dict[int, list[_Pull]] = {key: [pull]}
         self._failure: Failure | None = None
-        self._asks: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # Of the current call, which None ends.
+        self._asks: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # The current call's keys. None ends it.
         self._channel, self._bulk_channel = Channel(consumer.dialer, address), Channel(consumer.dialer, address)
         self._call = RetryingCall(self._channel)
         self._downloads = ThreadPoolExecutor(2, thread_name_prefix="teletensor-pull")
-        threading.Thread(target=self._keep_up, name="teletensor-peer", daemon=True).start()
+        threading.Thread(target=self._run, name="teletensor-peer", daemon=True).start()
 
     def ask(self, key: int, pull: _Pull) -> bool:
         with self._lock:
@@ -124,7 +124,7 @@ class _PeerLink:
         for pulls in waiting.values():
             self._fail(pulls, failure)
 
-    def _keep_up(self) -> None:
+    def _run(self) -> None:
         reason = "its session has ended"
         try:
             self._call.run(self._connect, self._receive)

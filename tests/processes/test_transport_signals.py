@@ -83,7 +83,7 @@ def test_a_handler_that_raises_at_any_point_leaks_nothing(worker, action):
         for where, has_raised in at_every_point(getattr(actions, action), interrupt):
             assert has_raised, f"the interrupt was swallowed at {where}"
             session.sync(timeout=30)
-            assert (link.stream._boxes, link.stream._observers) == ({}, set()), where
+            assert not link.stream._boxes, where
             assert is_free(link.issuer.lock), where
             eventually(lambda: session.stats().workers[0].bytes == LARGE.nbytes, f"all was freed after {where}")
         assert_same(actions.large, LARGE)

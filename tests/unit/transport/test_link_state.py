@@ -6,11 +6,12 @@ import random
 import grpc
 import pytest
 
-from teletensor.client.transport.link_state import Accepted, Closed, LinkState, Phase, WorkArrived
+from teletensor.client.transport.link_state import Intent, LinkState, Phase
 from teletensor.common import transport
 from teletensor.common.outages import CallFailed, ConnectionDropped, Symptom
+from teletensor.protos.worker_pb2 import Opened
 
-ACCEPTED, WORK, CLOSE = Accepted(7), WorkArrived(), Closed()
+ACCEPTED, WORK, CLOSE = Opened(incarnation=7), Intent.WORK, Intent.CLOSE
 BROKEN, REFUSED, SILENT = (ConnectionDropped(symptom, symptom.name) for symptom in Symptom)
 REJECTED = CallFailed("it has restarted", grpc.StatusCode.NOT_FOUND)
 OPENING, OPEN, RECONNECTING, LOST, REOPENING, CLOSED = Phase
@@ -51,7 +52,7 @@ def test_every_event_in_every_phase(phase, accepted, dropped, rejected, work):
 
 
 def test_a_link_resumes_on_the_same_process_and_reopens_on_any_in_a_new_epoch():
-    events = [ACCEPTED, BROKEN, REJECTED, WORK, REFUSED, WORK, Accepted(8), BROKEN]
+    events = [ACCEPTED, BROKEN, REJECTED, WORK, REFUSED, WORK, Opened(incarnation=8), BROKEN]
     states = [after(events[:end]) for end in range(1, len(events) + 1)]
     assert [state.epoch for state in states] == [0, 0, 0, 1, 1, 2, 2, 2]
     assert [state.incarnation for state in states] == [7, 7, 0, 0, 0, 0, 8, 8]
