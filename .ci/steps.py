@@ -31,7 +31,7 @@ class Result:
     status: int
     output: str
     seconds: float
-    processor_seconds: float
+    processor_seconds: float  # Leaves out containers, and other processes that the step did not wait for.
 
 
 SLOW = '.venv/bin/pytest --quiet -m "slow and not huge and not tensorflow and not torch and not ray"'

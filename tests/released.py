@@ -24,8 +24,8 @@ PEER_TESTS = (
     "test_values.py::test_sizes_around_every_threshold",
     "test_values.py::test_a_large_view_on_a_worker_arrives_in_row_major_order",
 )
-# The "chunks" cases start workers of the client's own version.
-SELECTION = ("-m", "not slow", "-k", "not chunks")
+# The "chunks" cases start workers of the client's own version. `-m` would refuse a marker that the release lacks.
+SELECTION = ("-m", "not slow", "-k", "not chunks and not current_workers")
 
 
 def extract(commit, folder):

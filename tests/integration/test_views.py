@@ -20,6 +20,7 @@ def test_random_programs(session, seed):
     program.compare()
 
 
+@pytest.mark.current_workers
 def test_a_view_issues_no_op_until_it_is_used(session):
     view = session.put(np.arange(24)).reshape(2, 3, 4).T[1:, ::-1][0]
     assert (view.shape, view.dtype, repr(view)[:20]) == ((3, 2), np.int64, "<Tensor int64[3, 2] ")
@@ -130,6 +131,7 @@ def test_threads_that_write_to_one_tensor_lose_nothing(session):
     assert_same(x, np.tile(np.arange(200.0), (4, 1)))
 
 
+@pytest.mark.current_workers
 def test_the_last_view_frees_its_base(session):
     x = session.put(np.arange(100))
     for _ in range(1000):
