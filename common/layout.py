@@ -52,6 +52,9 @@ class Layout(NamedTuple):
     def indexed(self, index: Any) -> "Layout | None":
         """The layout of `view[index]`. None unless the index is made of Python integers, slices, None and `...`."""
         sizes, steps, offset = self
+        if type(index) is slice and len(sizes) == 1 and index.step is None:  # The commonest case, at half the cost.
+            start, stop, _ = bounds_of(index, sizes[0])
+            return _new_tuple(Layout, ((stop - start if stop > start else 0,), steps, offset + start * steps[0]))
         items = index if type(index) is tuple else (index,)
         shape: Shape = ()
         strides: Shape = ()
@@ -62,7 +65,7 @@ class Layout(NamedTuple):
                     start, stop, step = item.indices(sizes[axis])
                     count = stop - start if step == 1 and stop >= start else len(range(start, stop, step))
                     shape += (count,)
-                    strides += (steps[axis] * step if count > 1 else 0,)
+                    strides += (steps[axis] * step if count > 1 else steps[axis],)
                     offset += start * steps[axis]
                 elif type(item) is int:
                     if not -sizes[axis] <= item < sizes[axis]:

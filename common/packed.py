@@ -8,6 +8,7 @@ MAX_OP_ID = 2**47 - 1
 ALL_OPS = -1
 MAX_SLOT = 2**16 - 1
 
+FIRST_OPERAND = 3  # Among a record's fields, after its slot, op id and source.
 RELEASE_SLOT = 0
 RELEASE_RECORD = struct.Struct("<Hq")
 

@@ -23,6 +23,7 @@ from teletensor.common.specs import TensorSpec, spec_of
 
 # Host values up to this size travel inside their op's record. Larger ones are uploaded first.
 LITERAL_BYTES = 256
+WEAK: DType = np.dtype(object)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -51,6 +52,7 @@ def call_of(op: Op, controls: int = 0, keeps_completion: bool = False, /, **attr
 # A call, the device or scope that it asks for, and each input's type.
 PlanKey: TypeAlias = tuple[Hashable, ...]
 # An input as a plan sees it: the type of a remote one, or the spec of one on the host.
+# A host value that needs converting whatever the op takes, such as a Python number, has the dtype `WEAK`.
 InputType: TypeAlias = TensorType | TensorSpec
 
 
@@ -98,7 +100,10 @@ def make_plan(
     for position, (found, dtype, arg) in enumerate(zip(given, input_dtypes, bound.input_args, strict=True)):
         types = device.types(dtype)
         if isinstance(found, TensorSpec):
-            conversions.append((position, functools.partial(np.asarray, dtype=dtype) if found.shape else dtype.type))
+            if found.dtype is not dtype:
+                conversions.append(
+                    (position, functools.partial(np.asarray, dtype=dtype) if found.shape else dtype.type)
+                )
             literal = spec_of(dtype, found.shape, "")
             inputs.append(literal if literal.nbytes <= LITERAL_BYTES else types.of(found.shape))
             is_direct &= inputs[-1] is literal

@@ -13,7 +13,7 @@ import numpy as np
 from teletensor.client.dispatch.dispatcher import Dispatcher, named, naming
 from teletensor.client.dispatch.handles import Device, ResourceSpec, resource_made_by
 from teletensor.client.dispatch.placer import SCOPES, DeviceLike
-from teletensor.client.dispatch.plans import LITERAL_BYTES, Call, InputType, Plan, PlanKey, call_of, make_plan
+from teletensor.client.dispatch.plans import LITERAL_BYTES, WEAK, Call, InputType, Plan, PlanKey, call_of, make_plan
 from teletensor.client.support import callsite
 from teletensor.client.tensor import tape
 from teletensor.client.tensor.inputs import constant_value, flatten_inputs
@@ -128,7 +128,7 @@ class Eager(Generic[T]):
                 key.append(region.type)
             else:
                 inputs.append(operand)
-                key.append(_host_key(operand))
+                key.append(_host_key(operand) if type(operand) is np.ndarray else type(operand))
         plan = self._plans.get(tuple(key))
         if plan is None or not plan.is_direct or RECORDERS:
             return self._apply_indirectly(call, operands, device)
@@ -152,7 +152,7 @@ class Eager(Generic[T]):
     def run(self, op: Op, inputs: Sequence[Any], attrs: Attrs, device: DeviceLike | None = None) -> list[T]:
         call, operands = self.checked(op, inputs, attrs)
         target = None if device is None else self.placer.requested(device)
-        if len(op.outputs) == 1 and not op.outputs[0].is_list:
+        if op.has_bare_output:
             return [self.apply(call, operands, target)]
         return list(map(self.tensor, self.interpret(call, self.inputs_of(operands), target).outputs))
 
@@ -172,8 +172,10 @@ class Eager(Generic[T]):
                 call = call_of(op, controls, keeps_completion, **attrs)
             except TypeError:  # An attr is a list, say.
                 call = call_of(op, controls, keeps_completion, **convert_attrs(op, attrs))
-            if op.has_plain_inputs and len(inputs) == len(op.inputs) and self._need_no_conversion(inputs):
-                return call, inputs
+            if op.has_plain_inputs and len(inputs) == len(op.inputs):
+                flat = _flattened(op, inputs) if op.has_list_inputs else inputs
+                if flat is not None and self._need_no_conversion(flat):
+                    return call, flat
             completed = dict(call.attrs)
             inputs = flatten_inputs(self, op, inputs, completed)
         except Error as error:
@@ -329,10 +331,11 @@ class Eager(Generic[T]):
     def _need_no_conversion(self, operands: Sequence[Any], also: frozenset[type] = frozenset()) -> bool:
         for operand in operands:
             kind = type(operand)
-            if not (kind is self._tensor_class or kind is np.ndarray or kind in SCALAR_TYPES or kind in also):
-                return False
             if kind is np.ndarray:
-                host_array(operand)  # Refuses a dtype that tensors lack, and tells a trace of the array.
+                if RECORDERS or operand.dtype not in _DTYPES:
+                    host_array(operand)  # Refuses a dtype that tensors lack, and tells a trace of the array.
+            elif not (kind is self._tensor_class or kind in SCALAR_TYPES or kind in also):
+                return False
         return True
 
     def _can_update(self, call: Call, inputs: list[Any]) -> bool:
@@ -360,10 +363,7 @@ class Eager(Generic[T]):
             chosen = self._place(regions, requested)
             if requested is None and any(region.device is not chosen for region in regions):
                 return self._plan(call, inputs, chosen)
-            given: list[InputType] = [
-                it.type if isinstance(it, Storage | View) else spec_of(dtype, np.shape(it), "")
-                for it, dtype in zip(inputs, input_dtypes, strict=True)
-            ]
+            given: list[InputType] = [it.type if isinstance(it, Storage | View) else _host_spec(it) for it in inputs]
             policy, asynchronous = self.dispatcher.policy, self.dispatcher.asynchronous
             plan = make_plan(call, op, attrs, given, input_dtypes, chosen, policy, asynchronous)
         except Error as error:
@@ -422,7 +422,18 @@ class Eager(Generic[T]):
         return outputs
 
 
+_DTYPES = frozenset(dtypes.ALL)
 _NO_LOCK = contextlib.nullcontext()
+
+
+def _flattened(op: Op, inputs: Sequence[Any]) -> list[Any] | None:
+    """None if a list stands where one tensor should, or the reverse."""
+    flat: list[Any] = []
+    for arg, given in zip(op.inputs, inputs, strict=False):
+        if arg.is_list != (type(given) is list):
+            return None
+        flat += given if arg.is_list else (given,)
+    return flat
 
 
 def _host_key(value: Any) -> Any:
@@ -430,6 +441,11 @@ def _host_key(value: Any) -> Any:
     if type(value) is np.ndarray:
         return value.dtype, value.shape if value.size <= LITERAL_BYTES else value.ndim
     return type(value)
+
+
+def _host_spec(value: Any) -> TensorSpec:
+    dtype = WEAK if type(value) in WEAK_TYPES or not value.dtype.isnative else dtypes.as_dtype(value.dtype)
+    return spec_of(dtype, np.shape(value), "")
 
 
 def _lowered(call: Call, inputs: list[Any]) -> tuple[Op, Attrs, Sequence[DType], DType | None]:

@@ -82,7 +82,7 @@ class BoundOp:
 
     @functools.cached_property
     def has_bare_output(self) -> bool:
-        return len(self.op.outputs) == 1 and not self.op.outputs[0].is_list
+        return self.op.has_bare_output
 
     def group(self, flat: Sequence[T]) -> list[T | list[T]]:
         """Folds flat inputs back into one item per argument."""

@@ -150,8 +150,12 @@ class Op:
 
     @functools.cached_property
     def has_plain_inputs(self) -> bool:
-        """Whether each input is one tensor of data."""
-        return not any(arg.is_list or arg.dtype is dtypes.RESOURCE for arg in self.inputs)
+        """Whether it takes no resource and at most one list, so that its inputs need no checking against each other."""
+        return sum(arg.is_list for arg in self.inputs) < 2 and all(a.dtype is not dtypes.RESOURCE for a in self.inputs)
+
+    @functools.cached_property
+    def has_bare_output(self) -> bool:
+        return len(self.outputs) == 1 and not self.outputs[0].is_list
 
     def partials(self, attrs: Attrs) -> Partials | None:
         return self.grad(attrs) if callable(self.grad) else self.grad

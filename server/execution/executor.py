@@ -13,16 +13,18 @@ from teletensor.common import codec
 from teletensor.common.errors import Error, InvalidArgumentError, ResourceExhaustedError
 from teletensor.common.failure import Failure
 from teletensor.common.ops.state import VariableCell
-from teletensor.common.packed import MAX_OP_ID, OUTPUT_BITS, RELEASE_RECORD, RELEASE_SLOT, key_of
+from teletensor.common.packed import FIRST_OPERAND, MAX_OP_ID, OUTPUT_BITS, RELEASE_RECORD, RELEASE_SLOT, key_of
 from teletensor.server.execution.entries import Entry, Pending, Table
 from teletensor.server.execution.prepared import PeerInput, Prepared
 from teletensor.server.execution.profiling import Recorder
 from teletensor.server.execution.program import Program, Step
 from teletensor.server.execution.scheduler import Reporter, Runnable, Scheduler
+from teletensor.server.execution.shortcuts import ABSENT
 from teletensor.server.execution.views import LAYOUTS
 from teletensor.server.execution.watches import Reader, Watches
 
 MAX_HANDLES = 1 << 24
+_RELEASE_BYTES = RELEASE_RECORD.size
 
 
 class Outbox(Reporter, Reader, Protocol):
@@ -46,7 +48,7 @@ class Executor:
         self.report_progress: Callable[[int, int], None] = outbox.progress
         self._pull = pull
         self._wake = wake
-        self._slots: dict[int, tuple[Prepared, struct.Struct]] = {}
+        self._slots: dict[int, tuple[Prepared, Callable[[bytes, int], tuple[Any, ...]], int]] = {}
         self._running: list[Any] = []  # The slots of the graph that is being run.
         self._last_op_id = 0
         self._last_batch = 0
@@ -111,7 +113,7 @@ class Executor:
             self._watches.add(reader, read, self._last_op_id)
 
     def define(self, slot: int, op: Prepared, layout: struct.Struct) -> None:
-        self._slots[slot] = op, layout
+        self._slots[slot] = op, layout.unpack_from, layout.size
 
     def release(self, key: int) -> None:
         self.table.pop(key, None)
@@ -126,53 +128,59 @@ class Executor:
         self.store(key_of(op_id), entry)
 
     def run_packed(self, records: bytes) -> None:
-        slots, release, start = self._slots, self.table.pop, self.start if self.recorder else self._start
-        mail, ready = self.mail, self.scheduler.ready
+        slots, table, start = self._slots, self.table, self._start_timed if self.recorder else self._start
+        mail, ready, unpack_release = self.mail, self.scheduler.ready, RELEASE_RECORD.unpack_from
         offset, end = 0, len(records)
         while offset < end:
             try:
                 slot = records[offset] | records[offset + 1] << 8
                 if slot == RELEASE_SLOT:
-                    release(RELEASE_RECORD.unpack_from(records, offset)[1], None)
-                    offset += RELEASE_RECORD.size
+                    table.pop(unpack_release(records, offset)[1], None)
+                    offset += _RELEASE_BYTES
                     continue
-                op, layout = slots[slot]
-                _, op_id, source, *operands = layout.unpack_from(records, offset)
+                op, unpack, size = slots[slot]
+                record = unpack(records, offset)
             except (LookupError, struct.error):
                 raise InvalidArgumentError(f"the record at byte {offset} is cut short or its slot unknown") from None
-            offset += layout.size
-            start(op, op_id, source, operands)
+            offset += size
+            start(op, record)
             if mail or ready:
                 self.catch_up()
 
     def start(self, op: Prepared, op_id: int, source: int, operands: Sequence[Any]) -> None:
         """An operand is a handle's key, or the bytes of an inline tensor. The layouts of views follow the operands."""
-        recorder = self.recorder
-        self._start(recorder.timed(op, op_id, source, operands) if recorder else op, op_id, source, operands)
+        self._start_timed(op, (0, op_id, source, *operands))
 
-    def _start(self, op: Prepared, op_id: int, source: int, operands: Sequence[Any]) -> None:
+    def _start_timed(self, op: Prepared, record: Sequence[Any]) -> None:
+        recorder = self.recorder
+        self._start(recorder.timed(op, record[1], record[2], record[FIRST_OPERAND:]) if recorder else op, record)
+
+    def _start(self, op: Prepared, record: Sequence[Any]) -> None:
+        op_id = record[1]
         if not self._last_op_id < op_id <= MAX_OP_ID:
             self._check_ids(op_id, op_id)
         self._last_op_id = op_id
         self.op_count += 1
-        table = self.table
-        layouts: Sequence[int] = ()
-        if at := op.layouts_start:
-            operands, layouts = operands[:at], operands[at:]
-        inputs = list(map(table.__getitem__, operands)) if op.is_direct else self._gather(op, operands)
-        if op.consumes_input:
-            table.pop(operands[0], None)
-        key, shortcuts = op_id << OUTPUT_BITS, op.shortcuts
-        if (shortcuts.repeats and (entry := shortcuts.repeat(*inputs))) or (
-            shortcuts.by_kinds and (entry := shortcuts.run(inputs, layouts))
-        ):
+        table, key, shortcuts, entry = self.table, op_id << OUTPUT_BITS, op.shortcuts, None
+        if shortcuts.repeats and op.is_direct:
+            entry = shortcuts.repeat(table[record[3]], table[record[4]] if len(record) > 4 else ABSENT)
+        if entry or (shortcuts.by_kinds and (entry := shortcuts.run(table, record))):
+            if op.consumes_input:
+                table.pop(record[FIRST_OPERAND], None)
             table[key] = entry
             if key in self._watches.by_key:
                 self._watches.publish(key, entry)
             return
-        if at:
-            inputs.append((layouts, LAYOUTS))
-        for entry in self.dispatch(op, op_id, source, inputs):
+        operands = record[FIRST_OPERAND : op.layouts_start or None]
+        inputs = list(map(table.__getitem__, operands)) if op.is_direct else self._gather(op, operands)
+        if op.consumes_input:
+            table.pop(operands[0], None)
+        if op.layouts_start:
+            inputs.append((record, LAYOUTS))
+        elif shortcuts.repeats and not op.is_direct and (entry := shortcuts.repeat(*inputs)):
+            self.store(key, entry)
+            return
+        for entry in self.dispatch(op, op_id, record[2], inputs):
             self.store(key, entry)
             key += 1
 

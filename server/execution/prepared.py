@@ -33,7 +33,7 @@ from teletensor.server.devices.device import Device
 from teletensor.server.execution.context import OpState, SessionContext
 from teletensor.server.execution.entries import Entry
 from teletensor.server.execution.plans import Deferred, Extras, Plan, make_plan, ufunc_for
-from teletensor.server.execution.shortcuts import MAX_REPEATS, Shortcuts, is_sole_owner
+from teletensor.server.execution.shortcuts import MAX_REPEATS, Literals, Shortcuts, is_sole_owner
 from teletensor.server.memory.budget import LARGE_BYTES, TENSOR_OVERHEAD
 from teletensor.server.memory.meter import Demand
 
@@ -75,7 +75,6 @@ class Prepared:
         self._context = context
         self._allowance = context.allowance
         self._plans: dict[tuple[Hashable, ...], Plan] = {}
-        self.shortcuts = Shortcuts(context.allowance)
         self._const_positions: list[int] = []
         self._binding: tuple[Hashable, BoundOp, Kernel] | None = None
         try:
@@ -88,12 +87,15 @@ class Prepared:
             self._validate(message)
         except Error as error:
             self.failure = Failure.of(error)
+        inline = {position: Literals(origin) for position, origin in self.indirect if isinstance(origin, TensorSpec)}
+        self._literals = list(map(inline.get, range(len(message.op_inputs))))
+        self.shortcuts = Shortcuts(context.allowance, self._literals)
 
     def run(self, inputs: Sequence[Entry]) -> list[Entry] | Deferred | None:
         """Runs the kernel. Returns None if the op or one of its inputs has failed, or an input is still to come."""
         if self.failure is not None or None in map(_spec_in, inputs):
             return None
-        owns_first = self._may_reuse_first and is_sole_owner(inputs) and not any(it is inputs[0] for it in inputs[1:])
+        owns_first = self._may_reuse_first and is_sole_owner(inputs, 0)
         plan, values = self._plan_for(inputs)
         if owns_first and plan.into and plan.can_reuse_first:
             return [(plan.into(*values, out=values[0]), plan.outputs[0])]
@@ -103,7 +105,7 @@ class Prepared:
             return plan.run(*values)
         return self._run_metered(plan, plan.run, values)
 
-    def input_specs(self, inputs: Sequence[Entry], layouts: Sequence[int] = ()) -> list[TensorSpec | None]:
+    def input_specs(self, inputs: Sequence[Entry]) -> list[TensorSpec | None]:
         """For a profile."""
         return [spec for _, spec in inputs]
 
@@ -144,8 +146,8 @@ class Prepared:
             self._context.plans.add(self._forget_plans, size)
             self._plans[key] = plan
             is_numpy = not self._device.accelerator and all(isinstance(value, np.ndarray) for value in values)
-            if self._op.is_lean and is_numpy and (kernel := self._shortcut_kernel(plan)):
-                self.shortcuts.add(plan.inputs, plan.bound.rule, kernel, plan.outputs[0], bool(self._const_positions))
+            if self._op.is_lean and is_numpy and not self.reads_peers and (kernel := self._shortcut_kernel(plan)):
+                self.shortcuts.add(plan, kernel)
         return plan, values
 
     def _shortcut_kernel(self, plan: Plan) -> Kernel | None:

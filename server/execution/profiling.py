@@ -7,14 +7,15 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 from teletensor.common.errors import ResourceExhaustedError
-from teletensor.common.packed import key_of, split_key
+from teletensor.common.packed import FIRST_OPERAND, key_of, split_key
 from teletensor.common.specs import TensorSpec
 from teletensor.protos.inspection_pb2 import RecordingPart
-from teletensor.server.execution.entries import Entry
+from teletensor.server.execution.entries import Entry, Table
 from teletensor.server.execution.plans import Deferred
 from teletensor.server.execution.prepared import Prepared
 from teletensor.server.execution.program import Program, Step
 from teletensor.server.execution.shortcuts import ABSENT
+from teletensor.server.execution.views import LAYOUTS
 from teletensor.server.memory.budget import Memory
 
 MAX_SPANS = 250_000  # A copy counts as one too.
@@ -177,10 +178,12 @@ class _TimedShortcuts:
             self._record(start, [first[1], second[1]])
         return entry
 
-    def run(self, inputs: Sequence[Entry], layouts: Sequence[int]) -> Entry | None:
-        start = now()
-        if entry := self._op.shortcuts.run(inputs, layouts):
-            self._record(start, self._op.input_specs(inputs, layouts))
+    def run(self, table: Table, record: Sequence[Any]) -> Entry | None:
+        op, start = self._op, now()
+        if entry := op.shortcuts.run(table, record):
+            operands, literals = record[FIRST_OPERAND : op.layouts_start or None], dict(op.indirect)
+            inputs: list[Any] = [(None, literals.get(at) or table[key][1]) for at, key in enumerate(operands)]
+            self._record(start, op.input_specs(inputs + [(record, LAYOUTS)] * bool(op.layouts_start)))
         return entry
 
 

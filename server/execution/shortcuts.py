@@ -5,26 +5,30 @@ from the first plan for some dtypes, and declines whatever is unusual: a large o
 row-major, a shared target, any error. The op then takes the full path, which also explains the error.
 """
 
-import operator
 from collections.abc import Hashable, Sequence
+from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from teletensor.common import codec
 from teletensor.common.device_arrays import is_exclusive
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.ops.registry import Kernel, ShapeRule
+from teletensor.common.packed import FIRST_OPERAND
 from teletensor.common.references import count_references
 from teletensor.common.specs import TensorSpec, spec_of
-from teletensor.server.execution.entries import Entry
+from teletensor.server.execution.entries import Entry, Table
+from teletensor.server.execution.plans import Plan
 from teletensor.server.memory.budget import LARGE_BYTES, TENSOR_OVERHEAD, Allowance
 
 MAX_REPEATS = 64
+_MAX_LITERALS, _MAX_LITERAL_BYTES = 4, 64
 ABSENT: Entry = (None, None)  # The second input of an op that has one.
 
 
 class ViewInput(NamedTuple):
-    """An input that is a view. Its offset, sizes and strides begin at `start` among the record's layouts."""
+    """An input that is a view. Its offset, sizes and strides begin at `start` among the record's fields."""
 
     position: int
     start: int
@@ -36,33 +40,54 @@ class _Shortcut(NamedTuple):
     kernel: Kernel
     dtype: DType
     device: str
-    can_repeat: bool
+    is_elementwise: bool
+
+
+class Literals(dict[bytes, HostArray]):
+    """The arrays for one inline input, by their bytes. A loop passes the same few scalars and axes again and again."""
+
+    def __init__(self, spec: TensorSpec) -> None:
+        self._spec = spec
+
+    def __missing__(self, content: bytes) -> HostArray:
+        array = codec.array_from(content, self._spec)
+        if len(self) >= _MAX_LITERALS:
+            self.clear()
+        if len(content) <= _MAX_LITERAL_BYTES:
+            self[content] = array
+        return array
 
 
 class Shortcuts:
     """Those of one prepared op.
 
     Attributes:
-        by_kinds: By the dtypes and devices of the inputs.
+        by_kinds: By the dtypes and devices of the inputs that are handles.
         repeats: For small runs on one or two whole inputs whose specs have been seen: kernel, output spec and cost.
     """
 
-    def __init__(self, allowance: Allowance, views: Sequence[ViewInput] = (), updates: bool = False) -> None:
+    def __init__(
+        self,
+        allowance: Allowance,
+        literals: Sequence[Literals | None] = (),
+        views: Sequence[ViewInput] = (),
+        updates: bool = False,
+    ) -> None:
+        """`literals` has an item per input, which is None for a handle."""
         self.by_kinds: dict[tuple[Hashable, ...], _Shortcut] = {}
         self.repeats: dict[Hashable, tuple[Kernel, TensorSpec, int]] = {}
         self._allowance = allowance
+        self._operands = list(enumerate(literals, FIRST_OPERAND))
         self._views = views
         self._updates = updates
-        self._has_layouts = bool(views) or updates
+        self._can_repeat = len(literals) in (1, 2) and not (views or updates or literals.count(None) < len(literals))
 
-    def add(
-        self, inputs: Sequence[TensorSpec], rule: ShapeRule, kernel: Kernel, output: TensorSpec, has_const: bool
-    ) -> None:
+    def add(self, plan: Plan, kernel: Kernel) -> None:
         """For an update, `kernel` must take `out`."""
-        can_repeat = len(inputs) in (1, 2) and not (self._has_layouts or has_const)
-        self.by_kinds[tuple(spec.kind for spec in inputs)] = _Shortcut(
-            rule, kernel, output.dtype, output.device, can_repeat
-        )
+        kinds = [spec.kind for spec, (_, literal) in zip(plan.inputs, self._operands, strict=True) if literal is None]
+        (output,), op = plan.outputs, plan.bound.op
+        self._can_repeat &= not op.has_const_inputs
+        self.by_kinds[tuple(kinds)] = _Shortcut(plan.bound.rule, kernel, output.dtype, output.device, op.is_elementwise)
 
     def add_repeat(self, inputs: Sequence[TensorSpec | None], kernel: Kernel, output: TensorSpec, cost: int) -> None:
         if len(self.repeats) >= MAX_REPEATS:
@@ -90,73 +115,81 @@ class Shortcuts:
             return None  # Such a kernel has no effects, so it can be called again.
         return np.asarray(result) if isinstance(result, np.generic) else result, spec
 
-    def run(self, inputs: Sequence[Entry], layouts: Sequence[int] = ()) -> Entry | None:
-        """The output, or None if the op has to take the full path."""
-        if self._updates and not is_sole_owner(inputs):
-            return None
+    def run(self, table: Table, record: Sequence[Any]) -> Entry | None:
+        """The output for an unpacked record, or None if the op has to take the full path."""
         values, kinds = [], []
         try:
-            for value, spec in inputs:
-                values.append(value)
-                kinds.append(spec.kind)  # type: ignore[union-attr]
-            rule, kernel, dtype, device, can_repeat = self.by_kinds[tuple(kinds)]
+            if self._updates and not is_sole_owner(table, record[FIRST_OPERAND]):
+                return None
+            for at, literals in self._operands:
+                if literals is None:
+                    value, spec = table[record[at]]
+                    values.append(value)
+                    kinds.append(spec.kind)  # type: ignore[union-attr]
+                else:
+                    values.append(literals[record[at]])
+            rule, kernel, dtype, device, is_elementwise = self.by_kinds[tuple(kinds)]
             for position, start, rank in self._views:
-                values[position] = _view(values[position], layouts, start, rank)
-            for value in values:
+                values[position] = _view(values[position], record, start, rank)
+            if self._updates:
+                if not 0 < values[0].nbytes < LARGE_BYTES or rule(*values) != values[0].shape:
+                    return None
+                kernel(*values, out=values[0])  # It fails on no data, so it cannot stop half way.
+                return table[record[FIRST_OPERAND]]
+            shape = rule(*values)
+            output = spec_of(dtype, shape, device)
+            if not 0 < output.nbytes < LARGE_BYTES:
+                return None
+            for value in () if is_elementwise else values:
                 if not 0 < value.nbytes < LARGE_BYTES:
                     return None
-            shape = rule(*values)
-            if self._updates:
-                kernel(*values, out=values[0])  # It refuses a larger result before it writes, and fails on no data.
-                return inputs[0]
-            output = spec_of(dtype, shape, device)
             cost, allowance = output.nbytes + TENSOR_OVERHEAD, self._allowance
-            if allowance.left >= cost and output.nbytes < LARGE_BYTES:
+            if allowance.left >= cost:
                 allowance.left -= cost
-            elif output.nbytes >= LARGE_BYTES or not allowance.spend(cost):
+            elif not allowance.spend(cost):
                 return None
             result = kernel(*values)
         except Exception:
             return None
-        if can_repeat:
-            self.add_repeat([spec for _, spec in inputs], kernel, output, cost)
+        if self._can_repeat:
+            self.add_repeat((table[record[FIRST_OPERAND]][1], spec)[: len(values)], kernel, output, cost)
         if not shape:
             return np.asarray(result), output
         # NumPy's results take after their inputs, and the views of one that is not row-major have no shortcut.
         return np.ascontiguousarray(result) if self._views and len(shape) > 1 else result, output
 
 
-def is_sole_owner(inputs: Sequence[Entry]) -> bool:
-    """Whether only `inputs` leads to the memory of its first value. A view refers to its base, so views count too."""
-    holders = count_references(operator.getitem, inputs, 0)
-    if holders > 1 and holders > sum([entry is inputs[0] for entry in inputs]):
-        return False
-    return count_references(operator.getitem, inputs[0], 0) == 1 and is_exclusive(inputs[0][0])
+def is_sole_owner(entries: Any, key: int, holders: int = 1) -> bool:
+    """Whether nothing but `holders` references in `entries` leads to an entry's memory. Views count too."""
+    return (
+        count_references(getitem, entries, key) == holders
+        and count_references(getitem, entries[key], 0) == 1
+        and is_exclusive(entries[key][0])
+    )
 
 
-def _view(base: HostArray, layouts: Sequence[int], start: int, rank: int) -> Any:
+def _view(base: HostArray, record: Sequence[int], start: int, rank: int) -> Any:
     """Raises unless the base is row-major and the view lies within it. NumPy's own check can overflow."""
-    offset = layouts[start]
-    if not base.flags.c_contiguous or offset < 0:
+    offset = record[start]
+    if offset < 0 or not (base.ndim == 1 or base.flags.c_contiguous):
         raise IndexError
-    if rank == 0:
-        return base.ravel()[offset, ...]
-    if rank == 1 and (stride := layouts[start + 2] or int(layouts[start + 1] == 1)) > 0:
-        count = layouts[start + 1]
-        view = base.ravel()[offset : offset + count * stride : stride]
-        if len(view) != count:
-            raise IndexError
-        return view
-    shape, width = layouts[start + 1 : start + 1 + rank], base.itemsize
+    if rank < 2:
+        flat = base if base.ndim == 1 else base.ravel()
+        if not rank:
+            return flat[offset, ...]
+        count, stride = record[start + 1], record[start + 2]
+        if stride > 0 and len(view := flat[offset : offset + count * stride : stride]) == count:
+            return view
+    shape, width = record[start + 1 : start + 1 + rank], base.itemsize
     lowest = highest = offset
     strides = []
     for at, size in enumerate(shape, start + 1 + rank):
-        stride = layouts[at]
+        stride = record[at]
         strides.append(stride * width)
         if stride < 0:
             lowest += (size - 1) * stride
         else:
             highest += (size - 1) * stride
-    if lowest < 0 or highest >= base.size:
+    if lowest < 0 or highest >= base.size or not base.flags.c_contiguous:
         raise IndexError
     return np.ndarray(shape, base.dtype, base, offset * width, strides)

@@ -1,6 +1,6 @@
 """An op whose inputs include views, or that writes its result to its first input.
 
-Its last input is the record's layouts. They travel as an input so that they wait with the op if it is parked.
+Its last input is its whole record, for the layouts in it. As an input, that waits with the op if the op is parked.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from teletensor.common.ops import OPS
 from teletensor.common.ops.binding import bind_flat
 from teletensor.common.ops.families.views import check_layout, view_of
 from teletensor.common.ops.registry import Kernel, Operand
+from teletensor.common.packed import FIRST_OPERAND
 from teletensor.common.specs import MAX_RANK, TensorSpec, spec_of
 from teletensor.protos.operation_pb2 import Operation
 from teletensor.server.execution.context import SessionContext
@@ -49,14 +50,14 @@ class PreparedOnViews(Prepared):
         self._views: list[ViewInput] = []
         self._updates = message.updates_input
         self._adapted: dict[tuple[Kernel, object], Kernel] = {}
-        start = 0
+        start = layouts_start = FIRST_OPERAND + len(message.op_inputs) + len(message.control_op_ids)
         positions = [position for position, given in enumerate(message.op_inputs) if given.HasField("view")]
         for position, rank in zip(positions, ranks_of_views(message), strict=True):
             self._views.append(ViewInput(position, start, rank))
             start += 1 + 2 * rank
         super().__init__(message, context)
-        self.layouts_start = len(message.op_inputs) + len(message.control_op_ids)
-        self.shortcuts = Shortcuts(context.allowance, self._views, self._updates)
+        self.layouts_start = layouts_start
+        self.shortcuts = Shortcuts(context.allowance, self._literals, self._views, self._updates)
 
     def run(self, inputs: Sequence[Entry]) -> list[Entry] | Deferred | None:
         """Replaces the inputs by their views in place, since another list of them would hide a sole owner."""
@@ -67,7 +68,7 @@ class PreparedOnViews(Prepared):
         if not self._updates:
             self._take_views(inputs, layouts)
             return super().run(inputs)
-        is_owned = is_sole_owner(inputs)
+        is_owned = is_sole_owner(inputs, 0, sum([entry is inputs[0] for entry in inputs]))
         if 0 in layouts and not is_owned:
             inputs[0], is_owned = self._metered(_copied, inputs[0]), True
         whole = inputs[0]
@@ -84,9 +85,9 @@ class PreparedOnViews(Prepared):
         result: Any = super().run(inputs)
         return [self._metered(_written, whole, layouts[0], result[0][0])] if 0 in layouts else result
 
-    def input_specs(self, inputs: Sequence[Entry], layouts: Sequence[int] = ()) -> list[TensorSpec | None]:
+    def input_specs(self, inputs: Sequence[Entry]) -> list[TensorSpec | None]:
         specs = [spec for _, spec in inputs if spec is not LAYOUTS]
-        for position, layout in self._layouts(layouts or inputs[-1][0]).items() if self.failure is None else ():
+        for position, layout in self._layouts(inputs[-1][0]).items() if self.failure is None else ():
             if spec := specs[position]:
                 specs[position] = TensorSpec(spec.dtype, layout.shape, spec.device, 0, spec.kind)
         return specs
@@ -103,7 +104,7 @@ class PreparedOnViews(Prepared):
     def _shortcut_kernel(self, plan: Plan) -> Kernel | None:
         if not self._updates:
             return super()._shortcut_kernel(plan)
-        return plan.into if plan.outputs[0].kind is plan.inputs[0].kind else None
+        return plan.into if self.consumes_input and plan.outputs[0].kind is plan.inputs[0].kind else None
 
     def _layouts(self, numbers: Sequence[int]) -> dict[int, Layout]:
         return {
