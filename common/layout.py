@@ -14,8 +14,6 @@ from teletensor.common.specs import Shape
 BasicIndex: TypeAlias = Sequence[int | slice | EllipsisType | None]
 BASIC_TYPES = frozenset({int, slice, type(None), EllipsisType})
 
-_new_tuple = tuple.__new__  # A named tuple's own constructor takes twice as long as the arithmetic.
-
 
 class Layout(NamedTuple):
     """Element `i` of the view is element `offset + dot(i, strides)` of the base, in row-major order."""
@@ -48,53 +46,6 @@ class Layout(NamedTuple):
                 return False
             span += (size - 1) * stride
         return True
-
-    def indexed(self, index: Any) -> "Layout | None":
-        """The layout of `view[index]`. None unless the index is made of Python integers, slices, None and `...`."""
-        sizes, steps, offset = self
-        if type(index) is slice and len(sizes) == 1 and index.step is None:  # The commonest case, at half the cost.
-            start, stop, _ = bounds_of(index, sizes[0])
-            return _new_tuple(Layout, ((stop - start if stop > start else 0,), steps, offset + start * steps[0]))
-        items = index if type(index) is tuple else (index,)
-        shape: Shape = ()
-        strides: Shape = ()
-        axis = 0
-        try:
-            for item in items:
-                if type(item) is slice:
-                    start, stop, step = item.indices(sizes[axis])
-                    count = stop - start if step == 1 and stop >= start else len(range(start, stop, step))
-                    shape += (count,)
-                    strides += (steps[axis] * step if count > 1 else steps[axis],)
-                    offset += start * steps[axis]
-                elif type(item) is int:
-                    if not -sizes[axis] <= item < sizes[axis]:
-                        raise OutOfRangeError(f"Index {item} is out of bounds for axis {axis} with size {sizes[axis]}.")
-                    offset += (item if item >= 0 else item + sizes[axis]) * steps[axis]
-                elif item is None:
-                    shape += (1,)
-                    strides += (0,)
-                    continue
-                elif item is Ellipsis and BASIC_TYPES.issuperset(map(type, items)):
-                    end = axis + spanned_by_ellipsis(items, sizes)
-                    shape += sizes[axis:end]
-                    strides += steps[axis:end]
-                    axis = end
-                    continue
-                else:
-                    return None
-                axis += 1
-        except Error:
-            raise
-        except IndexError:
-            raise _too_many(sizes) from None
-        except (TypeError, ValueError):
-            bounds_of(item, 0)  # Raises the same mistake as one of our errors.
-            raise
-        if axis < len(sizes):
-            shape += sizes[axis:]
-            strides += steps[axis:]
-        return _new_tuple(Layout, (shape, strides, offset))
 
     def permuted(self, axes: Sequence[int]) -> "Layout":
         shape, strides, offset = self
@@ -151,13 +102,63 @@ class Layout(NamedTuple):
         return Layout(self.shape, strides, outer.offset + _dot(start, outer.strides))
 
 
+def indexed(sizes: Shape, steps: Shape, offset: int, index: Any) -> tuple[Shape, Shape, int] | None:
+    """The layout of `view[index]`. None unless the index is made of Python integers, slices, None and `...`.
+
+    It takes and gives plain tuples, since making a `Layout` would take as long as the arithmetic.
+    """
+    shape: Shape = ()
+    strides: Shape = ()
+    axis = 0
+    try:
+        if type(item := index) is slice and len(sizes) == 1 and index.step is None:  # The commonest case, unrolled.
+            start, stop, _ = index.indices(sizes[0])
+            return (stop - start if stop > start else 0,), steps, offset + start * steps[0]
+        items = index if type(index) is tuple else (index,)
+        for item in items:
+            if type(item) is slice:
+                start, stop, step = item.indices(sizes[axis])
+                count = stop - start if step == 1 and stop >= start else len(range(start, stop, step))
+                shape += (count,)
+                strides += (steps[axis] * step if count > 1 else steps[axis],)
+                offset += start * steps[axis]
+            elif type(item) is int:
+                if not -sizes[axis] <= item < sizes[axis]:
+                    raise OutOfRangeError(f"Index {item} is out of bounds for axis {axis} with size {sizes[axis]}.")
+                offset += (item if item >= 0 else item + sizes[axis]) * steps[axis]
+            elif item is None:
+                shape += (1,)
+                strides += (0,)
+                continue
+            elif item is Ellipsis and BASIC_TYPES.issuperset(map(type, items)):
+                end = axis + spanned_by_ellipsis(items, sizes)
+                shape += sizes[axis:end]
+                strides += steps[axis:end]
+                axis = end
+                continue
+            else:
+                return None
+            axis += 1
+    except Error:
+        raise
+    except IndexError:
+        raise _too_many(sizes) from None
+    except (TypeError, ValueError):
+        bounds_of(item, 0)  # Raises the same mistake as one of our errors.
+        raise
+    if axis < len(sizes):
+        shape += sizes[axis:]
+        strides += steps[axis:]
+    return shape, strides, offset
+
+
 @functools.lru_cache(maxsize=4096)
 def row_major(shape: Shape) -> Layout:
     strides: Shape = ()
     step = 1
     for size in reversed(shape):
         strides, step = (step, *strides), step * size
-    return _new_tuple(Layout, (shape, strides, 0))
+    return Layout(shape, strides, 0)
 
 
 def joins_axes(old: Shape, new: Shape) -> bool:

@@ -8,18 +8,20 @@ import numpy as np
 
 from teletensor.client.dispatch.placer import DeviceLike
 from teletensor.client.tensor.open_sessions import evaluator_for
-from teletensor.client.tensor.operand import Operand, apply_ufunc, cast_all, evaluator_of
+from teletensor.client.tensor.operand import Evaluator, Operand, apply_ufunc, cast_all, evaluator_of, run_op
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.ops import OPS
 
 
 def call(op_type: str, /, *inputs: Any, device: DeviceLike | None = None, **attrs: Any) -> Any:
     """An op's first output. Inputs are as for `EagerSession.execute`, and a tuple of integers is an int64 vector."""
-    return _outputs(op_type, inputs, device, attrs)[0]
+    given, evaluator = _prepared(inputs, device)
+    return run_op(evaluator, op_type, *given, device=device, **attrs)
 
 
 def call_all(op_type: str, /, *inputs: Any, device: DeviceLike | None = None, **attrs: Any) -> list[Any]:
-    return _outputs(op_type, inputs, device, attrs)
+    given, evaluator = _prepared(inputs, device)
+    return evaluator.run(OPS[op_type], given, attrs, device)
 
 
 def elementwise(ufunc: np.ufunc, *operands: Any) -> Any:
@@ -39,13 +41,15 @@ def cast_together(op_type: str, operands: Sequence[Any], dtype: DType) -> list[A
     return cast_all(op_type, operands, [dtype] * len(operands), evaluator_of(operands) or evaluator_for(None))
 
 
-def _outputs(op_type: str, inputs: Sequence[Any], device: DeviceLike | None, attrs: dict[str, Any]) -> list[Any]:
-    given: list[Any] = []
-    items: list[Any] = []
+def _prepared(inputs: Sequence[Any], device: DeviceLike | None) -> tuple[list[Any], Evaluator]:
+    given, evaluator = [], None
     for item in inputs:
-        given.append(_vector(item) if type(item) is tuple else item)
-        items += item if type(item) is list else (item,)
-    return (evaluator_of(items) or evaluator_for(device)).run(OPS[op_type], given, attrs, device)
+        if type(item) is tuple:
+            item = _vector(item)
+        elif found := item.evaluator if isinstance(item, Operand) else type(item) is list and evaluator_of(item):
+            evaluator = found if evaluator is None or found.defers else evaluator
+        given.append(item)
+    return given, evaluator or evaluator_for(device)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -95,4 +95,4 @@ def _finfo(dtype: DType) -> FloatInfo:
 def _dtype_of(item: Any) -> DType:
     if isinstance(item, Operand):
         return item.dtype
-    return as_dtype(item.dtype if isinstance(item, np.ndarray | np.generic) else item)
+    return as_dtype(item.dtype if isinstance(item, (np.ndarray, np.generic)) else item)

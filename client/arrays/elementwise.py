@@ -8,6 +8,7 @@ import numpy as np
 from teletensor.client.arrays.arguments import Array, array_like, integer, truth
 from teletensor.client.arrays.calls import call, cast_together, elementwise, operand
 from teletensor.client.arrays.data_types import finfo, result_type
+from teletensor.client.tensor.operand import Operand
 from teletensor.client.tensor.values import WEAK_TYPES
 from teletensor.common import dtypes
 
@@ -144,7 +145,11 @@ def where(condition: Array, x1: Any, x2: Any, /) -> Array:
 
 def promoted(op_type: str, operands: list[Any]) -> list[Any]:
     """An op's inputs in their common dtype."""
-    return cast_together(op_type, operands, result_type(*operands))
+    dtype = getattr(operands[0], "dtype", None)
+    for item in operands:
+        if not isinstance(item, Operand) or item.dtype is not dtype:
+            return cast_together(op_type, operands, result_type(*operands))
+    return operands  # Promotion would cost as much as issuing the op.
 
 
 def weak_or_array(value: Any) -> Any:

@@ -18,7 +18,7 @@ def floating(x: Array) -> Array:
 def floating_together(op_type: str, *given: Any) -> list[Array]:
     """The inputs of one op, in their common dtype. Host values stay on the host."""
     if all(isinstance(x, Operand) and x.dtype is given[0].dtype for x in given) and given[0].dtype.kind in "fc":
-        return list(given)  # Promotion would cost as much as issuing the op.
+        return list(given)
     items = list(map(weak_or_array, given))
     dtype = result_type(*items, dtypes.BOOL)
     return cast_together(op_type, items, dtypes.FLOAT64 if dtype.kind in "biu" else dtype)

@@ -23,6 +23,9 @@ from teletensor.common.packed import key_of
 from teletensor.common.placement import DevicePlacementPolicy
 from teletensor.common.specs import spec_of
 
+# Programs read small tables of integers one element at a time, for slice bounds and `if`. The client keeps these.
+_REMEMBERED_INTEGER_BYTES = 32 << 10
+
 
 @contextlib.contextmanager
 def naming(op_type: str) -> Iterator[None]:
@@ -62,8 +65,8 @@ class Dispatcher:
         handle = bulk.put(array, spec, source, lambda op_id: Handle(key_of(op_id), kind, array.shape))
         if waits:
             waits.add("put", source, start, handle.key, spec)
-        if spec.nbytes <= LITERAL_BYTES:
-            handle.constant = array.astype(spec.dtype)
+        if spec.nbytes <= (_REMEMBERED_INTEGER_BYTES if spec.dtype.kind in "biu" else LITERAL_BYTES):
+            handle.constant = array.astype(spec.dtype, order="C")
         return handle
 
     def fetch(self, handle: Handle, deadline: Deadline) -> HostArray:
@@ -138,13 +141,13 @@ class Dispatcher:
 
     def _issue(self, template: Template, given: Handle, device: Device, is_completion: bool = False) -> Handle:
         """Issues a copy of `given`, or an op that only waits for it."""
-        link, output, fields = device.link, _Output(given), (callsite.caller(), given.key)
+        link, output, source = device.link, _Output(given), callsite.caller()
         dtype, shape = (dtypes.BOOL, ()) if is_completion else (given.type.dtype, given.shape)
         pin = None if given.device.link is link else given
         while True:
             with self._issuer.lock:
                 op_id = self._issuer.take_ids()
                 handle = Handle(key_of(op_id), device.types(dtype).of(shape), shape)
-                if link.try_issue(op_id, template, fields, output, handle, pin):
+                if link.try_issue(template, [0, op_id, source, given.key], output, handle, pin):
                     return handle
             link.make_room()

@@ -4,6 +4,8 @@ import weakref
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from teletensor.client.transport.link import Link
 from teletensor.common import codec
 from teletensor.common.device_names import DeviceName
@@ -84,7 +86,8 @@ class Handle:
 
     Attributes:
         shape: None until it is known.
-        constant: The value, if it is small and came from the client, for shape inference.
+        constant: The value, if the client knows it. That is an array for a small upload, and a NumPy scalar for an
+            integer that was picked from such an upload or computed from such integers.
         resource: The declared dtype and shape of the variable that the handle refers to.
         copies: Its copies on other devices. Those that an op needed live as long as this handle, so that the value
             crosses once. Those that the user asked for are weak, so that dropping them frees them.
@@ -98,7 +101,7 @@ class Handle:
         self.key = key
         self.type = type
         self.shape = shape
-        self.constant: HostArray | None = None
+        self.constant: HostArray | np.generic | None = None
         self.resource: ResourceSpec | None = None
         self.copies: dict[Device, Handle | weakref.ref[Handle]] | None = None
 

@@ -15,9 +15,10 @@ from teletensor.client.dispatch.handles import Device, TensorType, TypesByRank
 from teletensor.client.transport.templates import Template, ViewOfRank, template_of
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.ops import OPS
 from teletensor.common.ops.attrs import Attrs
 from teletensor.common.ops.binding import BoundOp, bind_flat, convert_attrs
-from teletensor.common.ops.registry import Op, ShapeRule
+from teletensor.common.ops.registry import Kernel, Op, ShapeRule
 from teletensor.common.placement import DevicePlacementPolicy, judge
 from teletensor.common.specs import TensorSpec, spec_of
 
@@ -49,8 +50,12 @@ def call_of(op: Op, controls: int = 0, keeps_completion: bool = False, /, **attr
     return Call(op, convert_attrs(op, attrs), controls, keeps_completion)
 
 
+COPY = Call(OPS["ArrayCopy"])
+# On integers these raise or warn for some values.
+_MAY_FAIL = {np.power, np.floor_divide, np.remainder, np.fmod, np.reciprocal, np.matmul}
+
 # A call, the device or scope that it asks for, and each input's type.
-PlanKey: TypeAlias = tuple[Hashable, ...]
+PlanKey: TypeAlias = tuple[object, ...]
 # An input as a plan sees it: the type of a remote one, or the spec of one on the host.
 # A host value that needs converting whatever the op takes, such as a Python number, has the dtype `WEAK`.
 InputType: TypeAlias = TensorType | TensorSpec
@@ -66,6 +71,7 @@ class Plan:
         outputs: Each output's types. An op that keeps its completion has one boolean output.
         consuming: For an op that writes to its first input, the template that also releases that input.
         is_direct: The op has one output, and needs nothing before its record but `conversions`.
+        fold: For an op on integer scalars that cannot fail, computes its result on the client.
     """
 
     bound: BoundOp
@@ -78,6 +84,7 @@ class Plan:
     consuming: Template | None
     warnings: Sequence[str]
     is_direct: bool
+    fold: Kernel | None
 
 
 def make_plan(
@@ -137,7 +144,21 @@ def make_plan(
         template(consumes=True) if op.overwrites or call.updates else None,
         warnings,
         is_direct and dtypes.RESOURCE not in bound.output_dtypes,
+        _fold_of(call, bound, inputs),
     )
+
+
+def _fold_of(call: Call, bound: BoundOp, inputs: Sequence[InputType]) -> Kernel | None:
+    remote = [it for it in inputs if isinstance(it, TensorType)]
+    are_scalars = all(it.rank == 0 for it in remote) and not any(
+        isinstance(it, TensorSpec) and it.shape for it in inputs
+    )
+    if not are_scalars or any(dtype.kind not in "biu" for dtype in (*bound.input_dtypes, *bound.output_dtypes)):
+        return None
+    if not isinstance(call.function, np.ufunc):
+        return (lambda number: number) if call is COPY else None
+    writes_to_view = call.updates and remote[0] is remote[0].views[0]
+    return None if writes_to_view or call.function in _MAY_FAIL else call.function
 
 
 def _wire_form(wanted: InputType) -> TensorSpec | ViewOfRank | str:

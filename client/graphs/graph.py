@@ -160,7 +160,8 @@ class Builder:
         self._positions = graph.definition.positions
 
     def apply(self, call: Call, operands: Sequence[Any], device: Device | None = None) -> Any:
-        assert isinstance(call.function, np.ufunc)
+        if isinstance(call.function, Op):
+            return self.run(call.function, operands, call.attrs, device)[0]
         if not all(map(suits_operators, operands)):
             return NotImplemented
         return lower_and_run(call.function, operands, self, device)

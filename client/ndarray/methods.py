@@ -174,18 +174,21 @@ def written(out: Any, result: Any) -> Any:
         return result
     if out.shape != result.shape:
         raise InvalidArgumentError(f"A result of shape {result.shape} does not fit an `out` of shape {out.shape}.")
-    if not np.can_cast(result.dtype, out.dtype, "same_kind"):
+    if result.dtype != out.dtype and not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise InvalidTypeError(f"A {result.dtype} result does not fit an `out` of {out.dtype}.")
     out[...] = result
     return out
 
 
 def dot(a: Any, b: Any) -> Any:
-    a, b = (x if isinstance(x, NumpyMethods) else np.asarray(x) for x in (a, b))
-    if a.ndim == 0 or b.ndim == 0:
+    a = a if isinstance(a, NumpyMethods) else np.asarray(a)
+    b = b if isinstance(b, NumpyMethods) else np.asarray(b)
+    a_rank, b_rank = a.ndim, b.ndim
+    if not (a_rank and b_rank):
         return a * b
-    product = a @ b if a.ndim == 1 or b.ndim <= 2 else xp.tensordot(a, b, axes=(-1, -2))
-    return product.astype(xp.result_type(a, b), copy=False)  # Unlike `@`, this keeps bfloat16.
+    product = a @ b if a_rank == 1 or b_rank <= 2 else xp.tensordot(a, b, axes=(-1, -2))
+    # Unlike `@`, this keeps bfloat16.
+    return product if product.dtype is a.dtype else product.astype(xp.result_type(a, b), copy=False)
 
 
 def is_stable(kind: str | None, stable: bool | None) -> bool:

@@ -19,6 +19,7 @@ from teletensor.client.arrays.einsum import einsum
 from teletensor.client.ndarray import recipes
 from teletensor.client.ndarray.methods import NumpyMethods, dot
 from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.ufuncs import FUNCTIONS as UFUNCS
 
 Table = dict[Any, Callable[..., Any]]
 
@@ -98,6 +99,7 @@ FUNCTIONS: Table = {
     ),
     **{question: _by_dtype(question) for question in (np.can_cast, np.iscomplexobj, np.isrealobj, np.result_type)},
     **{ufunc.reduce: _along_first_axis(getattr(xp, name)) for ufunc, name in _REDUCTIONS.items()},
+    **{it.outer: functools.partial(recipes.ufunc_outer, it) for it in UFUNCS if it.nin == 2 and not it.signature},
     np.add.accumulate: _along_first_axis(xp.cumulative_sum),
     np.multiply.accumulate: _along_first_axis(xp.cumulative_prod),
     np.amax: _as_function(NumpyMethods.max),

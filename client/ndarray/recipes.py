@@ -15,7 +15,7 @@ from teletensor.client.arrays import searching
 from teletensor.client.arrays.arguments import Array, along, array_like, home_of, integer, integers, one_axis, placed
 from teletensor.client.arrays.calls import call, operand
 from teletensor.client.arrays.elementwise import weak_or_array
-from teletensor.client.ndarray.methods import is_stable
+from teletensor.client.ndarray.methods import dot, is_stable
 from teletensor.client.tensor.eager import Remote
 from teletensor.client.tensor.operand import Operand
 from teletensor.client.tensor.values import WEAK_TYPES
@@ -159,16 +159,23 @@ def nan_to_num(x: Array, *, nan: float = 0.0, posinf: float | None = None, negin
 
 
 def outer(a: Array, b: Array) -> Array:
-    return array_like(a).reshape(-1, 1) * array_like(b).reshape(1, -1)
+    a, b = (x if x.ndim == 1 else x.ravel() for x in (array_like(a), array_like(b)))
+    return a[:, None] * b
+
+
+def ufunc_outer(ufunc: np.ufunc, a: Array, b: Array, /) -> Array:
+    a, b = array_like(a), array_like(b)
+    return ufunc(a[(..., *[None] * b.ndim)], b)
 
 
 def inner(a: Array, b: Array, /) -> Array:
     a, b = array_like(a), array_like(b)
-    return xp.tensordot(a, b, axes=(-1, -1)) if a.ndim and b.ndim else a * b
+    return dot(a, b) if b.ndim < 2 else xp.tensordot(a, b, axes=(-1, -1)) if a.ndim else a * b
 
 
 def vdot(a: Array, b: Array, /) -> Array:
-    return xp.vecdot(array_like(a).ravel(), array_like(b).ravel())
+    a, b = (x if x.ndim == 1 else x.ravel() for x in (array_like(a), array_like(b)))
+    return dot(a.conj(), b)
 
 
 def qr(a: Array, mode: str = "reduced") -> Any:
@@ -186,6 +193,6 @@ def shares_memory(a: Array, b: Array, /) -> bool:
         return False
     # NumPy's solver looks at addresses alone, so the elements need not exist.
     memory = as_strided(np.empty(1, np.int8), (regions[0].storage.size,), (1,))
-    layouts = [region.whole() for region in regions]
+    layouts = [region.layout for region in regions]
     first, second = (as_strided(memory[offset:], shape, strides) for shape, strides, offset in layouts)
     return np.shares_memory(first, second)

@@ -22,6 +22,7 @@ from teletensor.client.tensor.values import WEAK_TYPES, host_array
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
+from teletensor.common.layout import indexed
 from teletensor.common.ops import OPS
 from teletensor.common.specs import Shape
 
@@ -35,8 +36,10 @@ def assign(x: Remote, index: Any, value: Any) -> None:
         region = x.resolved(settle=True)
     indices: list[IndexArray] = []
     axis = 0
-    if layout := (region.layout or region.whole()).indexed(index):
-        target = View(region.storage, layout, region.is_writable)
+    assert region.shape is not None
+    if layout := indexed(region.shape, region.strides or region.layout.strides, region.offset, index):
+        shape, strides, offset = layout
+        target = View(region.storage, shape, strides, offset, region.is_writable)
     else:
         target, indices, axis = _selected(x, index)
     if not target.is_writable:
@@ -45,7 +48,11 @@ def assign(x: Remote, index: Any, value: Any) -> None:
         )
     if type(value) is not type(x):
         value = _source(value, x)
-    elif type(written := value.region) is View and written.storage is target.storage and written.layout == layout:
+    elif (
+        type(written := value.region) is View
+        and written.storage is target.storage
+        and (written.shape, written.strides, written.offset) == layout
+    ):
         return  # The last step of `x[i] += y`, whose view has been written through already.
     evaluator = x.evaluator
     if indices or evaluator.apply(_ASSIGN, (type(x)(target, evaluator), value), target.type.device) is NotImplemented:
@@ -108,7 +115,7 @@ def _selected(x: Remote, index: Any) -> tuple[View, list[IndexArray], int]:
         getattr(item, "shape", None)  # The write would wait for an unknown shape in any case.
     part, indices, axis = select(x, items)
     region: Region = part.region
-    return View(region.storage, region.whole(), region.is_writable), indices, axis
+    return View(region.storage, *region.layout, region.is_writable), indices, axis
 
 
 def _write_by_op(x: Remote, target: View, value: Any, indices: list[IndexArray], axis: int) -> None:
@@ -124,13 +131,13 @@ def _write_by_op(x: Remote, target: View, value: Any, indices: list[IndexArray],
 def _source(value: Any, x: Remote) -> Any:
     if isinstance(value, Operand):
         return value.as_input(x.evaluator, False)
-    if type(value) in WEAK_TYPES or isinstance(value, list | tuple):
+    if type(value) in WEAK_TYPES or isinstance(value, (list, tuple)):
         return _stacked(value, x) if _holds_operands(value) else _converted(value, x.dtype)
     return host_array(value)
 
 
 def _holds_operands(value: Any) -> bool:
-    return any(map(_holds_operands, value)) if isinstance(value, list | tuple) else isinstance(value, Operand)
+    return any(map(_holds_operands, value)) if isinstance(value, (list, tuple)) else isinstance(value, Operand)
 
 
 def _stacked(items: Sequence[Any], x: Remote) -> Any:

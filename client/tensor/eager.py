@@ -5,7 +5,7 @@
 """
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
@@ -13,14 +13,20 @@ import numpy as np
 from teletensor.client.dispatch.dispatcher import Dispatcher, named, naming
 from teletensor.client.dispatch.handles import Device, ResourceSpec, resource_made_by
 from teletensor.client.dispatch.placer import SCOPES, DeviceLike
-from teletensor.client.dispatch.plans import LITERAL_BYTES, WEAK, Call, InputType, Plan, PlanKey, call_of, make_plan
+from teletensor.client.dispatch.plans import (
+    COPY,
+    Call,
+    Plan,
+    PlanKey,
+    call_of,
+)
 from teletensor.client.support import callsite
 from teletensor.client.tensor import tape
 from teletensor.client.tensor.inputs import constant_value, flatten_inputs
 from teletensor.client.tensor.interpreter import RECORDERS, TRACE, adopted, is_tracing
 from teletensor.client.tensor.operand import Operand, as_operand, evaluator_of, lower_and_run, suits_operators
+from teletensor.client.tensor.planner import Planner, host_key, lowered
 from teletensor.client.tensor.storage import Input, Region, Storage, View
-from teletensor.client.tensor.ufuncs import lower
 from teletensor.client.tensor.values import SCALAR_TYPES, WEAK_TYPES, host_array
 from teletensor.client.tensor.views import PendingView
 from teletensor.common import dtypes
@@ -31,12 +37,10 @@ from teletensor.common.ops.attrs import Attrs
 from teletensor.common.ops.binding import convert_attrs
 from teletensor.common.ops.registry import Op
 from teletensor.common.placement import PlacementWarning, judge
-from teletensor.common.specs import Shape, TensorSpec, spec_of
+from teletensor.common.specs import Shape, TensorSpec
 
 T = TypeVar("T", bound="Remote")
 
-MAX_PLANS = 8192
-COPY = Call(OPS["ArrayCopy"])
 _SHARE = Call(OPS["ArrayCopy"], {"may_share": True})
 # A small part of a tensor is copied when it needs a handle. Then whatever keeps that handle (a tape, a transfer, a
 # variable) does not make the next write copy the whole tensor.
@@ -63,6 +67,10 @@ class Remote(Operand):
         """Known at once, unless it depends on data. Then the first use waits for the op."""
         shape = self.region.shape
         return self.evaluator.learn_shape(self.resolved()) if shape is None else shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.region.shape or self.shape)
 
     @property
     def known_shape(self) -> Shape | None:
@@ -112,24 +120,30 @@ class Eager(Generic[T]):
         self.dispatcher = dispatcher
         self.placer = dispatcher.placer
         self._tensor_class = tensor_class
-        self._plans: dict[PlanKey, Plan] = {}
+        self._planner = Planner(dispatcher)
+        self._plans = self._planner.plans
 
     def apply(self, call: Call, operands: Sequence[Any], device: Device | None = None) -> Any:
-        """The hot path. Gives the one output of a call on flat operands, or for an update, the first operand.
+        """The hot path. Returns the one output of a call without list inputs, or for an update, its first operand.
 
         Returns NotImplemented if an operator does not take an operand, or if the worker cannot do an update in one op.
         """
-        tensor_class = self._tensor_class
-        key: list[Hashable] = [call, device or SCOPES.get().names.get(self.placer)]
-        inputs: list[Any] = []
-        for operand in operands:
-            if type(operand) is tensor_class:
-                inputs.append(region := operand.region)
-                key.append(region.type)
-            else:
-                inputs.append(operand)
-                key.append(_host_key(operand) if type(operand) is np.ndarray else type(operand))
-        plan = self._plans.get(tuple(key))
+        tensor_class, where = self._tensor_class, device or SCOPES.get().names.get(self.placer)
+        key: PlanKey
+        inputs: list[Any]
+        if len(operands) == 2 and type(operands[0]) is type(operands[1]) is tensor_class:  # The loop, unrolled.
+            left, right = inputs = [operands[0].region, operands[1].region]
+            key = (call, where, left.type, right.type)
+        else:
+            key, inputs = (call, where), []
+            for operand in operands:
+                if type(operand) is tensor_class:
+                    inputs.append(region := operand.region)
+                    key += (region.type,)
+                else:
+                    inputs.append(operand)
+                    key += (host_key(operand) if type(operand) is np.ndarray else type(operand),)
+        plan = self._plans.get(key)
         if plan is None or not plan.is_direct or RECORDERS:
             return self._apply_indirectly(call, operands, device)
         try:
@@ -183,9 +197,9 @@ class Eager(Generic[T]):
         for item in inputs:
             if type(item) is not self._tensor_class and isinstance(item, Operand):
                 raise InvalidArgumentError(f"{item!r} has no value here. Fetch it with session.run().")
-        return call if len(completed) == len(call.attrs) else call_of(
-            op, controls, keeps_completion, **completed
-        ), inputs
+        if len(completed) > len(call.attrs):
+            call = call_of(op, controls, keeps_completion, **completed)
+        return call, inputs
 
     def interpret(
         self,
@@ -199,15 +213,15 @@ class Eager(Generic[T]):
         """Issues or traces a call, and shows it to the open tapes. With `writes`, the first input gets the result."""
         trace, is_taped = TRACE.get(), False
         if RECORDERS:
-            inputs = [adopted(given) if isinstance(given, Storage | View) else given for given in inputs]
-            is_taped = any(tape.is_marked(given.storage) for given in inputs if isinstance(given, Storage | View))
+            inputs = [adopted(given) if isinstance(given, Region) else given for given in inputs]
+            is_taped = any(tape.is_marked(given.storage) for given in inputs if isinstance(given, Region))
         first: Any = inputs[0] if inputs else None
         if call in (COPY, _SHARE) and (trace or is_taped or not first.device.link.takes_views):
             shape, strides, offset = first.layout
             call = call_of(OPS["ArrayView"], shape=shape, strides=strides, copy=call is COPY)
             inputs = [first.storage, np.int64(offset)]
         if trace or is_taped:  # Both work on values, and need each view to be an op.
-            inputs[writes:] = [self.read(it) if isinstance(it, Storage | View) else it for it in inputs[writes:]]
+            inputs[writes:] = [self.read(it) if isinstance(it, Region) else it for it in inputs[writes:]]
         if trace:
             assert isinstance(call.function, Op)
             bound, device, outputs = trace.record(
@@ -218,7 +232,7 @@ class Eager(Generic[T]):
             if writes:
                 first.rebind(outputs[0])
             return Issued(results, outputs[0])
-        plan = self._plan(call, inputs, device)
+        plan = self._planner.plan(call, inputs, device)
         inputs = self._prepared(plan, inputs)
         controls = [Storage.of(self.dispatcher.completion_on(done.handle, plan.device)) for done in controls]
         with (
@@ -241,12 +255,12 @@ class Eager(Generic[T]):
         if taken := region.current_value():
             return taken.read()
         whole = region.storage.read()
-        if region.layout == whole.whole():
+        if region.layout == whole.layout:
             return whole
         is_small = (
             region.size * region.dtype.itemsize <= _SMALL_PART_BYTES and region.size * _SMALL_PART_SHARE <= whole.size
         )
-        part = self._tensor_class(View(whole, region.layout), self)
+        part = self._tensor_class(View(whole, *region.layout), self)
         value: Storage = self.apply(COPY if is_small else _SHARE, (part,), region.device).region
         region.storage.add_reader(region, whole.handle, value)
         return value.read()
@@ -292,11 +306,19 @@ class Eager(Generic[T]):
         if is_tracing() or all(region.device is (device or regions[0].device) for region in regions):
             return operands
         with naming(op_type):
-            device = self._place(regions, device)
+            device = self._planner.place(regions, device)
             for name, region in zip("xy" if len(regions) < 3 else map(str, range(len(regions))), regions, strict=False):
                 if text := judge(self.dispatcher.policy, op_type, name, region.dtype, region.device.name, device.name):
                     callsite.warn(PlacementWarning(text))
         return [self.move(item, device, explicit=False) if isinstance(item, Remote) else item for item in operands]
+
+    def known_number(self, region: Region | PendingView) -> Any:
+        """An integer that the client has computed itself, and so need not wait for. None if there is none."""
+        if type(region) is not Storage or RECORDERS or (number := region.number) is None:
+            return None
+        link = region.type.device.link
+        is_lost = link.stream.failure is not None or region.handle.key < link.first_key
+        return None if is_lost else number.item()
 
     def learn_shape(self, region: Region) -> Shape:
         """Waits for a shape that depends on data."""
@@ -311,7 +333,9 @@ class Eager(Generic[T]):
 
     def _apply_indirectly(self, call: Call, operands: Sequence[Any], device: Device | None) -> Any:
         ufunc = call.function if isinstance(call.function, np.ufunc) else None
-        if not self._need_no_conversion(operands, WEAK_TYPES):
+        if isinstance(call.function, Op) and not self._need_no_conversion(operands):
+            operands = self.checked(call.function, operands, call.attrs)[1]
+        if ufunc and not self._need_no_conversion(operands, WEAK_TYPES):
             evaluator = evaluator_of(operands) or self
             if not all(map(suits_operators, operands)) or (call.updates and evaluator.defers):
                 return NotImplemented
@@ -340,43 +364,16 @@ class Eager(Generic[T]):
 
     def _can_update(self, call: Call, inputs: list[Any]) -> bool:
         """Whether one op can both compute the result and write it. If not, the caller takes two."""
-        target, regions = inputs[0], [given for given in inputs if isinstance(given, Storage | View)]
+        target, regions = inputs[0], [given for given in inputs if isinstance(given, Region)]
         if is_tracing() or not (target.device.link.takes_views and self.dispatcher.asynchronous):
             return False
         if any(region.shape is None or tape.is_marked(region.storage) for region in regions):
             return False
-        op, _, input_dtypes, output_dtype = _lowered(call, inputs)
-        if not op.is_elementwise or not target.dtype == input_dtypes[0] == (output_dtype or target.dtype):
-            return False
-        return output_dtype is None or all(_fits_within(getattr(it, "shape", ()), target.shape) for it in inputs[1:])
-
-    def _plan(self, call: Call, inputs: list[Any], device: Device | None) -> Plan:
-        """The plan under the key that `apply` uses, unless the device depends on which input is largest."""
-        types = [given.type if isinstance(given, Storage | View) else _host_key(given) for given in inputs]
-        if plan := self._plans.get(key := (call, device or self.placer.scope, *types)):
-            return plan
-        self.dispatcher.connection.check()
-        regions = [given for given in inputs if isinstance(given, Storage | View)]
-        op, attrs, input_dtypes, _ = _lowered(call, inputs)
-        try:
-            requested = self.placer.requested(device)
-            chosen = self._place(regions, requested)
-            if requested is None and any(region.device is not chosen for region in regions):
-                return self._plan(call, inputs, chosen)
-            given: list[InputType] = [it.type if isinstance(it, Storage | View) else _host_spec(it) for it in inputs]
-            policy, asynchronous = self.dispatcher.policy, self.dispatcher.asynchronous
-            plan = make_plan(call, op, attrs, given, input_dtypes, chosen, policy, asynchronous)
-        except Error as error:
-            raise (error if str(error).startswith(f"{op.name}: ") else named(error, op.name)) from None
-        if len(self._plans) >= MAX_PLANS:
-            self._plans.clear()
-        self._plans[key] = plan
-        return plan
-
-    def _place(self, regions: list[Region], requested: Device | None) -> Device:
-        for region in regions:
-            self.placer.check_own(region)
-        return self.placer.choose(regions, requested)
+        if isinstance(call.function, Op):
+            return True
+        op, _, input_dtypes, output_dtype = lowered(call, inputs)
+        keeps_dtype = target.dtype == input_dtypes[0] == output_dtype
+        return op.is_elementwise and keeps_dtype and _fits_within(getattr(inputs[1], "shape", ()), target.shape)
 
     def _prepared(self, plan: Plan, inputs: list[Any]) -> list[Any]:
         """The inputs as the plan takes them: converted, uploaded, copied to its device and cast."""
@@ -387,9 +384,9 @@ class Eager(Generic[T]):
             callsite.warn(PlacementWarning(warning))
         for position, wanted in enumerate(plan.inputs):
             given = inputs[position]
-            if isinstance(wanted, TensorSpec) or (isinstance(given, Storage | View) and given.type is wanted):
+            if isinstance(wanted, TensorSpec) or (isinstance(given, Region) and given.type is wanted):
                 continue
-            if not isinstance(given, Storage | View):
+            if not isinstance(given, Region):
                 given = Storage.of(self.dispatcher.put(np.asarray(given), device))
             elif given.device is not device:
                 source = self.read(given)
@@ -434,27 +431,6 @@ def _flattened(op: Op, inputs: Sequence[Any]) -> list[Any] | None:
             return None
         flat += given if arg.is_list else (given,)
     return flat
-
-
-def _host_key(value: Any) -> Any:
-    """What a plan depends on. An array's shape matters only if the array can be a literal."""
-    if type(value) is np.ndarray:
-        return value.dtype, value.shape if value.size <= LITERAL_BYTES else value.ndim
-    return type(value)
-
-
-def _host_spec(value: Any) -> TensorSpec:
-    dtype = WEAK if type(value) in WEAK_TYPES or not value.dtype.isnative else dtypes.as_dtype(value.dtype)
-    return spec_of(dtype, np.shape(value), "")
-
-
-def _lowered(call: Call, inputs: list[Any]) -> tuple[Op, Attrs, Sequence[DType], DType | None]:
-    """The op, its attrs and its input dtypes, and for a ufunc, the dtype of the result."""
-    if isinstance(call.function, Op):
-        return call.function, call.attrs, [dtypes.as_dtype(given.dtype) for given in inputs], None
-    kinds = [type(given) if type(given) in WEAK_TYPES else dtypes.as_dtype(given.dtype) for given in inputs]
-    shapes = [getattr(given, "shape", ()) for given in inputs]
-    return lower(call.function, kinds, [None if shape is None else len(shape) for shape in shapes])
 
 
 def _fits_within(shape: Shape, target: Shape) -> bool:

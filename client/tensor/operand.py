@@ -7,7 +7,7 @@ import numpy as np
 
 from teletensor.client.dispatch.handles import Device, ResourceSpec
 from teletensor.client.dispatch.placer import DeviceLike
-from teletensor.client.dispatch.plans import Call
+from teletensor.client.dispatch.plans import Call, call_of
 from teletensor.client.tensor.indexing import Indexable, items_of, known_shape_of, select
 from teletensor.client.tensor.rearrangements import (
     Broadcast,
@@ -22,7 +22,7 @@ from teletensor.client.tensor.ufuncs import CALLS, COMPARISONS, lower
 from teletensor.client.tensor.values import WEAK_TYPES, host_array
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
-from teletensor.common.errors import InvalidArgumentError
+from teletensor.common.errors import Error, InvalidArgumentError
 from teletensor.common.layout import row_major
 from teletensor.common.ops import OPS
 from teletensor.common.ops.attrs import Attrs
@@ -36,7 +36,7 @@ class Evaluator(Protocol):
     defers: bool
 
     def apply(self, call: Call, operands: Sequence[Any], device: Device | None = None) -> Any:
-        """The result of a ufunc's call, or NotImplemented if an operand is of a type that operators do not take."""
+        """The result of a ufunc or a simple op, or NotImplemented if an operator does not take an operand."""
 
     def run(self, op: Op, inputs: Sequence[Any], attrs: Attrs, device: DeviceLike | None = None) -> list[Any]:
         """An op's outputs. Inputs are as for `execute`."""
@@ -156,7 +156,15 @@ class Operand(Indexable):
 
 def run_op(evaluator: Evaluator, op_type: str, /, *inputs: Any, device: DeviceLike | None = None, **attrs: Any) -> Any:
     """An op's first output."""
-    return evaluator.run(OPS[op_type], inputs, attrs, device)[0]
+    op = OPS[op_type]
+    if op.is_simple and not isinstance(device, str):
+        try:
+            call = call_of(op, 0, False, **attrs)
+        except (Error, TypeError):
+            pass  # The longer way names the op in the error, and takes lists as attrs.
+        else:
+            return evaluator.apply(call, inputs, device)
+    return evaluator.run(op, inputs, attrs, device)[0]
 
 
 def evaluator_of(items: Iterable[Any]) -> Evaluator | None:
@@ -169,7 +177,7 @@ def evaluator_of(items: Iterable[Any]) -> Evaluator | None:
 
 
 def suits_operators(item: object) -> bool:
-    return isinstance(item, Operand | np.ndarray | np.generic | int | float | complex | list | tuple)
+    return isinstance(item, (Operand, np.ndarray, np.generic, int, float, complex, list, tuple))
 
 
 def apply_ufunc(ufunc: np.ufunc, given: Sequence[Any], evaluator: Evaluator) -> Any:
@@ -222,7 +230,7 @@ def as_operand(item: Any, evaluator: Evaluator) -> Any:
 
 
 def kind_of(item: Any) -> Any:
-    return type(item) if type(item) in WEAK_TYPES else item.dtype
+    return type(item) if type(item) in WEAK_TYPES else dtypes.as_dtype(item.dtype)
 
 
 def rank_of(item: Any) -> int | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
-from teletensor.common.layout import BasicIndex, Layout, bounds_of, row_major, spanned_by_ellipsis
+from teletensor.common.layout import BasicIndex, Layout, bounds_of, indexed, row_major, spanned_by_ellipsis
 from teletensor.common.ops.rules import broadcast_shapes
 from teletensor.common.specs import MAX_RANK, Shape, check_shape
 
@@ -24,9 +24,9 @@ class Index(NamedTuple):
     copies_element: bool = False
 
     def applied_to(self, layout: Layout) -> Layout:
-        indexed = layout.indexed(tuple(self.items))
-        assert indexed is not None
-        return indexed
+        parts = indexed(*layout, tuple(self.items))
+        assert parts is not None
+        return Layout(*parts)
 
     def as_strided_slice(self, shape: Shape | None) -> tuple[list[HostArray], dict[str, int]]:
         """The inputs and attrs of `StridedSlice`."""

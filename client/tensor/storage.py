@@ -25,6 +25,7 @@ from teletensor.client.dispatch.plans import Plan
 from teletensor.client.support import callsite
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.layout import Layout, row_major
+from teletensor.common.ops.registry import Kernel
 from teletensor.common.packed import OUTPUT_BITS
 from teletensor.common.references import count_references
 from teletensor.common.specs import Shape, TensorSpec, spec_of
@@ -73,19 +74,20 @@ class Storage(_Described):
 
     Attributes:
         shape: None until it is known. Then `refresh` picks it up.
-        layout: The row-major layout of all of it, once a view has needed it.
+        strides: Those of the row-major layout, once `layout` has been asked for.
         tracked: What gradient tapes know of the current value.
     """
 
-    __slots__ = ("_lock", "_readers", "handle", "layout", "shape", "tracked", "type")
+    __slots__ = ("_lock", "_readers", "handle", "shape", "strides", "tracked", "type")
     is_writable = True
+    offset = 0
 
     def __init__(self, type: TensorType, shape: Shape | None) -> None:
         """The storage has no value until its first `write`."""
         self.type = type
         self.shape = shape
         self.handle: Handle = _NO_VALUE
-        self.layout: Layout | None = None
+        self.strides: Shape | None = None
         self.tracked: Tracked | None = None
         self._lock: threading.RLock | None = None
         self._readers: dict[weakref.ref[View], None] | None = None
@@ -99,6 +101,12 @@ class Storage(_Described):
     @property
     def storage(self) -> "Storage":
         return self
+
+    @property
+    def number(self) -> np.generic | None:
+        """The value, if it is a scalar that the client has computed itself."""
+        constant = self.handle.constant
+        return constant if isinstance(constant, np.generic) else None
 
     @property
     def is_real(self) -> bool:
@@ -121,10 +129,12 @@ class Storage(_Described):
             self.shape, self.type = shape, known
         return self.shape
 
-    def whole(self) -> Layout:
+    @property
+    def layout(self) -> Layout:
         assert self.shape is not None
-        self.layout = row_major(self.shape)
-        return self.layout
+        layout = row_major(self.shape)
+        self.strides = layout.strides
+        return layout
 
     def read(self) -> "Storage":
         """A storage with the current value, which later writes do not reach."""
@@ -146,26 +156,26 @@ class Storage(_Described):
         while True:
             with issuer.lock:
                 issuer.last_id = op_id = issuer.last_id + 1
-                fields: list[int | bytes] = [source]
-                layouts: tuple[int, ...] = ()
+                fields: list[int | bytes] = [0, op_id, source]
+                layouts: Shape = ()
                 for given in inputs:
                     if type(given) is Storage:
                         fields.append(given.handle.key)
                     elif type(given) is View:
                         fields.append(given.storage.handle.key)
-                        shape, strides, offset = given.layout
-                        layouts += (offset, *shape, *strides)
+                        layouts += (given.offset,) + given.shape + given.strides  # noqa: RUF005 - Twice as fast.
                     else:
                         fields.append(given.tobytes())  # type: ignore[union-attr]
-                if layouts:
-                    fields += layouts
+                fields += layouts
                 key = op_id << OUTPUT_BITS
                 handle = Handle(key, self.type, self.shape)
+                if plan.fold:
+                    handle.constant = _folded(plan.fold, inputs)
                 for other in others:
                     key += 1
                     other.handle = Handle(key, other.type, other.shape)
                 template = plan.consuming if plan.consuming and self._is_unshared() else plan.template
-                if link.try_issue(op_id, template, fields, self, handle):
+                if link.try_issue(template, fields, self, handle):
                     return
             link.make_room()
 
@@ -207,24 +217,40 @@ class View(_Described):
         taken: For uses that need a handle of the view's own: the storage's value at the time, and the view's.
     """
 
-    __slots__ = ("__weakref__", "is_writable", "layout", "shape", "storage", "taken", "type")
+    __slots__ = ("__weakref__", "is_writable", "offset", "shape", "storage", "strides", "taken", "type")
     shape: Shape
 
-    def __init__(self, storage: Storage, layout: Layout, is_writable: bool = True) -> None:
+    def __init__(self, storage: Storage, shape: Shape, strides: Shape, offset: int, is_writable: bool = True) -> None:
         self.storage = storage
-        self.layout = layout
-        self.shape = shape = layout[0]
+        self.shape, self.strides, self.offset = shape, strides, offset
         self.type = storage.type.views[len(shape)]
         self.is_writable = is_writable
         self.taken: tuple[weakref.ref[Handle], Storage] | None = None
 
-    def whole(self) -> Layout:
-        return self.layout
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.shape, self.strides, self.offset)
+
+    @property
+    def number(self) -> np.generic | None:
+        """For a view of one element: that element, if the client knows the storage's value."""
+        whole = self.storage.handle.constant
+        return None if whole is None else whole.ravel()[self.offset]
 
     def current_value(self) -> Storage | None:
         """The value that was taken, unless the storage has been written to since."""
         taken = self.taken
         return taken[1] if taken and taken[0]() is self.storage.handle else None
+
+
+def _folded(fold: Kernel, inputs: "Sequence[Input]") -> np.generic | None:
+    """The result of an op on scalars, if the client knows them all."""
+    values = [given.number if isinstance(given, Region) else given for given in inputs]
+    for value in values:
+        if value is None:
+            return None
+    result: np.generic = fold(*values)
+    return result
 
 
 Region: TypeAlias = Storage | View

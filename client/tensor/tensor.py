@@ -10,9 +10,10 @@ import numpy as np
 from teletensor.client.dispatch.handles import Device
 from teletensor.client.dispatch.notebooks import tensor_html
 from teletensor.client.dispatch.placer import DeviceLike
+from teletensor.client.dispatch.plans import COPY
 from teletensor.client.support.deadline import NEVER, Deadline
 from teletensor.client.tensor.assignment import assign, update_in_steps
-from teletensor.client.tensor.eager import COPY, Remote
+from teletensor.client.tensor.eager import Remote
 from teletensor.client.tensor.implicit import download_implicitly
 from teletensor.client.tensor.interpreter import TRACE, adopted, is_tracing, refuse_in_trace
 from teletensor.client.tensor.rearrangements import Diagonal, Rearrangement, Reshape
@@ -21,7 +22,7 @@ from teletensor.client.tensor.ufuncs import UPDATES
 from teletensor.client.tensor.views import MAX_PENDING_DEPTH, PendingView, view_after
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
-from teletensor.common.layout import joins_axes
+from teletensor.common.layout import indexed, joins_axes
 from teletensor.common.specs import spec_of
 from teletensor.protos.tensor_pb2 import RemoteTensorHandle
 
@@ -67,7 +68,9 @@ class TensorBase(Remote):
         return self.evaluator.move(self, self.evaluator.placer.requested(device))
 
     def item(self) -> Any:
-        """Waits for a tensor of one element, and gives it as a Python number."""
+        """The one element as a Python number. It waits for the worker, unless the client knows the value."""
+        if (known := self.evaluator.known_number(self.region)) is not None:
+            return known
         array = self.numpy() if self.known_shape is None else None  # One round trip gives value and shape.
         if self.size != 1:
             raise InvalidTypeError(f"Only a tensor with one element is a number, but the shape is {self.shape}.")
@@ -89,14 +92,14 @@ class TensorBase(Remote):
                 value = super().rearranged(step, self.device).region
                 return type(self)(PendingView(parent, step, value), evaluator)
             region = self.resolved(settle=True)
-        old = region.layout or region.whole()
+        old = region.layout
         layout = step.applied_to(old)
         if view := view_after(step, region, layout):
             result = type(self)(view, evaluator)
         elif layout is None:
             result = super().rearranged(step, self.device)
         else:
-            result = type(self)(View(region.storage, layout), evaluator).copy()
+            result = type(self)(View(region.storage, *layout), evaluator).copy()
         if type(step) is Reshape and (trace := TRACE.get()) and joins_axes(old.shape, result.shape):
             trace.note_reshape(region.storage, result.root)
         return result
@@ -104,10 +107,13 @@ class TensorBase(Remote):
     def __getitem__(self, index: Any) -> Any:
         """`rearranged`, cut down for the indexes that loops use."""
         region = self.region
-        if region.shape is None or (layout := (region.layout or region.whole()).indexed(index)) is None:
+        if region.shape is None or not (
+            layout := indexed(region.shape, region.strides or region.layout.strides, region.offset, index)
+        ):
             return super().__getitem__(index)
-        part = type(self)(View(region.storage, layout, region.is_writable), self.evaluator)
-        if layout[0] or index is ... or (type(index) is tuple and ... in index):
+        shape, strides, offset = layout
+        part = type(self)(View(region.storage, shape, strides, offset, region.is_writable), self.evaluator)
+        if shape or index is ... or (type(index) is tuple and ... in index):
             return part
         return self.evaluator.apply(COPY, (part,), region.type.device)
 

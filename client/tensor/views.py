@@ -16,7 +16,7 @@ def view_after(step: Rearrangement, region: Region, layout: Layout | None) -> Vi
     """The view that `step` makes, given `layout = step.applied_to(...)`. None if NumPy would give a copy."""
     if layout is None or (type(step) is Index and step.copies_element and not layout.shape and ... not in step.items):
         return None
-    return View(region.storage, layout, region.is_writable and type(step) not in READ_ONLY)
+    return View(region.storage, *layout, region.is_writable and type(step) not in READ_ONLY)
 
 
 class PendingView:
@@ -27,7 +27,7 @@ class PendingView:
     """
 
     __slots__ = ("_origin", "_root_value", "depth", "root", "type", "value")
-    shape = layout = None
+    shape = None
     is_writable = False  # Not before it is settled.
 
     def __init__(self, parent: "Region | PendingView", step: Rearrangement, value: Storage) -> None:
@@ -56,7 +56,7 @@ class PendingView:
         for pending, step in reversed(chain):
             learn_shape(region.storage)
             try:
-                view = view_after(step, region, step.applied_to(region.whole()))
+                view = view_after(step, region, step.applied_to(region.layout))
             except Error:
                 view = None  # The op that computed the value has failed for the same reason.
             region = pending._origin = view or pending.value

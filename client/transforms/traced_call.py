@@ -255,7 +255,7 @@ def _is_cheap(graph: Graph, outputs: list[Output], budget: int) -> bool:
 def _is_row_major(given: Any) -> bool:
     if not isinstance(given, Tensor):
         return bool(given.flags.c_contiguous)
-    shape, strides, _ = given.resolved(settle=True).whole()
+    shape, strides, _ = given.resolved(settle=True).layout
     return all(size == 1 or a == b for size, a, b in zip(shape, strides, row_major(shape).strides, strict=True))
 
 
@@ -267,4 +267,4 @@ def _rebuilt(result: _Result, source: Any) -> Any:
     layout = result.layout.within(region.layout) if isinstance(region, View) else result.layout
     if layout is None:
         region, layout = source.copy().region, result.layout
-    return Tensor(View(region.storage, layout, region.is_writable and result.is_writable), source.evaluator)
+    return Tensor(View(region.storage, *layout, region.is_writable and result.is_writable), source.evaluator)

@@ -129,7 +129,7 @@ class Trace(Tracer):
             if id(storage) in self._made_elsewhere:
                 self.shared_work |= self.used_elsewhere
         proxy = self._captured[storage]
-        return View(proxy, region.layout, region.is_writable) if isinstance(region, View) else proxy
+        return View(proxy, *region.layout, region.is_writable) if isinstance(region, View) else proxy
 
     def record(
         self,

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import grpc
 
@@ -112,24 +112,24 @@ class Link:
         return f"{self.task} at {self.address}"
 
     def try_issue(
-        self, op_id: int, template: Template, fields: Sequence[object], output: Output[T], handle: T, pin: object = None
+        self, template: Template, fields: list[Any], output: Output[T], handle: T, pin: object = None
     ) -> bool:
         """Queues an op's record and sets `output.handle`, in one step that no signal handler can split.
 
-        Hold the issuer's lock from taking `op_id` until this returns. False means that nothing was done: either a
+        Hold the issuer's lock from taking the op id until this returns. False means that nothing was done: either a
         signal handler has taken a later id, so `fields` may be stale, or the window needs a look. Then release the
         lock, call `make_room`, and try again with a new id.
 
         Args:
-            fields: The record's source and operands.
+            fields: The record: a place for its slot, then its op id, source and operands.
             pin: Kept alive until the worker has fetched the op's input from its peer.
         """
-        record = template.pack(self._slots.get(template) or self._prepare(template), op_id, *fields)
-        outgoing = self.outgoing
-        if self.issuer.last_id != op_id or outgoing.issued > self._next_yield:
+        fields[0] = self._slots.get(template) or self._prepare(template)
+        record, outgoing = template.pack(*fields), self.outgoing
+        if self.issuer.last_id != fields[1] or outgoing.issued > self._next_yield:
             return False
         if pin is not None:
-            self.pins[op_id] = pin
+            self.pins[fields[1]] = pin
         _replaced = output.handle  # Its release must be queued after the record.
         output.handle = handle
         outgoing.add(record)

@@ -157,6 +157,11 @@ class Op:
     def has_bare_output(self) -> bool:
         return len(self.outputs) == 1 and not self.outputs[0].is_list
 
+    @functools.cached_property
+    def is_simple(self) -> bool:
+        """Whether it maps one or more single tensors of data to one output."""
+        return bool(self.inputs) and self.has_plain_inputs and self.has_bare_output and not self.has_list_inputs
+
     def partials(self, attrs: Attrs) -> Partials | None:
         return self.grad(attrs) if callable(self.grad) else self.grad
 

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 
-from teletensor.common.layout import row_major
+from teletensor.common.layout import Layout, indexed, row_major
 from tests.support.ops.calls.registry import calls_of
 from tests.support.ops.harness import Call, allowed, arrays, shapes
 
@@ -18,7 +18,7 @@ def views(draw, min_size=0):
         index = np.index_exp[draw(basic_indices(layout.shape, allow_newaxis=True, max_dims=5))]
         positions = positions[index if ... in index else (*index, ...)]
         axes = draw(st.permutations(range(positions.ndim)))
-        layout, positions = layout.indexed(index).permuted(axes), positions.transpose(axes)
+        layout, positions = Layout(*indexed(*layout, index)).permuted(axes), positions.transpose(axes)
     return shape, layout, positions
 
 
