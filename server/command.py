@@ -216,7 +216,11 @@ def worker_command(
     if supervised:
         click.echo(f"listening {worker.address}")
         threading.Thread(target=lambda: stop_requests.put(sys.stdin.buffer.read()), daemon=True).start()
-    stop_requests.get()
+    while True:
+        # The kernel may deliver a signal to another thread. Its handler then runs only once this thread wakes.
+        with contextlib.suppress(queue.Empty):
+            stop_requests.get(timeout=0.25)
+            break
     worker.stop()
     log.info("Stopped", extra={"event": "stopped"})
     # A kernel cannot be interrupted, and finalizing the interpreter or BLAS under one can hang or crash.

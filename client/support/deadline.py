@@ -1,5 +1,6 @@
 """The time at which a wait gives up."""
 
+import math
 import numbers
 import queue
 import time
@@ -8,6 +9,9 @@ from typing import TypeVar
 from teletensor.common.errors import DeadlineExceededError, InvalidArgumentError
 
 T = TypeVar("T")
+
+# The kernel may deliver a signal to another thread. Its Python handler then runs only once the main thread wakes.
+_WAKE_SECONDS = 0.25
 
 
 class Deadline:
@@ -23,10 +27,13 @@ class Deadline:
 
     def take(self, box: "queue.SimpleQueue[T]", waiting_for: object) -> T:
         """Waits for an item. Callers wait on a `SimpleQueue` because it has no lock that Ctrl-C could leave held."""
-        try:
-            return box.get() if self._end is None else box.get(timeout=self.remaining())
-        except queue.Empty:
-            raise self.exceeded(waiting_for) from None
+        while True:
+            left = math.inf if self._end is None else self._end - time.monotonic()
+            try:
+                return box.get(timeout=_WAKE_SECONDS if left > _WAKE_SECONDS else max(left, 0))
+            except queue.Empty:
+                if left <= _WAKE_SECONDS:
+                    raise self.exceeded(waiting_for) from None
 
     def exceeded(self, waiting_for: object) -> DeadlineExceededError:
         return DeadlineExceededError(f"Timed out after {self._timeout} s, waiting for {waiting_for}.")

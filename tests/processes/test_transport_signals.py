@@ -3,17 +3,21 @@
 import contextlib
 import io
 import itertools
+import os
+import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 import teletensor as tt
 from teletensor.errors import UnavailableError
 from tests.support.helpers import assert_same, describe, eventually, failing, script
 from tests.support.relay import RelayedCluster
-from tests.support.signal_points import at_every_point, interrupt
+from tests.support.signal_points import Interrupt, at_every_point, interrupt
 
 LARGE = np.arange(140_000.0)  # Just too large for the op stream.
 
@@ -114,6 +118,34 @@ def test_closing_that_is_interrupted_at_any_point_ends_the_threads(worker):
         eventually(lambda: len(link_threads()) < len(others), f"the threads ended after {where}")
         sessions.append(tt.EagerSession(worker))
     eventually(lambda: not describe(worker, 0).sessions, "the worker freed every session")
+
+
+def test_a_signal_that_lands_on_another_thread_still_ends_a_wait(worker):
+    with tt.EagerSession(worker) as session, ThreadPoolExecutor(1) as pool:
+        (awaited,) = session.execute("Unstage", dtypes=["int64"])
+        main = threading.get_ident()
+
+        def signal_this_thread():
+            eventually(lambda: sys._current_frames()[main].f_code.co_name == "take", "the wait began")
+            signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+
+        previous = signal.signal(signal.SIGUSR1, lambda *_: interrupt())
+        try:
+            pool.submit(signal_this_thread)
+            with pytest.raises(Interrupt):
+                awaited.numpy()
+        finally:
+            signal.signal(signal.SIGUSR1, previous)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets `kill` prefer one thread")
+def test_sigterm_that_lands_on_another_thread_still_stops_a_worker():
+    with RelayedCluster(1) as cluster:
+        (worker,) = cluster.workers
+        describe(cluster.direct, 0)
+        eventually(lambda: psutil.Process(worker.pid).status() == psutil.STATUS_SLEEPING, "its main thread waits")
+        os.kill(min({it.id for it in psutil.Process(worker.pid).threads()} - {worker.pid}), signal.SIGTERM)
+        assert worker.process.wait(30) == 0
 
 
 def test_a_worker_may_die_and_return_while_a_handler_waits_under_the_issuers_lock():
