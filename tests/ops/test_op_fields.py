@@ -35,6 +35,7 @@ def run_on_numpy(bound, flat):
         return np.asarray(bound.kernel(NUMPY)(*flat))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", names(lambda op: op.is_elementwise))
 @given(data=st.data())
 def test_an_elementwise_op_commutes_with_slicing(name, data):
@@ -49,6 +50,7 @@ def test_an_elementwise_op_commutes_with_slicing(name, data):
     np.testing.assert_allclose(of_parts.astype(complex), whole[part].astype(complex), rtol=1e-2, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", names(lambda op: op.function or isinstance(op.kernel, str)))
 @given(data=st.data())
 def test_the_named_function_gives_the_kernels_bits(name, data):
