@@ -3,6 +3,7 @@
 import functools
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -67,7 +68,7 @@ class _Traces:
 
     def __init__(self, f: Callable[..., Any]) -> None:
         self._f = f
-        self._known: dict[Hashable, _Known] = {}
+        self._known: OrderedDict[Hashable, _Known] = OrderedDict()
         self.__del__ = self._known.clear  # The callbacks of `_watch` form a cycle, which would keep captured tensors.
         self._lock = threading.RLock()
 
@@ -75,7 +76,7 @@ class _Traces:
         has_tensors = any(type(leaf) is Tensor for leaf in leaves)
         key = (structure, SCOPES.get().graph_name, has_tensors or evaluator_for(None), *map(_signature_of, leaves))
         with self._lock:
-            known = self._known.pop(key, None)
+            known = self._known.get(key)
             if known is None or known.guard is None or not known.guard.holds([self._f, *leaves]):
                 call, guard, can_be_kept = self._trace(structure, leaves, known is not None and known.guard is None)
                 if not can_be_kept:
@@ -84,6 +85,7 @@ class _Traces:
                 for oldest in list(self._known)[: 1 - MAX_TRACES]:
                     self._known.pop(oldest, None)
             self._known[key] = known
+            self._known.move_to_end(key)
         return known.call
 
     def _trace(

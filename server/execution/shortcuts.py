@@ -186,6 +186,8 @@ def _view(base: HostArray, record: Sequence[int], start: int, rank: int) -> Any:
     for at, size in enumerate(shape, start + 1 + rank):
         stride = record[at]
         strides.append(stride * width)
+        if size < 1:  # NumPy would take -1 for the whole buffer.
+            raise IndexError
         if stride < 0:
             lowest += (size - 1) * stride
         else:

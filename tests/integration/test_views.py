@@ -140,3 +140,45 @@ def test_the_last_view_frees_its_base(session):
     assert sum(tensor_counts(session)) == 1
     del x
     assert not any(tensor_counts(session))
+
+
+def test_an_update_of_a_slice_is_two_records_whatever_its_length(session):
+    expected = np.arange(900.0).reshape(30, 30)
+    a = session.put(expected)
+    for j in range(30):
+        for array in a, expected:
+            array[j, j:] -= 0.5 * array[j - 1, j:]
+    assert session.stats().ops == 60
+    assert len(session.devices[0].link._slots) == 2
+    assert_same(a, expected)
+
+
+@pytest.mark.parametrize("step", [1, 2, -1])
+def test_overlapping_operands_are_read_before_they_are_written(session, step):
+    expected = np.arange(40.0)
+    x = session.put(expected)
+    for size in range(1, 12):  # The first takes the worker's full path, and the rest its shortcut.
+        target, source = np.s_[12 : 12 + size], np.s_[13 : 13 + step * size : step]
+        x[target] = x[source]
+        x[source] *= x[target] * 0 + 1
+        x[target] += x[source]
+        expected[target] = expected[source].copy()
+        expected[target] += expected[source].copy()
+    assert_same(x, expected)
+
+
+def test_integers_from_an_uploaded_table_are_known_without_a_round_trip(cluster):
+    session = tt.EagerSession(cluster)
+    bounds, x = session.put([0, 2, 5]), session.put(np.arange(5.0))
+    parts = [x[bounds[i] : bounds[i + 1]] for i in range(2)]
+    last = bounds[2]
+    last <<= 1
+    assert (last.item(), bool(bounds[1] + bounds[::-1][0] == 7), int(-bounds[1] & 3)) == (10, True, 2)
+    assert session.stats().round_trips == 0
+    assert_same(last, 10)  # The worker has computed it too.
+    assert [part.tolist() for part in parts] == [[0, 1], [2, 3, 4]]
+    bounds[1, ...] += 1
+    assert [int(bound) for bound in bounds] == [0, 3, 5]
+    session.close()
+    with pytest.raises(tt.errors.FailedPreconditionError, match="closed"):
+        last.item()

@@ -336,3 +336,11 @@ def test_a_graph_counts_its_intermediates_only_while_it_needs_them(session):
     with refused():
         chain(ones(12), True).item()
     session.stats()
+
+
+def test_a_large_update_needs_no_second_buffer():
+    with tt.LocalCluster(1, memory_limit="64M") as cluster, tt.EagerSession(cluster):
+        x = tt.array_api.ones(5 << 20)
+        x *= 2
+        x[::2] += x[1]
+        assert (x[0].item(), x[1].item()) == (4, 2)
