@@ -78,27 +78,32 @@ class OperationBuilder:
 
     def add_input(self, value: Any) -> Self:
         """Adds the next input: a tensor, an output, a variable, or a NumPy or Python value."""
-        self._check_open()._inputs.append((False, value))
+        self._check_open()
+        self._inputs.append((False, value))
         return self
 
     def add_input_list(self, values: Iterable[Any]) -> Self:
         """Adds the next input, where the op takes a list."""
-        self._check_open()._inputs.append((True, list(values) if isinstance(values, Iterable) else values))
+        self._check_open()
+        self._inputs.append((True, list(values) if isinstance(values, Iterable) else values))
         return self
 
     def add_control_input(self, operation: Any) -> Self:
         """Makes this op wait for another, on any worker, and fail if that one fails."""
-        self._check_open()._controls.append(operation)
+        self._check_open()
+        self._controls.append(operation)
         return self
 
     def set_attr(self, name: str, value: Any) -> Self:
         """A dtype is anything that `np.dtype` takes. Attrs that the inputs imply need not be set."""
-        self._check_open()._attrs.append((name, value))
+        self._check_open()
+        self._attrs.append((name, value))
         return self
 
     def set_device(self, device: DeviceLike | None) -> Self:
         """Places the op. A partial name is completed from the scope."""
-        self._check_open()._device = device
+        self._check_open()
+        self._device = device
         return self
 
     def build(self) -> Operation:
@@ -119,10 +124,9 @@ class OperationBuilder:
         self._inputs, self._controls = [], []  # A builder that is kept around must not keep tensors alive.
         return operation
 
-    def _check_open(self) -> Self:
+    def _check_open(self) -> None:
         if self._is_built:
             raise FailedPreconditionError(f"This {self._type} has been built. Start another with op_builder().")
-        return self
 
 
 def _are_equal(op: Op, name: str, first: Any, second: Any) -> bool:

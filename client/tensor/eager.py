@@ -6,7 +6,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from teletensor.client.support import callsite
 from teletensor.client.tensor import tape
 from teletensor.client.tensor.inputs import constant_value, flatten_inputs
 from teletensor.client.tensor.interpreter import RECORDERS, TRACE, adopted, is_tracing
-from teletensor.client.tensor.operand import Operand, as_operand, evaluator_of, lower_and_run, suits_operators
+from teletensor.client.tensor.operand import Operand, as_operand, cast, evaluator_of, lower_and_run, suits_operators
 from teletensor.client.tensor.planner import Planner, host_key, lowered
 from teletensor.client.tensor.storage import Input, Region, Storage, View
 from teletensor.client.tensor.values import SCALAR_TYPES, WEAK_TYPES, host_array
@@ -288,10 +288,10 @@ class Eager(Generic[T]):
             return self.run(OPS["Identity"], [array], {}, target)[0]
         return self._arrived(Storage.of(self.dispatcher.put(array, target or self.placer.first)))
 
-    def move(self, tensor: Any, device: Device | None, explicit: bool = True) -> T:
+    def move(self, tensor: Any, device: Device | None, explicit: bool = True) -> Any:
         """The tensor's value on `device`. No placement policy applies."""
         if device is None or device is tensor.region.type.device:
-            return cast(T, tensor)
+            return tensor
         if is_tracing():
             return self.run(OPS["Identity"], [tensor], {}, device)[0]
         source = tensor.snapshot()
@@ -392,8 +392,7 @@ class Eager(Generic[T]):
                 source = self.read(given)
                 given = Storage.of(self.dispatcher.copy(source.handle, device), source.tracked)
             if given.dtype != wanted.dtype:
-                conversion = call_of(OPS["Cast"], DstT=wanted.dtype)
-                given = self.apply(conversion, (self._tensor_class(given, self),), device).region
+                given = cast(self._tensor_class(given, self), wanted.dtype, self, device).region
             inputs[position] = self.read(given) if isinstance(given, View) else given
         return inputs
 

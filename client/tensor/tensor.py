@@ -65,7 +65,8 @@ class TensorBase(Remote):
         if stream is not None:
             raise InvalidArgumentError("Workers order their own work, so `stream` must be None.")
         self.evaluator.dispatcher.connection.check()
-        return self.evaluator.move(self, self.evaluator.placer.requested(device))
+        moved: Self = self.evaluator.move(self, self.evaluator.placer.requested(device))
+        return moved
 
     def item(self) -> Any:
         """The one element as a Python number. It waits for the worker, unless the client knows the value."""

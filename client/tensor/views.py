@@ -24,9 +24,12 @@ class PendingView:
 
     It has to be settled before it is written to, or used after a write to its root. Whether it is a view or a copy
     depends only on layouts, so that can be decided late. A copy then keeps the value from when it was made.
+
+    Attributes:
+        origin: Its parent and the step that made it, or once it is settled, the region that it has become.
     """
 
-    __slots__ = ("_origin", "_root_value", "depth", "root", "type", "value")
+    __slots__ = ("_root_value", "depth", "origin", "root", "type", "value")
     shape = None
     is_writable = False  # Not before it is settled.
 
@@ -36,7 +39,7 @@ class PendingView:
         self.root: Storage = parent.root if isinstance(parent, PendingView) else parent.storage
         self.depth: int = parent.depth + 1 if isinstance(parent, PendingView) else 1
         self._root_value = weakref.ref(self.root.handle)
-        self._origin: tuple[Region | PendingView, Rearrangement] | Region = parent, step
+        self.origin: tuple[Region | PendingView, Rearrangement] | Region = parent, step
 
     @property
     def is_due(self) -> bool:
@@ -48,7 +51,7 @@ class PendingView:
         chain: list[tuple[PendingView, Rearrangement]] = []
         region: Region | PendingView = self
         while isinstance(region, PendingView):
-            if isinstance(origin := region._origin, tuple):
+            if isinstance(origin := region.origin, tuple):
                 chain.append((region, origin[1]))
                 region = origin[0]
             else:
@@ -59,5 +62,5 @@ class PendingView:
                 view = view_after(step, region, step.applied_to(region.layout))
             except Error:
                 view = None  # The op that computed the value has failed for the same reason.
-            region = pending._origin = view or pending.value
+            region = pending.origin = view or pending.value
         return region

@@ -143,7 +143,7 @@ class Executor:
             except (LookupError, struct.error):
                 raise InvalidArgumentError(f"the record at byte {offset} is cut short or its slot unknown") from None
             offset += size
-            start(op, record)
+            start(op, record, records, offset)
             if mail or ready:
                 self.catch_up()
 
@@ -151,11 +151,13 @@ class Executor:
         """An operand is a handle's key, or the bytes of an inline tensor. The layouts of views follow the operands."""
         self._start_timed(op, (0, op_id, source, *operands))
 
-    def _start_timed(self, op: Prepared, record: Sequence[Any]) -> None:
+    def _start_timed(self, op: Prepared, record: Sequence[Any], records: bytes = b"", offset: int = 0) -> None:
         recorder = self.recorder
-        self._start(recorder.timed(op, record[1], record[2], record[FIRST_OPERAND:]) if recorder else op, record)
+        op = recorder.timed(op, record[1], record[2], record[FIRST_OPERAND:]) if recorder else op
+        self._start(op, record, records, offset)
 
-    def _start(self, op: Prepared, record: Sequence[Any]) -> None:
+    def _start(self, op: Prepared, record: Sequence[Any], records: bytes, offset: int) -> None:
+        """The records that follow this one begin at `offset`."""
         op_id = record[1]
         if not self._last_op_id < op_id <= MAX_OP_ID:
             self._check_ids(op_id, op_id)
@@ -175,6 +177,10 @@ class Executor:
         inputs = list(map(table.__getitem__, operands)) if op.is_direct else self._gather(op, operands)
         if op.consumes_input:
             table.pop(operands[0], None)
+        if op.is_elementwise:  # A temporary is released right after its one use, so the op can write over it.
+            for released in _leading_releases(records, offset):
+                if released in operands:
+                    table.pop(released, None)
         if op.layouts_start:
             inputs.append((record, LAYOUTS))
         elif shortcuts.repeats and not op.is_direct and (entry := shortcuts.repeat(*inputs)):
@@ -286,3 +292,12 @@ class Executor:
             raise InvalidArgumentError(
                 f"op id {first} is taken or out of range: ids must rise, and the last one was {self._last_op_id}"
             )
+
+
+def _leading_releases(records: bytes, offset: int) -> Iterator[int]:
+    """The keys of the first few records from `offset` on, for as long as those are releases."""
+    for start in range(offset, min(offset + 2 * _RELEASE_BYTES, len(records) - _RELEASE_BYTES + 1), _RELEASE_BYTES):
+        slot, key = RELEASE_RECORD.unpack_from(records, start)
+        if slot != RELEASE_SLOT:
+            return
+        yield key

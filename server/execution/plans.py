@@ -55,16 +55,10 @@ class Plan:
         """The outputs that take new memory, given that an op which overwrites its input owns it."""
         return [] if self.bound.op.overwrites else self.outputs
 
-    @property
-    def can_reuse_first(self) -> bool:
-        """Writing over a spent first input pays for large tensors, since it keeps the caches warm."""
-        output = self.outputs[0] if isinstance(self.into, np.ufunc) else None
-        return (
-            output is not None
-            and output is self.inputs[0]
-            and output.dtype.kind == "f"
-            and output.nbytes >= _REUSED_BYTES
-        )
+    def can_reuse(self, position: int) -> bool:
+        """Writing over a spent input pays for large tensors, since it keeps the caches warm."""
+        spec = self.inputs[position]
+        return isinstance(self.into, np.ufunc) and spec is self.outputs[0] and spec.nbytes >= _REUSED_BYTES
 
     def may_be_small(self) -> bool:
         """False if its memory may depend on data, on state, or on whether a large input needs a copy."""

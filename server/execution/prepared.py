@@ -66,7 +66,7 @@ class Prepared:
         self.failure: Failure | None = None
         self.output_count = 1
         self.is_ordered = False
-        self.overwrites = self._may_reuse_first = False
+        self.overwrites = self.is_elementwise = False
         self.consumes_input = message.consumes_input and len(message.op_inputs) > 0
         self.reads_peers = False
         self.is_direct = False
@@ -95,11 +95,13 @@ class Prepared:
         """Runs the kernel. Returns None if the op or one of its inputs has failed, or an input is still to come."""
         if self.failure is not None or None in map(_spec_in, inputs):
             return None
-        owns_first = self._may_reuse_first and is_sole_owner(inputs, 0)
+        candidates = range(self._input_count) if self.is_elementwise else range(self.overwrites)
+        owned = [position for position in candidates if is_sole_owner(inputs, position)]
         plan, values = self._plan_for(inputs)
-        if owns_first and plan.into and plan.can_reuse_first:
-            return [(plan.into(*values, out=values[0]), plan.outputs[0])]
-        if self.overwrites and not owns_first:
+        for position in owned:
+            if plan.into and plan.can_reuse(position):
+                return [(plan.into(*values, out=values[position]), plan.outputs[0])]
+        if self.overwrites and not owned:
             return self._run_metered(plan, partial(self._run_on_copy, plan), values)
         if plan.cost and self._allowance.spend(plan.cost):
             return plan.run(*values)
@@ -180,7 +182,7 @@ class Prepared:
         if not (plan.cost or self.is_ordered) and context.meter.allocated < _SMALL_RUN_BYTES and plan.may_be_small():
             plan.cost = TENSOR_OVERHEAD * self.output_count + sum(spec.nbytes for spec in plan.new_outputs)
             is_repeatable = len(plan.inputs) in (1, 2) and not (self._const_positions or self.layouts_start)
-            if plan.plain and is_repeatable and not plan.can_reuse_first:
+            if plan.plain and is_repeatable and not plan.can_reuse(0):
                 self.shortcuts.add_repeat(plan.inputs, plan.plain, plan.outputs[0], plan.cost)
         return outcome
 
@@ -207,7 +209,7 @@ class Prepared:
         self._strand = op.strand and op.strand({name: attr.default for name, attr in op.attrs.items()} | self._attrs)
         self.is_ordered = self._strand is not None or any(arg.dtype is dtypes.RESOURCE for arg in args)
         self.is_direct = not self.indirect
-        self.overwrites = self._may_reuse_first = op.overwrites
+        self.overwrites, self.is_elementwise = op.overwrites, op.is_elementwise
         self._validate_layouts(message)
 
     def _validate_layouts(self, message: Operation) -> None:
@@ -234,7 +236,6 @@ class Prepared:
         plan = make_plan(bound, self._context.adapt(kernel, bound, device, specs), specs, outputs, device, extras)
         if device.accelerator:
             plan.unasked_bytes = device.accelerator.host_bytes(self._op, plan.new_outputs)
-        self._may_reuse_first |= plan.can_reuse_first
         return plan
 
     def _device_for(self, specs: list[TensorSpec]) -> Device:

@@ -124,7 +124,7 @@ class _Poller:
 class CallbackServer:
     def __init__(self, server: grpc.Server, methods: Mapping[str, Callable[[Call, bytes | None], None]]) -> None:
         """Create this before the server starts. Each method receives its call and that call's first message."""
-        self._state = server._state  # type: ignore[attr-defined]
+        self._state = server._state  # type: ignore[attr-defined]  # noqa: SLF001
         self._methods = methods
         self._events = core.CompletionQueue()
         self._open_calls: set[Call] = set()

@@ -127,3 +127,7 @@ def test_unrelated_types_are_left_to_python(session):
     assert (tensor == None) is False  # noqa: E711
     with pytest.raises(TypeError):
         tensor + "text"
+
+
+def test_a_complex_operand_is_true_if_either_part_is(session):
+    assert_same(np.logical_and(session.put([1j, 0j]), session.put([1.0, 1.0])), [True, False])

@@ -142,6 +142,7 @@ def test_the_last_view_frees_its_base(session):
     assert not any(tensor_counts(session))
 
 
+@pytest.mark.current_workers
 def test_an_update_of_a_slice_is_two_records_whatever_its_length(session):
     expected = np.arange(900.0).reshape(30, 30)
     a = session.put(expected)
@@ -167,6 +168,7 @@ def test_overlapping_operands_are_read_before_they_are_written(session, step):
     assert_same(x, expected)
 
 
+@pytest.mark.current_workers
 def test_integers_from_an_uploaded_table_are_known_without_a_round_trip(cluster):
     session = tt.EagerSession(cluster)
     bounds, x = session.put([0, 2, 5]), session.put(np.arange(5.0))
