@@ -140,9 +140,8 @@ class Storage(_Described):
         """A storage with the current value, which later writes do not reach."""
         issuer = self.type.device.link.issuer
         with issuer.lock:
-            issuer.last_id += (
-                1  # If this is a signal handler, the write that it interrupted must count references again.
-            )
+            # If this is a signal handler, the write that it interrupted must count references again.
+            issuer.last_id += 1
             handle, tracked = self.handle, self.tracked
         return Storage.of(handle, tracked)
 

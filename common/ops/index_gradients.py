@@ -4,22 +4,34 @@
 """
 
 import math
+from typing import Any
+
+import numpy as np
 
 from teletensor.common import dtypes
-from teletensor.common.ops.families.views import gather_gradient
+from teletensor.common.layout import row_major
 from teletensor.common.ops.gradients import AddInto
 from teletensor.common.ops.registry import Array, Namespace
 from teletensor.common.specs import Shape
+
+
+def into_view(xp: Namespace, g: Array, offset: Array, indices: list[Array], **where: Any) -> AddInto:
+    """Adds `g` to the elements that a view, and any indices into it, have picked."""
+    return AddInto(lambda total: xp.overwrite("ArrayWrite", total, offset, g, indices, accumulate=True, **where))
+
+
+def array_gather(xp: Namespace, g: Array, x_shape: Shape, indices: list[Array], axis: int) -> AddInto:
+    return into_view(xp, g, np.int64(0), indices, shape=x_shape, strides=row_major(x_shape).strides, axis=axis)
 
 
 def gather(xp: Namespace, g: Array, shape: Shape, indices: Array, axis: int, batch_dims: int = 0) -> AddInto:
     axis %= len(shape)
     batch, picks = indices.shape[:batch_dims], indices.shape[batch_dims:]
     if not batch:
-        return gather_gradient(xp, g, shape, [indices], axis)
+        return array_gather(xp, g, shape, [indices], axis)
     rank = axis + len(picks)
     grid = [xp.arange(size).reshape(size, *[1] * (rank - at - 1)) for at, size in enumerate(shape[:axis])]
-    return gather_gradient(xp, g, shape, [*grid, indices.reshape(batch + (1,) * (axis - len(batch)) + picks)], 0)
+    return array_gather(xp, g, shape, [*grid, indices.reshape(batch + (1,) * (axis - len(batch)) + picks)], 0)
 
 
 def gather_nd(xp: Namespace, g: Array, shape: Shape, points: Array, policy: str = "") -> Array:

@@ -15,9 +15,9 @@ from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
 from teletensor.common.layout import Layout, row_major
-from teletensor.common.ops import attrs, rules
+from teletensor.common.ops import attrs, index_gradients, rules
 from teletensor.common.ops.attrs import Attr
-from teletensor.common.ops.gradients import ZERO, AddInto
+from teletensor.common.ops.gradients import ZERO
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand, Origin
 from teletensor.common.specs import Shape, check_shape
 
@@ -65,14 +65,10 @@ def _view_gradient(xp: Namespace, g: Array, x_shape: Shape, offset: Array, shape
     if repeated := Layout(shape, strides, 0).repeated_axes:
         g = xp.op("Sum", g, repeated, keep_dims=True)
     if g.size != math.prod(x_shape):
-        return _adding(xp, g, offset, [], shape=g.shape, strides=strides)
+        return index_gradients.into_view(xp, g, offset, [], shape=g.shape, strides=strides)
     # Every element is there once, so the gradient is just the opposite view.
     forwards = g[(*(slice(None, None, -1 if stride < 0 else 1) for stride in strides), ...)]
     return forwards.transpose(sorted(range(g.ndim), key=lambda axis: -abs(strides[axis]))).reshape(x_shape)
-
-
-def _adding(xp: Namespace, g: Array, offset: Array, indices: list[Array], **where: Any) -> AddInto:
-    return AddInto(lambda total: xp.overwrite("ArrayWrite", total, offset, g, indices, accumulate=True, **where))
 
 
 @FAMILY.op(
@@ -175,16 +171,12 @@ def _gather_shape(x: Operand, indices: list[Operand], *, axis: int) -> Shape | N
     return None if _ANY_COUNT in shape else shape
 
 
-def gather_gradient(xp: Namespace, g: Array, x_shape: Shape, indices: list[Array], axis: int) -> AddInto:
-    return _adding(xp, g, np.int64(0), indices, shape=x_shape, strides=row_major(x_shape).strides, axis=axis)
-
-
 @FAMILY.op(
     "ArrayGather",
     "x: T, indices: Tindices -> y: T",
     attrs={"T": attrs.dtype(), **_INDICES},
     shape=_gather_shape,
-    grad={"x": gather_gradient},
+    grad={"x": index_gradients.array_gather},
 )
 def array_gather(xp: Namespace, x: Array, indices: list[Array], *, axis: int) -> Array:
     """NumPy's `x[:, ..., *indices]` with `axis` colons. An index is a mask, or integers that may be negative."""
