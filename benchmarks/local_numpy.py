@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import safetensors.numpy
 
-from benchmarks import models
+from benchmarks import loops, models
 from benchmarks.work import bulk, doubler, small
 
 
@@ -27,6 +27,11 @@ class LocalNumpy:
         return x
 
     graph = chain
+
+    def slice_loop(self, clock, count, loop):
+        arrays = loops.inputs()
+        with clock:
+            return loops.run(loop, count, arrays)
 
     def upload(self, clock, size):
         value = bulk(size)

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 import teletensor as tt
-from benchmarks import models, network, servers
+from benchmarks import loops, models, network, servers
 from benchmarks.player import cpu_seconds
 from benchmarks.work import BULK_MAXIMUM, NODES, bulk, doubler, small
 from tests.support.relay import Relay
@@ -52,6 +52,19 @@ class Teletensor:
             for _ in range(count):
                 x = x + one
             return x.numpy()
+
+    def op_cost(self, clock, count, loop):
+        """The clock gets the processor time of both sides."""
+        arrays, sides = list(map(self._ready, loops.inputs())), [psutil.Process(), psutil.Process(self.cluster.pids[0])]
+        before = sum(map(cpu_seconds, sides))
+        result = loops.run(loop, count, arrays)
+        clock.seconds = sum(map(cpu_seconds, sides)) - before
+        return result
+
+    def slice_loop(self, clock, count, loop):
+        arrays = list(map(self._ready, loops.inputs()))
+        with clock:
+            return loops.run(loop, count, arrays)
 
     def long_chain(self, clock, count, length):
         return [self.chain(clock, length) for _ in range(count // length)]

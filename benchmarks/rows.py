@@ -1,11 +1,13 @@
 """The rows of the report: who does what at which size, the right result, and the ratios that we aim for."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from benchmarks import loops
 from benchmarks.contenders import (
     BARE,
     BARE_APART,
@@ -83,6 +85,10 @@ def cost(floor, at_most=None):
     return Ratio(f"Time against {floor}", lambda times: times[OURS] / times[floor], at_most=at_most)
 
 
+def against(entry, floor, title, at_most):
+    return Ratio(title, lambda times: times[entry.label] / times[floor.label], at_most=at_most)
+
+
 def speed_against_best_peer(at_least=None, which=""):
     def compute(times):
         best = min((peer for peer in PEERS if peer in times), key=lambda peer: np.median(times[peer]), default=None)
@@ -126,15 +132,15 @@ def overlap_row(name, title, contender, products, floats):
         for variant, computes, transfers in [("compute", 1, 0), ("upload", 0, 1), ("both", 1, 1)]
     )
 
-    def against(combine):
+    def relative_to(combine):
         return lambda times: times[both.label] / combine(times[compute.label], times[transfer.label])
 
     def expected(_, products, floats):
         return [2 / SIDE * 2**products, BULK_MAXIMUM if floats else 0]
 
     ratios = [
-        Ratio("Time of both against the sum of each alone", against(np.add)),
-        Ratio("Time of both against the longer alone", against(np.maximum)),
+        Ratio("Time of both against the sum of each alone", relative_to(np.add)),
+        Ratio("Time of both against the longer alone", relative_to(np.maximum)),
     ]
     return Row(name, title, "ms", expected, [compute, transfer, both], ratios, is_bulk=True)
 
@@ -158,6 +164,34 @@ def delay_row(count):
     return Row("delay", title, "ms", lambda _, ops, delay: ops, [near, far], [ratio])
 
 
+def loop_result(count, loop):
+    return loops.run(loop, count, loops.inputs())
+
+
+def op_cost_row():
+    add, *others = (
+        Entry(OURS, 30 * loops.LENGTH, variant, {"loop": loop})
+        for variant, loop in [
+            ("x + y", loops.repeated_add),
+            ("x[1:9] + x[2:10]", loops.sliced_add),
+            ("x[:i] @ x[:i]", loops.growing_product),
+        ]
+    )
+    ratios = [against(entry, add, f"Cost of {entry.variant} against x + y", 3) for entry in others]
+    title = "Processor time of client and worker together, per op"
+    return Row("op_cost", title, "us", loop_result, [add, *others], ratios, tolerance=1e-9)
+
+
+def slice_loops_row():
+    pairs = [
+        [Entry(contender, 3 * loops.LENGTH, loop.__name__, {"loop": loop}) for contender in (OURS, NUMPY)]
+        for loop in (loops.operators, loops.functions, loops.methods, loops.elements)
+    ]
+    ratios = [against(ours, floor, f"Time against NumPy, with {ours.variant}", 12) for ours, floor in pairs]
+    title = "Loops over slices of ever new lengths, per iteration"
+    return Row("slice_loop", title, "us", loop_result, [*itertools.chain(*pairs)], ratios, tolerance=1e-9)
+
+
 STOCK_CLIENT = speed(TENSORFLOW, 1, of=TENSORFLOW_ON_OURS)
 MONARCH_HOP = Entry(MONARCH, 1000, "actor to actor")
 TORCH_READ = Entry(TORCH, 500, "by reference", {"by_reference": True})
@@ -173,6 +207,8 @@ ROWS = [
         + entries({TENSORFLOW_ON_OURS: 3000}),
         [speed(TENSORFLOW, 30), speed(MONARCH, 12), cost(NUMPY), STOCK_CLIENT],
     ),
+    op_cost_row(),
+    slice_loops_row(),
     Row(
         "add_and_read",
         "One add, then read it",

@@ -1,8 +1,10 @@
 """NumPy's `einsum`, as a chain of `Einsum` ops, which take two operands and spell everything out."""
 
+import functools
 import re
 import string
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +24,7 @@ def einsum(subscripts: str, /, *operands: Array, optimize: Any = True) -> Array:
     if not isinstance(subscripts, str):
         raise UnimplementedError("einsum takes its subscripts as one string.")
     arrays = promoted("Einsum", list(map(array_like, operands)))
-    terms, output = _spelled_out(subscripts, [x.ndim for x in arrays])
+    terms, output = _spelled_out(subscripts, tuple([x.ndim for x in arrays]))
     if len(arrays) == 1 and set(terms[0]) == set(output):
         return _view(operand(arrays[0]), terms[0], output)
     pending = _without_stretched_axes(terms, arrays)
@@ -34,7 +36,8 @@ def einsum(subscripts: str, /, *operands: Array, optimize: Any = True) -> Array:
     return pending[0][1]
 
 
-def _spelled_out(subscripts: str, ranks: list[int]) -> tuple[list[str], str]:
+@functools.lru_cache(maxsize=1024)
+def _spelled_out(subscripts: str, ranks: tuple[int, ...]) -> tuple[Sequence[str], str]:
     """A letter for every axis of each operand, and of the output."""
     match = _EQUATION.fullmatch(subscripts.replace(" ", ""))
     if match is None or match[1].count(",") + 1 != len(ranks):
@@ -45,7 +48,7 @@ def _spelled_out(subscripts: str, ranks: list[int]) -> tuple[list[str], str]:
     unnamed = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
     spare = "".join(letter for letter in string.ascii_letters if letter not in subscripts)[: max(0, *unnamed)]
     terms = [term.replace("...", spare[len(spare) - count :]) for term, count in zip(terms, unnamed, strict=True)]
-    if list(map(len, terms)) != ranks:
+    if tuple(map(len, terms)) != ranks:
         raise InvalidArgumentError(f"{subscripts!r} does not fit operands of ranks {ranks}.")
     once = sorted(letter for letter, count in Counter(match[1]).items() if count == 1 and letter != ",")
     output = spare + "".join(once) if match[2] is None else match[2].replace("...", spare)
@@ -64,9 +67,11 @@ def _view(x: Array, term: str, output: str) -> Array:
     return x.transpose(tuple(map(term.index, output)))
 
 
-def _without_stretched_axes(terms: list[str], arrays: list[Array]) -> list[tuple[str, Array]]:
+def _without_stretched_axes(terms: Sequence[str], arrays: list[Array]) -> list[tuple[str, Array]]:
     """An axis of size 1 broadcasts against others of its label, which is the same as not having it."""
     pairs = list(zip(terms, arrays, strict=True))
+    if not any(1 in x.shape for x in arrays):
+        return pairs
     sized = {label for term, x in pairs for label, size in zip(term, x.shape, strict=True) if size != 1}
     for position, (term, x) in enumerate(pairs):
         if axes := tuple(axis for axis, label in enumerate(term) if label in sized and x.shape[axis] == 1):

@@ -179,6 +179,8 @@ def vector_norm(x: Array, /, *, axis: Axes = None, keepdims: bool = False, ord: 
         return reductions.sum(terms, axis=axis, dtype=dtypes.real_of(x.dtype), keepdims=keepdims)
 
     match ord:
+        case 2 if axis is None and not keepdims and x.dtype is dtypes.FLOAT64 and len(x.known_shape or ()) == 1:
+            return sqrt(x @ x)  # One op less.
         case 2:
             return sqrt(total(_squared(x)))
         case 1:

@@ -1,5 +1,6 @@
 """Sums of products."""
 
+import functools
 import string
 from collections.abc import Sequence
 from typing import Any
@@ -46,4 +47,13 @@ def vecdot(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
 
 
 def contract(equation: str, *operands: Array) -> Array:
+    if _is_matrix_product(equation):
+        return matmul(*operands)
     return call("Einsum", promoted("Einsum", list(operands)), equation=equation)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_matrix_product(equation: str) -> bool:
+    """Whether the equation is that of `@` on vectors and matrices, whose kernel has far less to work out."""
+    numbered = "".join(str(equation.index(symbol)) if symbol.isalnum() else symbol for symbol in equation)
+    return numbered in ("0,0->", "01,1->0", "0,03->3", "01,14->04")

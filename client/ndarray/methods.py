@@ -132,8 +132,9 @@ class NumpyMethods:
             return xp.moveaxis(self, axis1, axis2)
         return xp.moveaxis(self, (axis1, axis2), (axis2, axis1))
 
-    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
-        return xp.moveaxis(self, (axis1, axis2), (-2, -1)).rearranged(Diagonal(offset))
+    def diagonal(self: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+        is_in_order = (axis1, axis2, self.ndim) == (0, 1, 2)
+        return (self if is_in_order else xp.moveaxis(self, (axis1, axis2), (-2, -1))).rearranged(Diagonal(offset))
 
     def take(self, indices: Any, axis: int | None = None, out: Any = None) -> Any:
         return written(out, xp.take(self, indices, axis=axis))
@@ -163,9 +164,11 @@ class NumpyMethods:
         """A read-only view of a copy, since NumPy's users expect a write to `z.imag` to reach `z`."""
         return part if part is self or part.known_shape is None else part.rearranged(Broadcast(part.known_shape))
 
-    def _with_axis(self, axis: int | None) -> tuple[Any, int]:
+    def _with_axis(self: Any, axis: int | None) -> tuple[Any, int]:
         """NumPy reads a missing axis as that of the flattened array."""
-        return (self.ravel(), 0) if axis is None else (self, axis)
+        if axis is not None:
+            return self, axis
+        return self if len(self.known_shape or ()) == 1 else self.ravel(), 0
 
 
 def written(out: Any, result: Any) -> Any:

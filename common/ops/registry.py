@@ -99,8 +99,8 @@ class Op:
         is_elementwise: Each output element depends only on the same element of the broadcast inputs. The shape rule
             may still refuse some shapes that broadcast. Implies `is_lean`.
         is_view: As a rule, the result shares an input's memory.
-        is_lean: The op is stateless and has one output, whose shape does not depend on data. Its shape rule is cheap
-            enough to call every time, and its temporaries are at most a few times its inputs and output together.
+        is_lean: The op is stateless and has one output, whose shape depends on no data but a mask. Its shape rule is
+            cheap enough to call every time, and its temporaries are at most a few times its inputs and output together.
         takes_out: The kernel can write its result to the array `out`, as a NumPy ufunc can.
         touches_part: The kernel visits only a part of its first input, so that input's size costs it nothing.
         is_random: The kernel draws random numbers, which it does on the host whatever the device.

@@ -93,7 +93,9 @@ def test_a_lean_op_has_one_output_of_known_shape_and_few_temporaries(name, data)
     assert not op.stateful
     (output,) = evaluate(name, *call.inputs, **call.attrs)
     specs = [spec_of(x.dtype, x.shape, "") for x in flat]
-    assert bound.infer(specs, dict(enumerate(flat)), "")[0].shape == output.shape
+    inferred = bound.infer(specs, dict(enumerate(flat)), "")[0].shape
+    has_mask = name == "ArrayGather" and any(index.dtype == bool for index in flat[1:])
+    assert inferred == output.shape or (has_mask and inferred is None)
 
     # Stretching all long axes alike keeps a call valid, unless a const input names their sizes.
     if not op.is_view:

@@ -89,6 +89,7 @@ def _gradient_by(at: int, xp: Namespace, g: Array, inputs: list[Array], equation
     widen=True,
     grad={"inputs": _gradients},
     scratch=scratch.contraction,
+    is_lean=True,
 )
 def einsum(xp: Namespace, inputs: list[Array], *, equation: str) -> Array:
     """Contracts one or two tensors by an equation with an explicit output, such as `...ij,...jk->...ik`.

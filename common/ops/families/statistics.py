@@ -44,6 +44,7 @@ def _median_gradient(xp: Namespace, g: Array, x: Array, axis: int, skip_nan: boo
     shape=_median_shape,
     grad={"x": _median_gradient},
     widen=True,
+    is_lean=True,
 )
 def median(xp: Namespace, x: Array, *, axis: int, skip_nan: bool) -> Array:
     """The median along `axis`. It is NaN where there are no values, and where one is NaN unless `skip_nan`."""

@@ -177,6 +177,7 @@ def _gather_shape(x: Operand, indices: list[Operand], *, axis: int) -> Shape | N
     attrs={"T": attrs.dtype(), **_INDICES},
     shape=_gather_shape,
     grad={"x": index_gradients.array_gather},
+    is_lean=True,
 )
 def array_gather(xp: Namespace, x: Array, indices: list[Array], *, axis: int) -> Array:
     """NumPy's `x[:, ..., *indices]` with `axis` colons. An index is a mask, or integers that may be negative."""
