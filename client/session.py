@@ -1,4 +1,4 @@
-"""`EagerSession`: the client's way in."""
+"""`EagerSession`: the entry point of the client."""
 
 import logging
 import os
@@ -204,7 +204,7 @@ class EagerSession(ExecutionEnvironment):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        # Whoever pressed Ctrl-C wants out now, not after the queue.
+        # After Ctrl-C, exit without waiting for the queued ops.
         _raise_unless(error, self._close(finish_work=not isinstance(error, KeyboardInterrupt)))
 
     def __repr__(self) -> str:
@@ -262,7 +262,7 @@ def _control_of(given: Any) -> Storage:
 
 
 def _raise_unless(in_flight: BaseException | None, failure: Error | None) -> None:
-    """A failure never replaces an exception that is on its way, and is logged instead. A clean exit is no exception."""
+    """Raises a failure, or only logs it if another exception is propagating. A clean exit does not count as one."""
     if failure is None:
         return
     if in_flight is None or (isinstance(in_flight, SystemExit) and not in_flight.code):

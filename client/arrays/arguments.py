@@ -62,7 +62,7 @@ def flattened(x: Array) -> Array:
 
 
 def array_like(value: Any) -> Array:
-    """Has a dtype and a shape, but a host value is left for the op that takes it to upload to its own device."""
+    """An operand or a NumPy array. The array is not uploaded yet, so that the op can send it to its own device."""
     return value if isinstance(value, Operand) else host_array(value)
 
 
@@ -77,5 +77,5 @@ def home_of(x: Array) -> DeviceLike | None:
 
 
 def placed(device: DeviceLike | None) -> contextlib.AbstractContextManager[Any]:
-    """For a function of several ops, which an enclosing scope would otherwise draw away from `device`."""
+    """A scope that keeps all the ops of one function on `device`, whatever the enclosing scope says."""
     return contextlib.nullcontext() if device is None else Scope(evaluator_for(device).placer, device)

@@ -48,7 +48,7 @@ def _several_axes(name: str, last: str, others: str, default_axes: Axes = None) 
             (last if place == len(axes) - 1 else others, x.shape[one_axis(axis, x.ndim)] if n == -1 else n, axis)
             for place, (n, axis) in enumerate(zip(sizes, axes, strict=True))
         ]
-        # The real end comes first on the way there, and last on the way back.
+        # The real transform comes first in a forward FFT, and last in an inverse one.
         for function, n, axis in steps if last == "irfft" else reversed(steps):
             x = _transform(function, x, n, axis, norm)
         return x if steps else x.copy()

@@ -79,7 +79,7 @@ def eigvalsh(x: Array, /) -> Array:
 
 
 def eig(x: Array, /) -> EigResult:
-    """Always complex, since a dtype cannot wait for the values."""
+    """Always complex, because the dtype must be known before the values are."""
     x = floating(x)
     return EigResult(*call_all("ArrayEig", x, Tout=dtypes.complex_of(x.dtype)))
 

@@ -210,7 +210,7 @@ def _float(dtype: Any) -> Any:
 
 
 def _probabilities(p: Array) -> Array:
-    """NumPy allows for the rounding of their own dtype when it checks that they sum to 1."""
+    """The probabilities of a choice. As in NumPy, their sum may differ from 1 by their dtype's rounding."""
     p = array_like(p)
     return p if p.dtype.kind == "f" else p.astype(dtypes.FLOAT64)
 
@@ -223,7 +223,7 @@ def _scale(scale: Array) -> Array:
 
 
 def _stretched(standard: Array, loc: Array, scale: Array) -> Array:
-    """By arithmetic, so that gradients reach `loc` and `scale`. In place, which keeps the dtype and the device."""
+    """Scales and shifts draws by ops, so gradients reach `loc` and `scale`. In place, to keep dtype and device."""
     if not (type(scale) in WEAK_TYPES and scale == 1):
         standard *= scale
     if not (type(loc) in WEAK_TYPES and loc == 0):

@@ -74,7 +74,7 @@ def logsumexp(a: Array, axis: Axes = None, b: Array = None, keepdims: bool = Fal
     terms = exp(shifted) if b is None else b * exp(shifted)
     total = reductions.sum(terms, axis=axis, keepdims=True)
     if b is None and a.dtype.kind != "c":
-        # Terms far below the peak would be lost beside its 1, so that is taken out before they are summed.
+        # The peak's term is exactly 1, and would swamp tiny terms. So it is left out of the sum, for `log1p`.
         is_peak = shifted == 0
         peaks = reductions.sum(is_peak, axis=axis, dtype=a.dtype, keepdims=True)
         logarithm = log1p(reductions.sum(terms - is_peak, axis=axis, keepdims=True) + (peaks - 1))
@@ -88,7 +88,9 @@ def logsumexp(a: Array, axis: Axes = None, b: Array = None, keepdims: bool = Fal
 
 def _peak(x: Array, axis: Axes) -> Array:
     """What to subtract so that `exp` cannot overflow. It cancels out, so it needs no gradient."""
-    return call("Max", call("StopGradient", real(x)), reduced_axes(x, axis), keep_dims=True)  # It takes an empty axis.
+    return call(
+        "Max", call("StopGradient", real(x)), reduced_axes(x, axis), keep_dims=True
+    )  # Unlike `max`, this op takes an empty axis.
 
 
 def _finite(x: Array) -> Array:

@@ -103,7 +103,7 @@ def corrcoef(x: Array, y: Array = None, rowvar: bool = True) -> Array:
         return covariance / covariance
     spread = sqrt(real(covariance.rearranged(Diagonal(0))))
     result = covariance / spread[:, None] / spread
-    return result if result.dtype.kind == "c" else clip(result, -1, 1)  # Rounding can pass either end.
+    return result if result.dtype.kind == "c" else clip(result, -1, 1)  # Rounding can take a value past -1 or 1.
 
 
 def bincount(x: Array, /, weights: Array = None, minlength: int = 0) -> Array:

@@ -133,7 +133,7 @@ class Dispatcher:
         copy = self._issue(
             template_of(OPS["Identity"], (), device.name, inputs, counts_as=int(explicit)), origin, device
         )
-        # The weight bounds how far producers can run ahead of a slow consumer, and so the memory between them.
+        # A copy's weight in the window bounds how far producers run ahead of a slow consumer, and so its memory.
         with self._issuer.lock:
             device.link.outgoing.issued += min(handle.spec.nbytes // 16, MAX_VALUE_WEIGHT)
         copy.shape, copy.constant = handle.shape, handle.constant

@@ -37,7 +37,7 @@ from teletensor.protos.worker_pb2 import Item
 Feed: TypeAlias = Handle | HostArray
 
 MAX_VARIANTS_PER_GRAPH = 64
-_MAX_PART_BYTES = MAX_MESSAGE_BYTES // 2  # It may share a batch with other items.
+_MAX_PART_BYTES = MAX_MESSAGE_BYTES // 2  # Leaves room for the other items in its batch.
 
 
 class _Registration:
@@ -71,10 +71,10 @@ class _Variant:
 
 @dataclass(slots=True)
 class _Known:
-    """What a session has for one graph. Variants that differ only in the shapes that are fed share their parts."""
+    """A session's cache for one graph. Variants that differ only in the shapes that are fed share their parts."""
 
     variants: dict[Hashable, _Variant] = field(default_factory=dict)
-    constants: dict[tuple[int, Device], Handle] = field(default_factory=dict)  # By the id of the graph's array.
+    constants: dict[tuple[int, Device], Handle] = field(default_factory=dict)  # Keyed by the id of the graph's array.
 
 
 class GraphRunner:
@@ -219,7 +219,7 @@ class Run:
 
 
 class _Outside:
-    """Brings the values that one run takes from outside to the devices that use them."""
+    """Sends one run's feeds, captured tensors and large constants to the devices that use them."""
 
     def __init__(self, dispatcher: Dispatcher, known: _Known, fed: Mapping[Ref, Feed]) -> None:
         self._dispatcher = dispatcher
@@ -239,7 +239,7 @@ class _Outside:
         )
         device = device or self._dispatcher.placer.first
         if isinstance(given, np.ndarray):
-            # A constant goes up once, and a feed once per run. If it is pinned, other devices take it from its own.
+            # A constant is uploaded once, and a feed once per run. Other devices copy a pinned one from its device.
             uploads = self._uploads if isinstance(origin, Ref) else self._constants
             key = (id(given), value.home or device)
             if key not in uploads or not uploads[key].is_trusted:

@@ -27,7 +27,7 @@ from teletensor.common.packed import key_of, split_key
 from teletensor.common.specs import TensorSpec, spec_of
 from teletensor.protos.operation_pb2 import Graph, Operation
 
-# What a run brings to the workers from outside: what is fed to an output, a captured tensor, or a large constant.
+# The source of a value that the graph does not compute: a fed output, a captured tensor, or a large constant.
 Origin: TypeAlias = Ref | Tensor | HostArray
 
 
@@ -131,7 +131,7 @@ class Partition:
         self.parts[device.link].user_ops += 1
         outputs = [Value(spec, device, key=key + number, resource=node.resource) for number, spec in enumerate(specs)]
         for number, value in enumerate(outputs):
-            self._values.setdefault(Ref(position, number), value)  # What is fed wins.
+            self._values.setdefault(Ref(position, number), value)  # A feed overrides the computed value.
         if is_awaited:
             self._done[position] = outputs[0] if outputs else _completion(device, key)
 

@@ -41,7 +41,7 @@ class _OpenFile(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """An issued op, by an output, and the bytes that it moves."""
+    """One output of an issued op, and how many bytes the op moves."""
 
     output: Tensor
     nbytes: int
@@ -127,7 +127,7 @@ def _requested(device: DeviceLike | None) -> Device | None:
 
 
 def _candidates(device: Placement) -> list[Device]:
-    """Who may have the file. The names in it must be known before a mapping or function can say who needs it."""
+    """The devices to try for the file. Its names must be read before a mapping or function can place them."""
     if not (isinstance(device, Mapping) or callable(device)) and (only := _requested(device)):
         return [only]
     named = device.values() if isinstance(device, Mapping) else ()
@@ -142,7 +142,7 @@ def _placement(device: Placement, stored: Mapping[str, Any]) -> Callable[[str], 
     def look_up(name: str) -> DeviceLike | None:
         with contextlib.suppress(KeyError):
             return device[name]
-        # Spare keys alone are fine, since one mapping may serve several files. With a gap they look like a slip.
+        # Unused keys are fine, since one mapping may serve several files. Beside unmapped names they suggest a typo.
         for key in device.keys() - stored.keys():
             raise errors.NotFoundError(f"`device` leaves out {name!r}, and has {key!r}, which is not in the file.")
         return None
@@ -162,7 +162,7 @@ def _open_on_any(path: str, devices: Sequence[Device]) -> _OpenFile:
             return _open(path, device)
         except (*_OUT_OF_REACH, errors.UnavailableError) as error:
             refusals.append(type(error)(*error.args))  # Its traceback would keep all loaded tensors in a cycle.
-    # A worker without a data folder says the least about the file.
+    # The error of a worker that has no data folder is the least useful.
     raise min(refusals, key=lambda error: isinstance(error, errors.FailedPreconditionError))
 
 
@@ -257,12 +257,12 @@ def _follow(steps: Iterator[_Step], ahead: int, label: str, total: int) -> None:
     try:
         progress.show(label, total, run)
     except errors.Error:
-        for step in issued:  # Unread, their failures would raise again when the session closes.
+        for step in issued:  # Otherwise their failures would be raised again when the session closes.
             with contextlib.suppress(errors.Error):
                 _wait(step.output)
         raise
     finally:
-        for step in issued:  # A traceback can keep a writer's handle, and so its draft, for a long time.
+        for step in issued:  # A traceback can keep the writer's handle alive, and with it the temporary file.
             step.output.root.handle.release()
 
 

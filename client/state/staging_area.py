@@ -26,7 +26,7 @@ from teletensor.common.ops import OPS
 from teletensor.common.ops.state import ANONYMOUS
 from teletensor.common.packed import split_key
 
-# After a timeout, how long a busy or distant worker has to say whether it had an element after all.
+# After a timeout, how long to wait for the worker to confirm whether the get took an element.
 _VERDICT_SECONDS = 1.0
 
 
@@ -149,7 +149,9 @@ class StagingArea:
         refuse_in_trace("wait on a staging area", "Pass the element in, or use the ops Stage and Unstage")
         self.device.link.make_room()
         if self._keeper.key < self.device.link.first_key:
-            self._dispatcher.wait(self._keeper)  # Raises the loss. By name, ops would find a new area.
+            self._dispatcher.wait(
+                self._keeper
+            )  # Raises if the worker was lost. An op by name would silently get a new area.
         outputs, done = self._evaluator.start(OPS[op_type], inputs, self._attrs, self.device)
         assert done is not None
         return list(map(self._evaluator.tensor, outputs)), done.handle
@@ -167,14 +169,14 @@ class StagingArea:
             if self._ends_within(outputs, Deadline(_VERDICT_SECONDS)):
                 return
             link.cancel(key)
-            # A put cannot be undone, so only the worker's verdict will do, however busy it is.
+            # A put cannot be undone, so wait for the worker's answer however long it takes.
             if not can_abandon and self._ends_within(outputs, NEVER):
                 return
         except KeyboardInterrupt:
             link.cancel(key)
             raise
         except UnavailableError:
-            # The worker may have told of the op's own failure just before, but the caller has had its one error.
+            # The op's own failure may have arrived just before. The caller gets only one error for it.
             self._dispatcher.connection.failures.dismiss(split_key(key)[0])
             raise
         except CancelledError:

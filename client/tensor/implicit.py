@@ -44,7 +44,7 @@ def download_implicitly(storage: Storage, download: Callable[[], HostArray]) -> 
             "you mean to download. This session will not warn again."
         )
         warnings.warn(DownloadWarning(message), stacklevel=_user_level())
-        _warned.add(session)  # Afterwards, so that a filter which makes it an error refuses every download.
+        _warned.add(session)  # Set after the warning, so that a filter which makes it an error refuses every download.
     return array
 
 

@@ -82,7 +82,7 @@ def _typed(op: Op, args: list[Arg], flat: list[Any], position: int, attrs: Attrs
             dtype = default
         else:
             naturals = [array.dtype for array in map(host_array, sharing) if array.size]
-            # An empty list says nothing, and is mostly a scalar's shape.
+            # An empty list implies no dtype, and is usually the shape of a scalar.
             dtype = np.result_type(*naturals) if naturals else dtypes.INT64 if arg.is_const else dtypes.FLOAT64
     array = None if dtype == dtypes.RESOURCE else fitted(value, dtype)
     if array is None:

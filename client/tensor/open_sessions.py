@@ -44,7 +44,7 @@ def claim_grpc() -> None:
 
 
 def evaluator_for(device: DeviceLike | None) -> Eager[Any]:
-    """That of the device's own session, else of the innermost device scope, else of the newest open session."""
+    """The evaluator of the device's session, else of the innermost device scope, else of the newest open session."""
     session = device.session if isinstance(device, Device) else SCOPES.get().session
     if session is None and (sessions := list(OPEN_SESSIONS.values())):
         return sessions[-1].evaluator

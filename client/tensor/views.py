@@ -8,7 +8,7 @@ from teletensor.client.tensor.storage import Region, Storage, View
 from teletensor.common.errors import Error
 from teletensor.common.layout import Layout
 
-# Each link of a chain keeps a value on the worker, so a longer chain is worth the one wait that settles it.
+# Each pending view in a chain keeps a value on the worker. Past this depth, one wait for the shape is cheaper.
 MAX_PENDING_DEPTH = 16
 
 
@@ -43,7 +43,7 @@ class PendingView:
 
     @property
     def is_due(self) -> bool:
-        """Whether it can be settled without a wait, or `value` is out of date."""
+        """Whether to settle it now: either that takes no wait, or `value` is out of date."""
         return self.root.refresh() is not None or self._root_value() is not self.root.handle
 
     def settled(self, learn_shape: Callable[[Storage], object]) -> Region:

@@ -138,7 +138,7 @@ class _Backward:
 
     def gradients(self, tape: Tape, leaves: Sequence[Tracked]) -> list[Tensor]:
         kept = set(leaves)
-        with np.errstate(all="ignore"):  # For what gradients compute from the host's scalars.
+        with np.errstate(all="ignore"):  # For NumPy arithmetic that gradient functions do on host scalars.
             while tape.entries:
                 self._pass_back(tape, tape.entries.pop(), kept)
         sums = [self._sums[leaf] if leaf in self._sums else self._zeros(leaf) for leaf in leaves]

@@ -21,7 +21,7 @@ from teletensor.client.state.variable import Variable
 from teletensor.client.transforms.tracing import Trace
 from teletensor.common.dtypes import HostArray
 
-_MAX_LINKS = 50_000  # Some 50 ms. The nearest objects come first.
+_MAX_LINKS = 50_000  # About 50 ms of searching, which starts with the nearest objects.
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _OWN_CODE = "teletensor."
 _LIBRARIES = tuple(map(sysconfig.get_path, ["stdlib", "purelib", "platlib"]))
@@ -56,7 +56,7 @@ class Surroundings:
         return any(trace.owns(found.root.handle) for found in self._objects if type(found) is Tensor)
 
     def identities(self) -> set[int | None]:
-        """Those of the tensors, variables and arrays within reach."""
+        """The ids of the reachable tensors, variables and arrays."""
         return set(map(_identity, self._objects))
 
     def guard(self, trace: Trace) -> "Guard":
@@ -77,7 +77,7 @@ class Surroundings:
 
     def _search(self) -> Iterator[tuple[_Link, Any]]:
         seen = set()
-        for number, holder in enumerate(self._objects):  # It grows meanwhile.
+        for number, holder in enumerate(self._objects):  # The list grows during the loop.
             if id(holder) not in seen:
                 seen.add(id(holder))
                 for get, key in _references_of(holder):
@@ -85,7 +85,7 @@ class Surroundings:
 
 
 class Guard:
-    """A guard keeps none of the objects on the way, so that a trace can go when its owner does."""
+    """Holds no reference to the objects on its paths, so that a trace is freed with its owner."""
 
     def __init__(self, links: dict[int, _Link], ends: dict[int, Any], arrays: list[HostArray]) -> None:
         self._links, self._ends = links, ends

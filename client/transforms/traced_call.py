@@ -27,7 +27,7 @@ from teletensor.common import dtypes
 from teletensor.common.errors import Error, FailedPreconditionError
 from teletensor.common.layout import Layout, row_major
 
-_COPIED_BYTES = 256 << 10  # Copying that much takes less time than another run.
+_COPIED_BYTES = 256 << 10  # Up to this size, copying the written tensors is faster than a separate run for the checks.
 _AGAIN = object()
 
 
@@ -224,7 +224,7 @@ def _is_real_resource(tensor: Tensor) -> bool:
 
 
 def _home_of(leaves: Sequence[Any]) -> Device:
-    """Where ops go that have only NumPy arguments to follow."""
+    """The device for ops whose only inputs are NumPy arguments."""
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     placer = (tensors[0].evaluator if tensors else evaluator_for(None)).placer
     largest = max(tensors, key=lambda tensor: tensor.size, default=None)

@@ -65,7 +65,7 @@ class SessionContext:
         return self.devices[parse_device_name(name).first_match(self.devices)]
 
     def adapt(self, kernel: Kernel, bound: BoundOp, device: Device, inputs: Sequence[TensorSpec]) -> Kernel:
-        """Lets a kernel take its inputs from where they lie. One that stays within NumPy is left as it is."""
+        """Wraps a kernel so that it accepts inputs from other devices. A pure NumPy kernel is returned as it is."""
         if device.accelerator:
             self.launched_on.add(device.accelerator)
             return device.accelerator.adapt(kernel, bound, partial(self.host_ops.update, (bound.op.name,)))
@@ -74,7 +74,7 @@ class SessionContext:
         return kernel
 
     def place(self, array: HostArray, device: Device) -> Array:
-        """Counts a value that came in a message, and gives it as the device keeps it."""
+        """Counts a value from a message against the budget, and converts it to the device's own array type."""
         self.memory.admit(array)
         if not device.accelerator:
             return array

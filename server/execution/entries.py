@@ -1,4 +1,4 @@
-"""What a handle stands for on a worker: a value, a value to come, or a failure."""
+"""What a handle stands for on a worker: a value, a pending value, or a failure."""
 
 from typing import Any, TypeAlias
 
@@ -12,7 +12,7 @@ Entry: TypeAlias = tuple[Any, TensorSpec | None]
 
 
 class Pending:
-    """A value to come. `key` is its handle's, or 0 if no handle names it. `origin` is a peer's device and key."""
+    """A future value. `key` is its handle's, or 0 if no handle names it. `origin` is a peer's device and key."""
 
     __slots__ = ("dependents", "key", "origin", "result", "stalled")
 
@@ -27,7 +27,7 @@ class Pending:
 class Table(dict[int, Entry]):
     """A session's handles. Only the executor writes; values never change, so any thread may read."""
 
-    loss: tuple[int, Failure] | None = None  # What stands for the tensors up to an op id.
+    loss: tuple[int, Failure] | None = None  # An op id, and the failure that replaces all tensors up to it.
 
     def __missing__(self, key: int) -> Entry:
         op_id, output_num = split_key(key)

@@ -55,7 +55,7 @@ class Executor:
         self._reported = (0, 0)
 
     def begin_after(self, op_id: int, loss: Failure) -> None:
-        """Ops up to this one were issued to an earlier life of the session, and their tensors are lost."""
+        """Ops up to this one were issued to an earlier epoch of the session, and their tensors are lost."""
         self._last_op_id = op_id
         self.table.loss = op_id, loss
 
@@ -228,7 +228,7 @@ class Executor:
         return outcome if isinstance(outcome, list) else self.scheduler.park(op, op_id, source, inputs, outcome)
 
     def store(self, key: int, entry: Entry) -> None:
-        # Memory runs out long before, except for failures and values to come, which cannot be refused one by one.
+        # Tensors hit the memory limit first. This bounds failures and pending values, which cannot be refused.
         if len(self.table) >= MAX_HANDLES:
             raise ResourceExhaustedError(f"this session has {MAX_HANDLES:,} handles on the worker, which is the limit")
         self.table[key] = entry
@@ -260,7 +260,7 @@ class Executor:
             slots[slot] = self._from_peer(origin, key_of(base) + key)
         inputs = [slots[slot] for slot in step.inputs]
         if step.first in step.spent:
-            slots[step.first] = None  # So that the op may find itself the only owner.
+            slots[step.first] = None  # So that the op can be the sole owner, and write in place.
         outputs = self.dispatch(step.op, base + step.number, step.source, inputs)
         slots[step.output : step.output + len(outputs)] = outputs
         for slot, key in step.kept:

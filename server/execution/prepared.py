@@ -78,7 +78,7 @@ class Prepared:
         self._const_positions: list[int] = []
         self._binding: tuple[Hashable, BoundOp, Kernel] | None = None
         try:
-            # First, so that even an op which is refused tells the client that it needs its peers' tensors no more.
+            # Before validation, so that even a refused op reports that it no longer needs its peers' tensors.
             for position, given in enumerate(message.op_inputs):
                 if peer := self._peer_input(given.remote_handle.device):
                     self.reads_peers = True

@@ -1,4 +1,4 @@
-"""Records when one session's ops run. The executor wraps ops only while there is a recorder, so none costs nothing."""
+"""Records when one session's ops run. The executor wraps ops only while recording, so it is free otherwise."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -46,7 +46,7 @@ class _Span(NamedTuple):
 
 
 class _Part(list[_Span]):
-    """Unlike a plain list, it can be followed by a weak reference."""
+    """A list that supports weak references."""
 
 
 class Recorder:
@@ -65,7 +65,7 @@ class Recorder:
         return cast(Prepared, _Timed(self, op, op_id, source, operands))
 
     def timed_steps(self, program: Program, base: int, feeds: Sequence[int]) -> Iterator[Step]:
-        keys = dict(enumerate(feeds))  # What each slot's value would be called if it had a handle.
+        keys = dict(enumerate(feeds))  # For each slot, the key that its value would have as a handle.
         for step in program.steps:
             op_id = base + step.number
             keys |= {slot: key_of(base) + key for slot, _, key in step.pulls}
@@ -95,7 +95,7 @@ class Recorder:
         yield last
 
     def _keep(self, span: _Span) -> None:
-        """Once one is dropped, all later ones are, so that a trace has an end and no gaps."""
+        """After one span is dropped, all later ones are too, so a trace may be cut short but has no gaps."""
         size = 1 + len(span.copies)
         self._size += size
         if self._dropped or self._size > MAX_SPANS or (size > self._room and not self._make_room(size)):

@@ -216,13 +216,15 @@ class Scheduler(Backlog[Task, Pending]):
 
     def _abort(self, task: Task, error: Error) -> None:
         if task.deferred is None or task.deferred.future.cancel():
-            # Its turn must not go on waiting for inputs that it no longer needs.
+            # It must not hold up its strands for inputs that it no longer needs.
             for value, _ in task.inputs if task.missing else ():
                 if isinstance(value, Pending) and value.result is None:
                     value.dependents.remove(task)
                     self._count_arrival(task)
             failure = Failure.of(error)
-            if error is CANCELLED:  # Blaming the op here keeps `fail` from reporting what the client asked for.
+            if (
+                error is CANCELLED
+            ):  # Naming the op here keeps `fail` from reporting a cancellation that the client asked for.
                 failure = failure.blaming(task.op_id, task.op.op_type, task.op.device_name, task.source)
             self._finish(task, self.fail(task.op, task.op_id, task.source, failure))
 

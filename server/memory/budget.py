@@ -28,10 +28,10 @@ _QUICK_CENSUS_SECONDS = 0.002
 
 class Holder(Protocol):
     def held(self) -> Iterable[Any]:
-        """A value for each reference that it keeps. Any thread may call it, so it must not wait for a kernel."""
+        """The values that it holds, once per reference. Any thread may call it, so it must not wait for a kernel."""
 
     def held_count(self) -> int:
-        """Roughly how many those are, at once."""
+        """A quick estimate of how many values `held` gives."""
 
 
 class Allowance:
@@ -55,13 +55,15 @@ class Memory:
         self.limit = limit
         # Tiny tensors may pass the limit by this much, so that a full worker can still take an index or give a sum.
         self.headroom = max(limit // 64, 4 << 20)
-        # A view takes no memory, but one of more than this would keep the first op that reads it busy for ever.
+        # A view takes no memory, but an op that read one larger than this would practically never finish.
         self.largest_view = max(limit, total_memory())
         self._lock = threading.Lock()  # Guards the two totals.
         self._claimed = 0
         self._bulk = 0
         self._followed: dict[int, weakref.ref[Any]] = {}
-        self._freed: deque[int] = deque()  # A buffer may die on a thread that holds the lock, so it leaves a note.
+        self._freed: deque[int] = (
+            deque()
+        )  # A buffer may be freed on a thread that holds the lock, so its size is queued here and subtracted later.
         self._census_lock = threading.Lock()  # Guards the rest.
         self._holders: weakref.WeakSet[Holder] = weakref.WeakSet()
         self._allowances: weakref.WeakSet[Allowance] = weakref.WeakSet()
@@ -152,7 +154,7 @@ class Memory:
                 raise self.refusal(claimed + bulk, already)
 
     def _take(self, claimed: int, bulk: int, ceiling: int) -> int:
-        """Gives the bytes that are lacking, and takes nothing unless that is 0."""
+        """Takes both amounts and returns 0, or takes nothing and returns the shortfall."""
         with self._lock:
             while self._freed:
                 self._claimed -= self._freed.popleft()
@@ -163,7 +165,7 @@ class Memory:
             return lacking
 
     def _take_census(self, lacking: int) -> None:
-        """A census of millions is slow, so a flood of refusals shares one for as long as another could not help."""
+        """Counting millions of tensors is slow, so refusals reuse the last count until a new one could help."""
         with self._census_lock:
             started, before = time.monotonic(), self._bulk
             count = sum(holder.held_count() for holder in self._holders)

@@ -18,7 +18,7 @@ from teletensor.server.memory.budget import LARGE_BYTES, TENSOR_OVERHEAD, Allowa
 
 T = TypeVar("T")
 
-# Smaller temporaries go unasked, so that a write in place, which works in blocks, is never stopped half way.
+# Smaller temporaries are not metered, so a write in place, which works in blocks, is never stopped half way.
 _ASKED_BYTES = 1 << 20
 
 
@@ -92,7 +92,7 @@ class Meter:
             if key in known or memory.follows(owner):
                 continue
             size = host_bytes(owner)
-            if isinstance(owner, Allocation):  # Torch has not asked.
+            if isinstance(owner, Allocation):  # Torch allocates without asking.
                 self.allocated += size
             if size < LARGE_BYTES:
                 small += size
@@ -108,7 +108,7 @@ class Meter:
     def _keep_variables(self, inputs: Iterable[Any]) -> None:
         for cell in inputs:
             if isinstance(cell, VariableCell):
-                with cell.lock:  # Or our reference could make another session's update take a copy.
+                with cell.lock:  # Otherwise this reference could force another session's update to copy.
                     self._keep([cell.value], may_refuse=False)
 
     def _reset(self) -> None:

@@ -15,7 +15,7 @@ _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 def prepare_to_be_shared() -> None:
     """Call it before any thread starts."""
-    # An op passes through several threads, and each waits this long for a busy session to let go of the interpreter.
+    # An op passes through several threads, and each may wait this long for a busy session to release the GIL.
     sys.setswitchinterval(_SWITCH_SECONDS)
     # The usual 1,024 descriptors are fewer than the connections and files that sessions are allowed.
     with contextlib.suppress(ValueError, OSError):

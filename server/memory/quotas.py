@@ -21,7 +21,7 @@ class Definitions:
         self._memory = memory
         self._limit = max(memory.limit // 2, MIN_DEFINITION_BYTES)
         self._size = 0
-        self._dropped: deque[int] = deque()  # Noted by whichever thread drops one.
+        self._dropped: deque[int] = deque()  # Appended to by the thread that drops one.
 
     def check_room(self, size: int) -> None:
         while self._dropped:
