@@ -3,6 +3,7 @@
 import contextlib
 import time
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -23,8 +24,9 @@ from teletensor.common.packed import key_of
 from teletensor.common.placement import DevicePlacementPolicy
 from teletensor.common.specs import spec_of
 
-# Programs read small tables of integers one element at a time, for slice bounds and `if`. The client keeps these.
-_REMEMBERED_INTEGER_BYTES = 32 << 10
+# Programs read small tables of integers one element at a time, for slice bounds and `if`. The client keeps the
+# latest few.
+_TABLE_BYTES, _MAX_TABLES = 32 << 10, 64
 
 
 @contextlib.contextmanager
@@ -56,6 +58,7 @@ class Dispatcher:
         self.round_trips = 0
         self.bytes_received = 0
         self._issuer = connection.issuer
+        self._tables: deque[weakref.ref[Handle]] = deque()
 
     def put(self, array: HostArray, device: Device) -> Handle:
         spec = spec_of(dtypes.as_dtype(array.dtype), array.shape, device.name)
@@ -65,8 +68,12 @@ class Dispatcher:
         handle = bulk.put(array, spec, source, lambda op_id: Handle(key_of(op_id), kind, array.shape))
         if waits:
             waits.add("put", source, start, handle.key, spec)
-        if spec.nbytes <= (_REMEMBERED_INTEGER_BYTES if spec.dtype.kind in "biu" else LITERAL_BYTES):
+        if spec.nbytes <= (_TABLE_BYTES if spec.dtype.kind in "biu" else LITERAL_BYTES):
             handle.constant = array.astype(spec.dtype, order="C")
+            if spec.nbytes > LITERAL_BYTES:
+                self._tables.append(weakref.ref(handle))
+                if len(self._tables) > _MAX_TABLES and (oldest := self._tables.popleft()()):
+                    oldest.constant = None
         return handle
 
     def fetch(self, handle: Handle, deadline: Deadline) -> HostArray:
@@ -104,11 +111,13 @@ class Dispatcher:
         if handle.type.device is device:
             return handle
         cached = handle.copies and handle.copies.get(device)
-        if isinstance(cached, Handle) and cached.is_trusted:
+        if isinstance(cached, Handle) and cached.is_trusted and cached.shape is not None:
             return cached
         if handle.type.dtype is dtypes.RESOURCE:
             raise InvalidArgumentError(f"A resource stays on its device, {handle.device}. Copy its value instead.")
         copy = handle.copy_on(device) or self._issue_copy(handle, device, explicit)
+        if copy.shape is None:  # The source's may have been learned since.
+            copy.shape = handle.shape
         handle.copies = handle.copies or {}
         if handle.copies.get(device) is not copy:
             handle.copies[device] = weakref.ref(copy) if explicit else copy

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
-from typing import NamedTuple, Protocol, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Protocol, TypeAlias
 
 from teletensor.client.dispatch.handles import Device
 from teletensor.client.support.interrupts import popping
@@ -16,10 +17,12 @@ DeviceLike: TypeAlias = Device | str
 ANYWHERE = DeviceName()
 
 
-class Scopes(NamedTuple):
+@dataclass(slots=True, eq=False, repr=False)
+class Scopes:
     """The device scopes that one thread or task is in.
 
     Attributes:
+        outer: What leaving the innermost scope restores.
         names: What each session's scopes ask for, as spelled, so that an inner one can fill in what is left open.
         graph_name: The same for graphs. They belong to no session, so they see the innermost scope of any.
         session: The session of the innermost scope that has one.
@@ -31,7 +34,9 @@ class Scopes(NamedTuple):
     session: object
 
 
-SCOPES: ContextVar[Scopes] = ContextVar("teletensor_scopes", default=Scopes(None, {}, ANYWHERE, None))  # noqa: B039
+_NO_SCOPES = Scopes(None, {}, ANYWHERE, None)
+_NO_SCOPES.outer = _NO_SCOPES  # A generator may leave its scope on a thread that never entered it.
+SCOPES: ContextVar[Scopes] = ContextVar("teletensor_scopes", default=_NO_SCOPES)
 
 
 def device_name(device: DeviceLike | None) -> DeviceName:
@@ -112,7 +117,7 @@ class Scope:
         placer, device, outer, chosen = self._placer, self._device, SCOPES.get(), None
         if placer is None:
             graph_name = ANYWHERE if device is None else device_name(device).inside(outer.graph_name)
-            inner = outer._replace(outer=outer, graph_name=graph_name)
+            inner = replace(outer, outer=outer, graph_name=graph_name)
         else:
             name = None if device is None else placer.in_scope(device)
             chosen = None if name is None else placer.find(name)

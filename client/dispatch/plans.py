@@ -108,9 +108,7 @@ def make_plan(
         types = device.types(dtype)
         if isinstance(found, TensorSpec):
             if found.dtype is not dtype:
-                conversions.append(
-                    (position, functools.partial(np.asarray, dtype=dtype) if found.shape else dtype.type)
-                )
+                conversions.append((position, _converter(dtype, is_scalar=not found.shape)))
             literal = spec_of(dtype, found.shape, "")
             inputs.append(literal if literal.nbytes <= LITERAL_BYTES else types.of(found.shape))
             is_direct &= inputs[-1] is literal
@@ -118,7 +116,8 @@ def make_plan(
             continue
         if warning := judge(policy, op.name, bound.input_name(position), found.dtype, found.device.name, device.name):
             warnings.append(warning)
-        stays_view = takes_views and not arg.is_const and found is types.views[found.rank]
+        needs_handle = arg.is_const or (op.overwrites and position == 0)
+        stays_view = takes_views and not needs_handle and found is types.views[found.rank]
         inputs.append(found if stays_view else types[found.rank])
         is_direct &= inputs[-1] is found and found.rank is not None and not arg.is_const
     keeps_completion = not bound.output_dtypes and (call.keeps_completion or not asynchronous)
@@ -146,6 +145,15 @@ def make_plan(
         is_direct and dtypes.RESOURCE not in bound.output_dtypes,
         _fold_of(call, bound, inputs),
     )
+
+
+def _converter(dtype: DType, is_scalar: bool) -> Callable[[Any], Any]:
+    """It raises `OverflowError` for a Python integer that is too large."""
+    if not is_scalar:
+        return functools.partial(np.asarray, dtype=dtype)
+    if dtype is dtypes.BFLOAT16:  # Its own conversion would raise `TypeError`.
+        return lambda number: dtype.type(np.int64(number) if type(number) is int else number)
+    return dtype.type
 
 
 def _fold_of(call: Call, bound: BoundOp, inputs: Sequence[InputType]) -> Kernel | None:

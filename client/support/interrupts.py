@@ -80,14 +80,21 @@ def intercepting(intercept: Callable[[int, Callable[[], object]], object]) -> It
 
 
 def call_holding(locks: Sequence[threading.RLock], function: Callable[[], T]) -> T:
-    """Calls `function` with all the locks held. Taking and releasing them are one C call each, so none can leak."""
-    held: list[threading.RLock] = []
-    releases = map(operator.methodcaller("release"), held)
-    try:
-        held.extend(filter(operator.methodcaller("acquire"), locks))
-        return function()
-    finally:
-        list(releases)
+    """Calls `function` with all the locks held. Taking and releasing them are one C call each, so none can leak.
+
+    It holds none while it waits, since a signal handler takes locks in no fixed order.
+    """
+    while True:
+        held: list[threading.RLock] = []
+        releases = map(operator.methodcaller("release"), held)
+        try:
+            held.extend(itertools.takewhile(operator.methodcaller("acquire", False), locks))
+            if len(held) == len(locks):
+                return function()
+        finally:
+            list(releases)
+        with locks[len(held)]:
+            pass
 
 
 def popping(variable: ContextVar[Any], link: str) -> Callable[..., None]:

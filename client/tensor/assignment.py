@@ -5,12 +5,14 @@ traced or taped, and those on older workers.
 """
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from teletensor.client.dispatch.plans import Call, call_of
+from teletensor.client.support.interrupts import uninterrupted
 from teletensor.client.tensor.eager import Remote
 from teletensor.client.tensor.indexing import IndexArray, items_of, known_shape_of, select
 from teletensor.client.tensor.interpreter import TRACE, adopted, is_tracing
@@ -61,29 +63,42 @@ def assign(x: Remote, index: Any, value: Any) -> None:
 
 def update_in_steps(x: Remote, ufunc: np.ufunc, other: Any) -> Any:
     """`x = ufunc(x, other)` as an op and a write, keeping dtype, shape and device. Returns `x` or NotImplemented."""
-    target, evaluator, device = _standing_for(x), x.evaluator, x.region.type.device
-    with target.root.lock:
-        result = evaluator.apply(CALLS[ufunc], (target, other), device)
-        if result is NotImplemented:
-            return result
-        if not isinstance(result, Remote):
-            raise InvalidTypeError(f"{other!r:.80} belongs to a graph, so it cannot update a tensor.")
-        # With a scalar the shape cannot change, so one that depends on data need not be waited for.
-        may_grow = isinstance(other, list | tuple) or known_shape_of(other) != ()
-        is_checked_later = may_grow and is_tracing() and result.known_shape is None
-        if is_checked_later and target.known_shape is None:  # This op fails if the result has grown.
-            shape = run_op(evaluator, "Shape", target, out_type=dtypes.INT64, device=device)
-            result, is_checked_later = run_op(evaluator, "BroadcastTo", result, shape, device=device), False
-        elif may_grow and not is_checked_later and result.shape != target.shape:
-            raise InvalidArgumentError(f"A result of shape {result.shape} does not fit in place of {target.shape}.")
-        if not np.can_cast(result.dtype, x.dtype, "same_kind"):
-            raise InvalidTypeError(f"A {result.dtype} result does not fit in place of {x.dtype}.")
-        result = cast(result, x.dtype, evaluator, device)
-        if is_checked_later:
-            assign(target, ..., result)
-        else:
-            replace(target, result)
-    return x
+    target = _standing_for(x)
+    if not isinstance(target.region, Storage):
+        target.resolved(settle=True)  # The write would wait for this, where it must not.
+    root = target.root
+    with root.lock:
+        while True:
+            before = weakref.ref(root.handle)
+            if (result := _updated(target, ufunc, other)) is NotImplemented:
+                return result
+            if is_tracing() and result.known_shape is None and target.known_shape is not None:
+                assign(target, ..., result)  # This has the worker check the shape.
+                return x
+            with root.device.link.issuer.lock, uninterrupted():
+                if before() is root.handle:  # Otherwise a signal handler has written to it meanwhile.
+                    replace(target, result)
+                    return x
+
+
+def _updated(x: Remote, ufunc: np.ufunc, other: Any) -> Any:
+    evaluator, device = x.evaluator, x.region.type.device
+    result = evaluator.apply(CALLS[ufunc], (x, other), device)
+    if result is NotImplemented:
+        return result
+    if not isinstance(result, Remote):
+        raise InvalidTypeError(f"{other!r:.80} belongs to a graph, so it cannot update a tensor.")
+    # With a scalar the shape cannot change, so one that depends on data need not be waited for.
+    if isinstance(other, list | tuple) or known_shape_of(other) != ():
+        if not is_tracing() or result.known_shape is not None:
+            if result.shape != x.shape:
+                raise InvalidArgumentError(f"A result of shape {result.shape} does not fit in place of {x.shape}.")
+        elif x.known_shape is None:  # This op fails if the result has grown.
+            shape = run_op(evaluator, "Shape", x, out_type=dtypes.INT64, device=device)
+            result = run_op(evaluator, "BroadcastTo", result, shape, device=device)
+    if not np.can_cast(result.dtype, x.dtype, "same_kind"):
+        raise InvalidTypeError(f"A {result.dtype} result does not fit in place of {x.dtype}.")
+    return cast(result, x.dtype, evaluator, device)
 
 
 def replace(x: Remote, value: Remote) -> None:

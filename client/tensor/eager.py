@@ -87,7 +87,10 @@ class Remote(Operand):
         return self.region.root if isinstance(self.region, PendingView) else self.region.storage
 
     def resolved(self, settle: bool = False) -> Region:
-        """The region as far as it is known. With `settle` it has a layout, which may take a wait."""
+        """The region to read. For a view that stays pending, that is a private copy of its value.
+
+        With `settle` it is the tensor's own region and has a layout, which may take a wait.
+        """
         region = self.region
         if isinstance(region, PendingView):
             # A trace cannot leave a real view pending, since its replays would miss later writes.

@@ -115,10 +115,17 @@ class Storage(_Described):
 
     @property
     def lock(self) -> threading.RLock:
-        """Held by every writer, from before it reads the value that it updates. Take it before the issuer's lock."""
+        """Writers take turns by this lock, from before they read the value that they update.
+
+        It comes before the issuer's lock. A signal handler may hold that one already, and so gets a lock of its own
+        instead of a deadlock. A writer with several steps must therefore check that the handle has not changed.
+        """
+        issuer_lock = self.type.device.link.issuer.lock
+        if issuer_lock._is_owned():  # type: ignore[attr-defined]  # noqa: SLF001 - As `threading.Condition` asks.
+            return threading.RLock()
         if self._lock is None:
             lock = threading.RLock()
-            with self.type.device.link.issuer.lock:
+            with issuer_lock:
                 self._lock = self._lock or lock
         return self._lock
 

@@ -87,8 +87,8 @@ class TensorBase(Remote):
     def rearranged(self, step: Rearrangement, device: Device | None = None) -> Any:
         needs_layout = type(step) is Diagonal or (type(step) is Reshape and not step.may_copy and not is_tracing())
         evaluator, region = self.evaluator, self.resolved(settle=needs_layout)
-        if region.shape is None and (region := adopted(region)).shape is None:
-            parent = self.region
+        parent = self.region  # If it is pending, `region` is only its value, and a view of that would be cut off.
+        if isinstance(parent, PendingView) or (region.shape is None and (region := adopted(region)).shape is None):
             if not (isinstance(parent, PendingView) and parent.depth >= MAX_PENDING_DEPTH and not is_tracing()):
                 value = super().rearranged(step, self.device).region
                 return type(self)(PendingView(parent, step, value), evaluator)

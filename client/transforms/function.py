@@ -1,6 +1,7 @@
 """`function`: runs Python code once per kind of call, and from then on the graph that workers keep of it."""
 
 import functools
+import logging
 import threading
 import weakref
 from collections import OrderedDict
@@ -22,6 +23,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 MAX_TRACES = 64
+_DISCARDED_BEFORE_WARNING = 5
+
+log = logging.getLogger("teletensor")
 
 
 def function(f: Callable[P, R]) -> Callable[P, R]:
@@ -64,10 +68,11 @@ class _Known(NamedTuple):
 class _Traces:
     """The most recent traces of one function. Each goes when an object in its signature does."""
 
-    __slots__ = ("__del__", "_f", "_known", "_lock")
+    __slots__ = ("__del__", "_discarded", "_f", "_known", "_lock")
 
     def __init__(self, f: Callable[..., Any]) -> None:
         self._f = f
+        self._discarded = 0
         self._known: OrderedDict[Hashable, _Known] = OrderedDict()
         self.__del__ = self._known.clear  # The callbacks of `_watch` form a cycle, which would keep captured tensors.
         self._lock = threading.RLock()
@@ -80,6 +85,7 @@ class _Traces:
             if known is None or known.guard is None or not known.guard.holds([self._f, *leaves]):
                 call, guard, can_be_kept = self._trace(structure, leaves, known is not None and known.guard is None)
                 if not can_be_kept:
+                    self._note_discarded_trace()
                     return call
                 known = _Known(call, guard, self._watch(key, leaves))
                 for oldest in list(self._known)[: 1 - MAX_TRACES]:
@@ -113,6 +119,15 @@ class _Traces:
             )
         # The function has kept a tensor. If that is state for the next call to read, tracing that call will raise.
         return call, guard if is_repeat else None, True
+
+    def _note_discarded_trace(self) -> None:
+        self._discarded += 1
+        if self._discarded == _DISCARDED_BEFORE_WARNING:
+            log.warning(
+                "%r is traced anew on each call, because other threads use its tensors while it is being traced. "
+                "Call it once before they start.",
+                getattr(self._f, "__qualname__", type(self._f).__name__),
+            )
 
     def _watch(self, key: Hashable, leaves: Sequence[Any]) -> list[Any]:
         # The callback is `pop(key, reference)`. It has no Python code in it, which would swallow a Ctrl-C.

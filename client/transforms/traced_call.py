@@ -110,7 +110,7 @@ class TracedCall:
     def run(self, arguments: Any, leaves: Sequence[Any]) -> Any:
         """Call it only if it `fits`. A call rebinds all of a storage that it writes to, so it holds that one's lock."""
         inputs = self._inputs(leaves)
-        written = sorted((inputs[number].region.storage for number in self._writes), key=id)
+        written = [inputs[number].region.storage for number in self._writes]
         locks = [storage.lock for storage in written]
         while (outcome := call_holding(locks, lambda: self._attempt(arguments, inputs, written))) is _AGAIN:
             pass

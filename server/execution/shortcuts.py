@@ -134,7 +134,7 @@ class Shortcuts:
             if self._updates:
                 if not 0 < values[0].nbytes < LARGE_BYTES or rule(*values) != values[0].shape:
                     return None
-                kernel(*values, out=values[0])  # It fails on no data, so it cannot stop half way.
+                kernel(*values, out=values[0])  # No value makes it fail, so it cannot stop half way.
                 return table[record[FIRST_OPERAND]]
             shape = rule(*values)
             output = spec_of(dtype, shape, device)

@@ -131,3 +131,12 @@ def test_unrelated_types_are_left_to_python(session):
 
 def test_a_complex_operand_is_true_if_either_part_is(session):
     assert_same(np.logical_and(session.put([1j, 0j]), session.put([1.0, 1.0])), [True, False])
+
+
+@pytest.mark.parametrize("operation", [operator.mul, operator.iadd])
+def test_an_integer_too_large_for_bfloat16_is_a_typed_error(session, operation):
+    x = session.put(np.ones(2)).astype("bfloat16")
+    for _ in range(2):
+        with pytest.raises(tt.errors.InvalidArgumentError, match="does not fit bfloat16"):
+            operation(x, 2**70)
+        assert (x * 2).tolist() == [2, 2]

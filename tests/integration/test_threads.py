@@ -148,3 +148,21 @@ def test_a_chain_of_views_of_a_selection_keeps_few_tensors(session):
     assert sum(tensor_counts(session)) == 2
     assert (session.stats().round_trips, session.stats().ops) == (1, 18)
     assert_same(y, np.arange(2990, 3000))
+
+
+def test_a_scope_that_is_left_on_another_thread_does_no_harm_there(session):
+    def scoped():
+        with session.device(session.devices[-1]):
+            yield
+
+    generator = scoped()
+    in_threads(lambda: next(generator))
+    generator.close()
+    assert (session.put(1) + 1).device is session.devices[0]
+
+
+def test_a_function_that_keeps_being_traced_for_other_threads_says_so_once(session, caplog):
+    captured = session.put(1.0)
+    f = tt.function(lambda x: x + in_threads(lambda: float(captured * 2))[0])
+    assert [f(captured).item() for _ in range(8)] == [3] * 8
+    assert caplog.text.count("is traced anew on each call") == 1

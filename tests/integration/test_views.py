@@ -184,3 +184,41 @@ def test_integers_from_an_uploaded_table_are_known_without_a_round_trip(cluster)
     session.close()
     with pytest.raises(tt.errors.FailedPreconditionError, match="closed"):
         last.item()
+
+
+def test_the_client_remembers_only_the_latest_tables(session):
+    tables = [session.put(np.arange(100) + number) for number in range(65)]
+    before = session.stats().round_trips
+    assert (int(tables[0][1]), session.stats().round_trips) == (1, before + 1)
+
+
+@pytest.mark.parametrize("learn", [len, np.ndim, np.asarray, repr])
+def test_a_view_of_a_selections_view_writes_through_once_its_own_shape_is_known(session, learn):
+    results = []
+    for x in np.arange(12.0).reshape(4, 3), session.put(np.arange(12.0).reshape(4, 3)):
+        kept = x[x[:, 0] > 0]
+        columns = kept.T
+        learn(columns)
+        later = np.flip(columns)[0]
+        for column in columns:
+            column -= column.mean()
+        results.append([kept, columns, later])
+    for expected, tensor in zip(*results, strict=True):
+        assert_same(tensor, expected)
+
+
+def test_an_op_that_overwrites_its_input_takes_a_view(session):
+    x = session.put(np.arange(6.0))
+    (written,) = session.execute("ArrayWrite", x[1:4], np.int64(0), session.put(5.0), [], shape=(2,), strides=(1,))
+    assert (written.tolist(), x.tolist()) == ([5, 5, 3], [0, 1, 2, 3, 4, 5])
+
+
+def test_a_bad_write_of_a_selection_that_was_copied_earlier_is_refused(session):
+    x, target = session.put(np.arange(6.0)), session.put(np.zeros(3), session.devices[-1])
+    selection = x[x > 1]
+    with session.device(target.device):
+        selection + 1
+    assert selection.shape == (4,)
+    with pytest.raises(tt.errors.InvalidArgumentError):
+        target[:] = selection
+    assert_same(target, np.zeros(3))

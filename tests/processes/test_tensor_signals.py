@@ -7,6 +7,8 @@ import contextlib
 import gc
 import itertools
 import random
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -158,6 +160,42 @@ def test_a_handler_at_any_point_may_write_to_the_same_tensors(session, name):
     for where, _ in at_every_point(step, step, CLIENT, sampled(name)):
         count += 2
         assert steps.counters() == {count}, where
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("index", [None, slice(1, 3)])
+@pytest.mark.parametrize(("asynchronous", "dtype"), [(True, "float32"), (False, "float64")])
+def test_a_handlers_write_survives_an_update_that_takes_two_ops(connect, asynchronous, dtype, index):
+    session = connect(asynchronous=asynchronous)
+    x, ones = session.put(np.zeros(4, dtype)), session.put(np.ones(1))
+    target = x if index is None else x[index]
+    for _ in range(2):
+        target += ones
+    points = at_every_point(lambda: target.__iadd__(ones), lambda: x.__iadd__(1), CLIENT, itertools.count(0, 3))
+    for count, (where, _) in enumerate(points, 1):
+        assert x[1].item() == 2 + 2 * count, where
+
+
+def test_a_handler_may_write_to_a_tensor_that_another_thread_is_updating(session):
+    x, y, wider = session.put(np.zeros(2, "float32")), session.put(0), session.put(np.ones(2))
+    traced, is_done = tt.function(lambda x: x.__iadd__(1)), threading.Event()
+    traced(x)
+    updates = itertools.cycle([lambda: x.__iadd__(1), lambda: x.__iadd__(wider), lambda: traced(x)])
+
+    def keep_updating():
+        return sum(next(updates)() is x for _ in iter(is_done.is_set, True))
+
+    def handler():
+        time.sleep(0.001)  # Lets the other thread run into whatever lock the interrupted op holds.
+        x.__iadd__(1)
+
+    with ThreadPoolExecutor(1) as pool:
+        by_thread = pool.submit(keep_updating)
+        try:
+            by_handler = len(list(at_every_point(lambda: y + y, handler, CLIENT)))
+        finally:
+            is_done.set()
+    assert x.tolist() == [1 + by_thread.result() + by_handler] * 2
 
 
 @pytest.mark.parametrize("seed", SEEDS)
