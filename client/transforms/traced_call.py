@@ -17,11 +17,12 @@ from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.support import trees
 from teletensor.client.support.interrupts import call_holding, uninterrupted
 from teletensor.client.tensor.assignment import replace
-from teletensor.client.tensor.interpreter import adopted
+from teletensor.client.tensor.interpreter import Untraceable, adopted
 from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.tensor.operand import run_op
 from teletensor.client.tensor.storage import Storage, View
 from teletensor.client.tensor.values import host_array
+from teletensor.client.tensor.views import PendingView
 from teletensor.client.transforms.tracing import Trace, Traced
 from teletensor.common import dtypes
 from teletensor.common.errors import Error, FailedPreconditionError
@@ -182,6 +183,8 @@ class TracedCall:
         self._structure = trees.flatten((result, refills), returned, numbered)
         self._needs_containers = bool(refills) or any(id(leaf) in numbered for leaf in returned)
         returned = [numbered.get(id(leaf), leaf) for leaf in returned]
+        if _alias_without_layout(returned):
+            raise Untraceable
         returned = [
             adopted(leaf.resolved()) if is_tensor(leaf) and not _is_real_resource(leaf) else leaf for leaf in returned
         ]
@@ -217,6 +220,13 @@ class TracedCall:
 
 def is_tensor(value: object) -> bool:
     return type(value) is Tensor
+
+
+def _alias_without_layout(leaves: Sequence[Any]) -> bool:
+    """Whether two tensors may alias through a shape that depends on data, which a graph's results cannot express."""
+    tensors = {id(leaf): leaf for leaf in leaves if is_tensor(leaf) and not leaf.root.is_real}.values()
+    counts = collections.Counter(tensor.root for tensor in tensors)
+    return any(isinstance(tensor.region, PendingView) and counts[tensor.root] > 1 for tensor in tensors)
 
 
 def _is_real_resource(tensor: Tensor) -> bool:

@@ -435,3 +435,11 @@ def test_a_large_tensor_survives_a_bad_index(session):
     with pytest.raises(IndexError, match="index 100"):
         store(np.int64(99), np.ones(1000))
     assert_same(cache[:5, 0], [0.0, 1.0, 2.0, 3.0, 0.0])
+
+
+def test_a_selection_and_its_view_still_alias_when_they_are_returned(session):
+    f = tt.function(lambda x: ((kept := x[x > 1]), kept[1:]))
+    for _ in range(2):
+        kept, tail = f(session.put(np.arange(5)))
+        tail += 10
+        assert kept.tolist() == [2, 13, 14]
