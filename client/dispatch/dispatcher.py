@@ -157,6 +157,6 @@ class Dispatcher:
             with self._issuer.lock:
                 op_id = self._issuer.take_ids()
                 handle = Handle(key_of(op_id), device.types(dtype).of(shape), shape)
-                if link.try_issue(template, [0, op_id, source, given.key], output, handle, pin):
+                if link.try_issue(template, (op_id, source, given.key), output, handle, pin):
                     return handle
             link.make_room()

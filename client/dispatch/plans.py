@@ -71,6 +71,7 @@ class Plan:
         outputs: Each output's types. An op that keeps its completion has one boolean output.
         consuming: For an op that writes to its first input, the template that also releases that input.
         is_direct: The op has one output, and needs nothing before its record but `conversions`.
+        takes_two_handles: Its inputs are two whole tensors, and nothing else.
         fold: For an op on integer scalars that cannot fail, computes its result on the client.
     """
 
@@ -84,6 +85,7 @@ class Plan:
     consuming: Template | None
     warnings: Sequence[str]
     is_direct: bool
+    takes_two_handles: bool
     fold: Kernel | None
 
 
@@ -121,12 +123,13 @@ def make_plan(
         inputs.append(found if stays_view else types[found.rank])
         is_direct &= inputs[-1] is found and found.rank is not None and not arg.is_const
     keeps_completion = not bound.output_dtypes and (call.keeps_completion or not asynchronous)
+    wire_forms = tuple(map(_wire_form, inputs))
     template = functools.partial(
         template_of,
         op,
         tuple(attrs.items()),
         device.name,
-        tuple(map(_wire_form, inputs)),
+        wire_forms,
         controls=call.controls,
         keep_completion=keeps_completion,
         updates=call.updates,
@@ -143,6 +146,7 @@ def make_plan(
         template(consumes=True) if op.overwrites or call.updates else None,
         warnings,
         is_direct and dtypes.RESOURCE not in bound.output_dtypes,
+        wire_forms == ("", "") and not call.controls,
         _fold_of(call, bound, inputs),
     )
 

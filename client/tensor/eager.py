@@ -36,6 +36,7 @@ from teletensor.common.ops import OPS
 from teletensor.common.ops.attrs import Attrs
 from teletensor.common.ops.binding import convert_attrs
 from teletensor.common.ops.registry import Op
+from teletensor.common.ops.rules import broadcast
 from teletensor.common.placement import PlacementWarning, judge
 from teletensor.common.specs import Shape, TensorSpec
 
@@ -134,9 +135,12 @@ class Eager(Generic[T]):
         tensor_class, where = self._tensor_class, device or SCOPES.get().names.get(self.placer)
         key: PlanKey
         inputs: list[Any]
+        shape = None
         if len(operands) == 2 and type(operands[0]) is type(operands[1]) is tensor_class:  # The loop, unrolled.
             left, right = inputs = [operands[0].region, operands[1].region]
             key = (call, where, left.type, right.type)
+            if left.shape == right.shape:
+                shape = left.shape
         else:
             key, inputs = (call, where), []
             for operand in operands:
@@ -149,12 +153,13 @@ class Eager(Generic[T]):
         plan = self._plans.get(key)
         if plan is None or not plan.is_direct or RECORDERS:
             return self._apply_indirectly(call, operands, device)
-        try:
-            for position, convert in plan.conversions:
-                inputs[position] = convert(inputs[position])
-            shape = plan.rule(*inputs)
-        except (Error, OverflowError):
-            return self._apply_indirectly(call, operands, device)  # It explains the mistake.
+        if shape is None or plan.rule is not broadcast:  # Equal shapes broadcast to themselves.
+            try:
+                for position, convert in plan.conversions:
+                    inputs[position] = convert(inputs[position])
+                shape = plan.rule(*inputs)
+            except (Error, OverflowError):
+                return self._apply_indirectly(call, operands, device)  # It explains the mistake.
         if call.updates:
             target = inputs[0]
             if shape != target.shape:

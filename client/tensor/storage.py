@@ -16,7 +16,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -152,7 +152,7 @@ class Storage(_Described):
             handle, tracked = self.handle, self.tracked
         return Storage.of(handle, tracked)
 
-    def write(self, plan: Plan, inputs: "Sequence[Input]", others: "Sequence[Storage]" = ()) -> None:
+    def write(self, plan: Plan, inputs: Sequence[Any], others: "Sequence[Storage]" = ()) -> None:
         """Issues an op, and binds this storage to its first output and `others` to the rest.
 
         This is the one place where a user's op becomes a record. It waits while the link's window is full.
@@ -162,17 +162,10 @@ class Storage(_Described):
         while True:
             with issuer.lock:
                 issuer.last_id = op_id = issuer.last_id + 1
-                fields: list[int | bytes] = [0, op_id, source]
-                layouts: Shape = ()
-                for given in inputs:
-                    if type(given) is Storage:
-                        fields.append(given.handle.key)
-                    elif type(given) is View:
-                        fields.append(given.storage.handle.key)
-                        layouts += (given.offset,) + given.shape + given.strides  # noqa: RUF005 - Twice as fast.
-                    else:
-                        fields.append(given.tobytes())  # type: ignore[union-attr]
-                fields += layouts
+                if plan.takes_two_handles:  # `_fields_of`, unrolled.
+                    fields: Sequence[int | bytes] = (op_id, source, inputs[0].handle.key, inputs[1].handle.key)
+                else:
+                    fields = _fields_of(op_id, source, inputs)
                 key = op_id << OUTPUT_BITS
                 handle = Handle(key, self.type, self.shape)
                 if plan.fold:
@@ -247,6 +240,23 @@ class View(_Described):
         """The value that was taken, unless the storage has been written to since."""
         taken = self.taken
         return taken[1] if taken and taken[0]() is self.storage.handle else None
+
+
+def _fields_of(op_id: int, source: int, inputs: "Sequence[Input]") -> list[int | bytes]:
+    """In the order of a packed record, which has the layouts of all views last."""
+    fields: list[int | bytes] = [op_id, source]
+    layouts: list[int] = []
+    for given in inputs:
+        if type(given) is View:
+            fields.append(given.storage.handle.key)
+            layouts.append(given.offset)
+            layouts += given.shape + given.strides
+        elif type(given) is Storage:
+            fields.append(given.handle.key)
+        else:
+            fields.append(given.tobytes())  # type: ignore[union-attr]
+    fields += layouts
+    return fields
 
 
 def _folded(fold: Kernel, inputs: "Sequence[Input]") -> np.generic | None:

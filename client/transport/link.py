@@ -5,6 +5,7 @@ the caller that it interrupted holds the lock. So a stream's thread only marks a
 that replaces the lost one.
 """
 
+import functools
 import math
 import threading
 import time
@@ -98,7 +99,7 @@ class Link:
         self.ops = self.bytes_sent = 0
         self.pins: dict[int, object] = {}
         self.first_key = self.first_trusted_key = 0
-        self._slots: dict[Template, int] = {}
+        self._packers: dict[Template, Callable[..., bytes]] = {}  # Each packs records for its template's slot.
         self._slot_bytes = 0
         # Ops go through `make_room` once this weight is issued. A failed stream sets it to -1, which spares the hot
         # path a test of its own.
@@ -112,7 +113,7 @@ class Link:
         return f"{self.task} at {self.address}"
 
     def try_issue(
-        self, template: Template, fields: list[Any], output: Output[T], handle: T, pin: object = None
+        self, template: Template, fields: Sequence[Any], output: Output[T], handle: T, pin: object = None
     ) -> bool:
         """Queues an op's record and sets `output.handle`, in one step that no signal handler can split.
 
@@ -121,21 +122,21 @@ class Link:
         lock, call `make_room`, and try again with a new id.
 
         Args:
-            fields: The record: a place for its slot, then its op id, source and operands.
+            fields: The record's op id, source and operands.
             pin: Kept alive until the worker has fetched the op's input from its peer.
         """
-        fields[0] = self._slots.get(template) or self._prepare(template)
-        record, outgoing = template.pack(*fields), self.outgoing
-        if self.issuer.last_id != fields[1] or outgoing.issued > self._next_yield:
+        record, outgoing = (self._packers.get(template) or self._prepare(template))(*fields), self.outgoing
+        if self.issuer.last_id != fields[0] or outgoing.issued > self._next_yield:
             return False
         if pin is not None:
-            self.pins[fields[1]] = pin
+            self.pins[fields[0]] = pin
         _replaced = output.handle  # Its release must be queued after the record.
         output.handle = handle
         outgoing.add(record)
         outgoing.issued += template.weight
         self.ops += template.counts_as
-        self.bytes_sent += template.payload
+        if template.payload:
+            self.bytes_sent += template.payload
         return True
 
     def send(self, item: pb.Item, size: int = 0, weight: int = 0) -> None:
@@ -243,7 +244,7 @@ class Link:
         self.pins.clear()
         # No call from this test to the last assignment, so `on_loss` runs either before the switch or after all of it.
         if stream.state.phase is Phase.OPEN or stream.state.phase is Phase.RECONNECTING:
-            self.stream, self.outgoing, self._slots = stream, stream.outgoing, {}
+            self.stream, self.outgoing, self._packers = stream, stream.outgoing, {}
             self.first_key = self.first_trusted_key = first_key
             self.takes_views, self._next_yield = opened.takes_views, 0
             for link in issuer.links:
@@ -257,18 +258,18 @@ class Link:
         issuer = self.issuer
         return Stream(self, issuer.new_transport(self.address), state, opening, Outgoing(issuer.pacer), issuer.failures)
 
-    def _prepare(self, template: Template) -> int:
+    def _prepare(self, template: Template) -> Callable[..., bytes]:
         if template.needs_views and not self.takes_views:
             raise FailedPreconditionError(f"{self} has come back as an older release. Open a new session to use it.")
         with uninterrupted():
-            if len(self._slots) >= SLOTS or self._slot_bytes > _SLOT_BYTES:
-                self._slots.clear()
+            if len(self._packers) >= SLOTS or self._slot_bytes > _SLOT_BYTES:
+                self._packers.clear()
                 self._slot_bytes = 0
             self._slot_bytes += template.message.ByteSize()
-            slot = len(self._slots) + 1
+            slot = len(self._packers) + 1
             self.send(pb.Item(prepare=PreparedOperation(slot=slot, operation=template.message)))
-            self._slots[template] = slot
-        return slot
+            packer = self._packers[template] = functools.partial(template.pack, slot)
+        return packer
 
 
 def _wait_for_credit(stream: Stream, deadline: Deadline) -> None:

@@ -150,7 +150,7 @@ def test_an_update_of_a_slice_is_two_records_whatever_its_length(session):
         for array in a, expected:
             array[j, j:] -= 0.5 * array[j - 1, j:]
     assert session.stats().ops == 60
-    assert len(session.devices[0].link._slots) == 2
+    assert len(session.devices[0].link._packers) == 2
     assert_same(a, expected)
 
 

@@ -154,7 +154,7 @@ def test_number_of_a_slot():
 def test_the_client_reuses_slots_that_hold_large_ops(session):
     for number in range(100):
         session.execute("VarHandleOp", dtype="int32", shape=[], debug_name=f"{number:65536}")
-    assert len(session.devices[0].link._slots) < 34
+    assert len(session.devices[0].link._packers) < 34
 
 
 def test_handles_of_a_session(monkeypatch):
