@@ -48,6 +48,7 @@ log = logging.getLogger("teletensor")
 
 # Attrs of these types are immutable, and equal ones of one type are equally valid. So they can key a cache as they are.
 _PLAIN_ATTRS = (str, bytes, int, float, type, np.dtype, type(None))
+_PLAIN_ITEMS = frozenset({str, int})  # Within a tuple the cache sees no types, so it would take 1.0 or True for 1.
 
 
 class EagerSession(ExecutionEnvironment):
@@ -248,10 +249,14 @@ def _transports(tasks: Mapping[str, Address], dialer: Dialer) -> Callable[[Addre
 
 
 def _cacheable(op: Op, attrs: Mapping[str, Any]) -> Mapping[str, Any]:
-    if op.name == "Const" or all(isinstance(value, _PLAIN_ATTRS) for value in attrs.values()):
-        return attrs
-    with naming(op.name):
-        return convert_attrs(op, attrs)
+    cacheable = dict(attrs)
+    for name, value in () if op.name == "Const" else attrs.items():
+        if type(value) in (list, tuple) and _PLAIN_ITEMS.issuperset(map(type, value)):
+            cacheable[name] = tuple(value)
+        elif not isinstance(value, _PLAIN_ATTRS):
+            with naming(op.name):
+                return convert_attrs(op, attrs)
+    return cacheable
 
 
 def _control_of(given: Any) -> Storage:

@@ -110,9 +110,6 @@ class Dispatcher:
         """The value on `device`. It crosses only if no copy is there yet."""
         if handle.type.device is device:
             return handle
-        cached = handle.copies and handle.copies.get(device)
-        if isinstance(cached, Handle) and cached.is_trusted and cached.shape is not None:
-            return cached
         if handle.type.dtype is dtypes.RESOURCE:
             raise InvalidArgumentError(f"A resource stays on its device, {handle.device}. Copy its value instead.")
         copy = handle.copy_on(device) or self._issue_copy(handle, device, explicit)

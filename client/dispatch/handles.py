@@ -123,6 +123,11 @@ class Handle:
         """Frees the value now, for when a traceback may keep the handle alive. A second release does nothing."""
         self.__del__()
 
+    def kept_copy_on(self, device: Device) -> "Handle | None":
+        """The copy that an earlier op needed, if it is ready for another as it is."""
+        copy = self.copies.get(device) if self.copies else None
+        return copy if type(copy) is Handle and copy.shape is not None and copy.is_trusted else None
+
     def copy_on(self, device: Device) -> "Handle | None":
         copy = self.copies.get(device) if self.copies else None
         copy = copy() if isinstance(copy, weakref.ref) else copy

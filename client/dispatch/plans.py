@@ -70,6 +70,7 @@ class Plan:
         conversions: For each host value that is not yet a NumPy value of the right dtype, its position and converter.
         outputs: Each output's types. An op that keeps its completion has one boolean output.
         consuming: For an op that writes to its first input, the template that also releases that input.
+        is_ready: The inputs go into the record as they are, and there are no warnings.
         is_direct: The op has one output, and needs nothing before its record but `conversions`.
         takes_two_handles: Its inputs are two whole tensors, and nothing else.
         fold: For an op on integer scalars that cannot fail, computes its result on the client.
@@ -84,6 +85,7 @@ class Plan:
     template: Template
     consuming: Template | None
     warnings: Sequence[str]
+    is_ready: bool
     is_direct: bool
     takes_two_handles: bool
     fold: Kernel | None
@@ -145,10 +147,15 @@ def make_plan(
         template(),
         template(consumes=True) if op.overwrites or call.updates else None,
         warnings,
+        not (conversions or warnings) and all(map(_is_as_given, inputs, given)),
         is_direct and dtypes.RESOURCE not in bound.output_dtypes,
         wire_forms == ("", "") and not call.controls,
         _fold_of(call, bound, inputs),
     )
+
+
+def _is_as_given(wanted: InputType, found: InputType) -> bool:
+    return wanted is found or (isinstance(wanted, TensorSpec) and isinstance(found, TensorSpec))
 
 
 def _converter(dtype: DType, is_scalar: bool) -> Callable[[Any], Any]:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, Self
 from teletensor.client.dispatch.handles import Device
 from teletensor.client.dispatch.notebooks import tensor_html
 from teletensor.client.dispatch.placer import DeviceLike
+from teletensor.client.dispatch.plans import call_of
 from teletensor.client.ndarray.protocols import NumpyProtocols
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.tensor import tape
@@ -170,5 +171,10 @@ class Variable(Operand, NumpyProtocols):
         shape = value.known_shape if isinstance(value, Operand) else value.shape
         if shape not in (None, self._shape):
             raise InvalidArgumentError(f"{op_type}: the variable has shape {self._shape}, but the value has {shape}.")
-        self.evaluator.run(OPS[op_type], (self, value), attrs)
+        evaluator, op = self.evaluator, OPS[op_type]
+        if type(value) is Tensor:  # All that `run` would check is known.
+            inputs = [self.as_input(evaluator, True).region, value.resolved()]
+            evaluator.interpret(call_of(op, 0, False, dtype=self._dtype, **attrs), inputs)
+        else:
+            evaluator.run(op, (self, value), attrs)
         return self

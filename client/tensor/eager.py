@@ -93,6 +93,8 @@ class Remote(Operand):
         With `settle` it is the tensor's own region and has a layout, which may take a wait.
         """
         region = self.region
+        if region.shape is not None:
+            return region
         if isinstance(region, PendingView):
             # A trace cannot leave a real view pending, since its replays would miss later writes.
             if settle or region.is_due or (is_tracing() and region.root.is_real):
@@ -241,19 +243,18 @@ class Eager(Generic[T]):
                 first.rebind(outputs[0])
             return Issued(results, outputs[0])
         plan = self._planner.plan(call, inputs, device)
-        inputs = self._prepared(plan, inputs)
-        controls = [Storage.of(self.dispatcher.completion_on(done.handle, plan.device)) for done in controls]
-        with (
-            first.storage.lock if writes else _NO_LOCK,
-            plan.device.link.issuer.lock if writes and is_taped else _NO_LOCK,
-        ):
-            outputs = self._issue(plan, inputs, controls, writes)
-            results = outputs if plan.bound.output_dtypes else []
-            if is_taped:
-                tape.record(plan.bound, plan.device, inputs, results)
-        if outputs and may_wait and not self.dispatcher.asynchronous:
-            self.dispatcher.wait_for_op(outputs[0].handle)
-        return Issued(results, outputs[0] if outputs else None)
+        if not plan.is_ready:
+            inputs = self._prepared(plan, inputs)
+        if controls:
+            inputs = inputs + [Storage.of(self.dispatcher.completion_on(it.handle, plan.device)) for it in controls]
+        if writes:
+            with first.storage.lock, plan.device.link.issuer.lock if is_taped else _NO_LOCK:
+                issued = self._issue(plan, inputs, first.storage, is_taped)
+        else:
+            issued = self._issue(plan, inputs, None, is_taped)
+        if may_wait and not self.dispatcher.asynchronous and issued.done:
+            self.dispatcher.wait_for_op(issued.done.handle)
+        return issued
 
     def read(self, region: Region) -> Storage:
         """A region's value now, with a handle of its own. A view keeps that until its storage is written to."""
@@ -396,16 +397,17 @@ class Eager(Generic[T]):
                 continue
             if not isinstance(given, Region):
                 given = Storage.of(self.dispatcher.put(np.asarray(given), device))
-            elif given.device is not device:
-                source = self.read(given)
-                given = Storage.of(self.dispatcher.copy(source.handle, device), source.tracked)
-            if given.dtype != wanted.dtype:
+            elif given.type.device is not device:
+                source = given if type(given) is Storage and not given.tracked else self.read(given)
+                copy = source.handle.kept_copy_on(device) or self.dispatcher.copy(self.read(source).handle, device)
+                given = Storage.of(copy, source.tracked)
+            if given.type.dtype != wanted.dtype:
                 given = cast(self._tensor_class(given, self), wanted.dtype, self, device).region
             inputs[position] = self.read(given) if isinstance(given, View) else given
         return inputs
 
-    def _issue(self, plan: Plan, inputs: list[Any], controls: list[Storage], writes: bool) -> list[Storage]:
-        bound = plan.bound
+    def _issue(self, plan: Plan, inputs_and_controls: list[Any], target: Storage | None, is_taped: bool) -> Issued:
+        bound, inputs = plan.bound, inputs_and_controls[: len(plan.inputs)]
         operands: list[Input | None] = [None if given.shape is None else given for given in inputs]
         for position in bound.const_positions:
             if isinstance(given := inputs[position], Storage):
@@ -414,16 +416,20 @@ class Eager(Generic[T]):
             shapes = bound.shapes(operands) or [()]
         except Error as error:
             raise named(error, bound.op.name) from None
-        outputs = [Storage(types.of(shape), shape) for types, shape in zip(plan.outputs, shapes, strict=False)]
-        if writes:
-            outputs = [inputs[0].storage]
-        first, *others = outputs or [Storage(plan.device.types(dtypes.BOOL)[0], ())]
-        first.write(plan, inputs + controls, others)
-        if first.dtype is dtypes.RESOURCE:
+        if target:
+            outputs = [target]
+        else:
+            outputs = [Storage(types.of(shape), shape) for types, shape in zip(plan.outputs, shapes, strict=False)]
+        first = outputs[0] if outputs else Storage(plan.device.types(dtypes.BOOL)[0], ())
+        first.write(plan, inputs_and_controls, outputs[1:])
+        if first.type.dtype is dtypes.RESOURCE:
             given = inputs[0] if inputs else None
             declared = given.handle.resource if isinstance(given, Storage) else None
             first.handle.resource = resource_made_by(bound.op, bound.attrs, declared)
-        return outputs
+        results = outputs if bound.output_dtypes else []
+        if is_taped:
+            tape.record(bound, plan.device, inputs, results)
+        return Issued(results, first if outputs else None)
 
 
 _DTYPES = frozenset(dtypes.ALL)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from teletensor.common.ops.registry import Arg, Array, Kernel, Namespace, Op, Op
 from teletensor.common.specs import Shape, TensorSpec, check_shape, spec_of
 
 MAX_TENSORS_PER_OP = 2**16 - 1
+_shape_of = operator.attrgetter("shape")
 _REMEMBERED_SHAPES = 32
 _REMEMBERED_BYTES = 256
 T = TypeVar("T")
@@ -195,7 +197,9 @@ def _remembering(rule: ShapeRule, const_positions: Sequence[int], is_bare: bool)
     known: dict[tuple[Any, ...], Any] = {}
 
     def remembered(*inputs: Any) -> Any:
-        key = (*[given.shape for given in inputs], *[inputs[position].tobytes() for position in const_positions])
+        key = tuple(map(_shape_of, inputs))
+        for position in const_positions:
+            key += (inputs[position].tobytes(),)
         if (shapes := known.get(key, known)) is known:
             shapes = rule(*inputs)
             for shape in [shapes] if is_bare else shapes or ():

@@ -96,7 +96,7 @@ class Prepared:
         if self.failure is not None or None in map(_spec_in, inputs):
             return None
         candidates = range(self._input_count) if self.is_elementwise else range(self.overwrites)
-        owned = [position for position in candidates if is_sole_owner(inputs, position)]
+        owned = [position for position in candidates if is_sole_owner(inputs, position)] if candidates else ()
         plan, values = self._plan_for(inputs)
         for position in owned:
             if plan.into and plan.can_reuse(position):

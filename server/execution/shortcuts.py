@@ -113,7 +113,7 @@ class Shortcuts:
             result = kernel(first[0]) if second is ABSENT else kernel(first[0], second[0])
         except Exception:
             return None  # Such a kernel has no effects, so it can be called again.
-        return np.asarray(result) if isinstance(result, np.generic) else result, spec
+        return np.asarray(result) if not spec.shape and isinstance(result, np.generic) else result, spec
 
     def run(self, table: Table, record: Sequence[Any]) -> Entry | None:
         """The output for an unpacked record, or None if the op has to take the full path."""
