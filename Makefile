@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SOAK_SECONDS ?= 180
-PROCESSES ?= 2
+PROCESSES ?= 3
 ISOLATED ?= unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' sh
 PROTOC_VENV := .venv-protoc
 

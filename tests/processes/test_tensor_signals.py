@@ -18,7 +18,8 @@ import teletensor as tt
 import teletensor.array_api as xp
 from teletensor.client.tensor.interpreter import RECORDERS
 from tests.support.helpers import tensor_counts
-from tests.support.signal_points import Interrupt, alarm_after, at_every_point, interrupt
+from tests.support.signal_points import Interrupt, alarm_after, at_every_point, interrupt, without_collections
+from tests.support.sweeps import slow_except
 
 pytestmark = pytest.mark.timeout(120, method="thread")
 
@@ -126,8 +127,8 @@ def sampled(name):
     return itertools.accumulate(iter(lambda: gaps.randint(1, gap), None))
 
 
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))]
-SAMPLED_STEPS = [pytest.param(name, marks=() if name.startswith("update") else pytest.mark.slow) for name in STEPS]
+SEEDS = slow_except(range(4), [0])
+SAMPLED_STEPS = slow_except(STEPS, ["update", "update_of_a_view"])
 
 
 @pytest.mark.parametrize("name", SAMPLED_STEPS)
@@ -152,7 +153,7 @@ def test_a_handler_at_any_point_sees_whole_values_and_keeps_its_copies(session, 
         assert set(values.tolist()) in ({count - 1}, {count}), where
 
 
-@pytest.mark.parametrize("name", ["update", "update_of_a_view", "traced_step"])
+@pytest.mark.parametrize("name", slow_except(["update", "update_of_a_view", "traced_step"], ["update"]))
 def test_a_handler_at_any_point_may_write_to_the_same_tensors(session, name):
     steps, step = warmed_up(session, name)
     del steps.others[3:]  # Python itself reads a dict's item and stores it again in two steps.
@@ -205,8 +206,9 @@ def test_ctrl_c_at_random_moments(session, seed):
         steps, step = warmed_up(session, name)
         counts = settled_counts(steps, step)
         for _ in range(15):
-            with contextlib.suppress(Interrupt), alarm_after(moments.uniform(1e-5, 2e-3), interrupt):
-                for _ in range(100_000):
+            delay = moments.uniform(1e-5, 2e-3)
+            with without_collections(), contextlib.suppress(Interrupt), alarm_after(delay, interrupt):
+                for _ in range(20_000):
                     step()
                 pytest.fail(f"the interrupt of {name} was swallowed")
             assert len(steps.counters()) == 1, name

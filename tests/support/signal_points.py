@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import gc
 import itertools
 import signal
 import sys
@@ -15,6 +16,16 @@ class Interrupt(KeyboardInterrupt):
 
 def interrupt():
     raise Interrupt
+
+
+@contextlib.contextmanager
+def without_collections():
+    """A garbage collection runs Hypothesis's callback and earlier tests' finalizers, which swallow an interrupt."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 @contextlib.contextmanager
@@ -47,7 +58,7 @@ def at_every_point(action, handler, files=TRANSPORT, points=None):
     for point in points or itertools.count():
         has_raised = False
         try:
-            with signal_at(point, handler, files) as delivered:
+            with without_collections(), signal_at(point, handler, files) as delivered:
                 action()
         except Interrupt:
             has_raised = True
