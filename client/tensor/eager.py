@@ -144,14 +144,15 @@ class Eager(Generic[T]):
             if left.shape == right.shape:
                 shape = left.shape
         else:
-            key, inputs = (call, where), []
+            parts, inputs = [call, where], []
             for operand in operands:
                 if type(operand) is tensor_class:
                     inputs.append(region := operand.region)
-                    key += (region.type,)
+                    parts.append(region.type)
                 else:
                     inputs.append(operand)
-                    key += (host_key(operand) if type(operand) is np.ndarray else type(operand),)
+                    parts.append(host_key(operand) if type(operand) is np.ndarray else type(operand))
+            key = tuple(parts)
         plan = self._plans.get(key)
         if plan is None or not plan.is_direct or RECORDERS:
             return self._apply_indirectly(call, operands, device)
