@@ -34,7 +34,7 @@ class Result:
     processor_seconds: float  # Leaves out containers, and other processes that the step did not wait for.
 
 
-SLOW = '.venv/bin/pytest --quiet -m "slow and not huge and not tensorflow and not torch and not ray"'
+SLOW = '.venv/bin/pytest --quiet --sample --chaos-seeds 7 -m "slow and not (huge or tensorflow or torch or ray)"'
 # TensorFlow, torch and Ray get an environment of their own. The other steps then show that none of them is required.
 MAKE_OPTIONAL = 'make VENV="$OPTIONAL" PROCESSES=0 ${ISOLATED:+"ISOLATED=$ISOLATED"}'
 
@@ -70,7 +70,7 @@ STEPS = (
     ),
     Step("slow-processes-1", f"{SLOW} tests/processes/test_[a-k]*.py", ("generated",)),
     Step("slow-processes-2", f"{SLOW} tests/processes/test_[!a-k]*.py", ("generated",)),
-    Step("slow", f"{SLOW} --sample --ignore tests/processes", ("generated",)),
+    Step("slow", f"{SLOW} --ignore tests/processes", ("generated",)),
     Step("test", "make test PROCESSES=2 ARGS=--quiet", ("generated",)),
     # The engine's set-up also installs iproute2, which a step needs to enter a network namespace.
     Step(

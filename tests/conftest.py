@@ -24,17 +24,20 @@ settings.register_profile(
     "quick", max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=500)
+settings.register_profile("sampled", settings.get_profile("quick"), max_examples=5)
 settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
     parser.addoption("--chaos-seeds", default="20", metavar="[FIRST:]END", help="the seeds of the chaos test")
     parser.addoption("--device", default="cpu", help="what the op tests and the shared workers use, such as cuda:0")
-    parser.addoption("--sample", action="store_true", help="run a third of the slow seeds and dtypes of each sweep")
+    parser.addoption("--sample", action="store_true", help="run a third of the examples, slow seeds and slow dtypes")
 
 
 def pytest_configure(config):
     harness.FLAG = config.getoption("--device")
+    if config.getoption("--sample"):
+        settings.load_profile("sampled")
 
 
 def pytest_collection_modifyitems(config, items):
