@@ -144,7 +144,8 @@ class Eager(Generic[T]):
             if left.shape == right.shape:
                 shape = left.shape
         else:
-            parts, inputs = [call, where], []
+            parts: list[object] = [call, where]
+            inputs = []
             for operand in operands:
                 if type(operand) is tensor_class:
                     inputs.append(region := operand.region)
