@@ -88,9 +88,8 @@ def logsumexp(a: Array, axis: Axes = None, b: Array = None, keepdims: bool = Fal
 
 def _peak(x: Array, axis: Axes) -> Array:
     """What to subtract so that `exp` cannot overflow. It cancels out, so it needs no gradient."""
-    return call(
-        "Max", call("StopGradient", real(x)), reduced_axes(x, axis), keep_dims=True
-    )  # Unlike `max`, this op takes an empty axis.
+    # Unlike `max`, this op takes an empty axis.
+    return call("Max", call("StopGradient", real(x)), reduced_axes(x, axis), keep_dims=True)
 
 
 def _finite(x: Array) -> Array:

@@ -149,9 +149,8 @@ class StagingArea:
         refuse_in_trace("wait on a staging area", "Pass the element in, or use the ops Stage and Unstage")
         self.device.link.make_room()
         if self._keeper.key < self.device.link.first_key:
-            self._dispatcher.wait(
-                self._keeper
-            )  # Raises if the worker was lost. An op by name would silently get a new area.
+            # Raises if the worker was lost. An op by name would silently get a new area.
+            self._dispatcher.wait(self._keeper)
         outputs, done = self._evaluator.start(OPS[op_type], inputs, self._attrs, self.device)
         assert done is not None
         return list(map(self._evaluator.tensor, outputs)), done.handle
