@@ -28,7 +28,7 @@ from teletensor.client.support.deadline import Deadline
 from teletensor.client.support.waits import waiting
 from teletensor.client.tensor.eager import Eager
 from teletensor.client.tensor.interpreter import refuse_in_trace
-from teletensor.client.tensor.open_sessions import OPEN_SESSIONS, OpenSession, claim_grpc
+from teletensor.client.tensor.open_sessions import AFTER_CLOSE, OPEN_SESSIONS, OpenSession, claim_grpc
 from teletensor.client.tensor.storage import Storage
 from teletensor.client.transport.connection import Connection
 from teletensor.client.transport.grpc_transport import GrpcTransport
@@ -226,6 +226,8 @@ class EagerSession(ExecutionEnvironment):
         with self._closing:
             OPEN_SESSIONS.pop(self, None)
             forget_graphs(self._evaluator)
+            for forget in AFTER_CLOSE:
+                forget()
             try:
                 return self._connection.close(finish_work)
             finally:

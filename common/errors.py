@@ -48,6 +48,10 @@ class LinAlgError(InvalidArgumentError, NumpyLinAlgError):
     """A matrix is singular or not positive definite, or its factorisation did not converge."""
 
 
+class OperatorError(InvalidArgumentError, RuntimeError):
+    """One of PyTorch's operators refused its arguments. Like PyTorch's own error, it is a `RuntimeError`."""
+
+
 class DeadlineExceededError(Error, TimeoutError):
     """A timeout passed."""
 

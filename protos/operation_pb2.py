@@ -12,10 +12,11 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from teletensor.protos import pytorch_pb2 as teletensor_dot_protos_dot_pytorch__pb2
 from teletensor.protos import tensor_pb2 as teletensor_dot_protos_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!teletensor/protos/operation.proto\x12\rteletensor.v1\x1a\x1eteletensor/protos/tensor.proto\"\xc2\x03\n\tAttrValue\x12\x32\n\x04list\x18\x01 \x01(\x0b\x32\".teletensor.v1.AttrValue.ListValueH\x00\x12\x0b\n\x01s\x18\x02 \x01(\x0cH\x00\x12\x0b\n\x01i\x18\x03 \x01(\x03H\x00\x12\x0b\n\x01\x66\x18\x04 \x01(\x02H\x00\x12\x0b\n\x01\x62\x18\x05 \x01(\x08H\x00\x12\'\n\x04type\x18\x06 \x01(\x0e\x32\x17.teletensor.v1.DataTypeH\x00\x12\x30\n\x05shape\x18\x07 \x01(\x0b\x32\x1f.teletensor.v1.TensorShapeProtoH\x00\x12,\n\x06tensor\x18\x08 \x01(\x0b\x32\x1a.teletensor.v1.TensorProtoH\x00\x1a\xba\x01\n\tListValue\x12\t\n\x01s\x18\x02 \x03(\x0c\x12\t\n\x01i\x18\x03 \x03(\x03\x12\t\n\x01\x66\x18\x04 \x03(\x02\x12\t\n\x01\x62\x18\x05 \x03(\x08\x12%\n\x04type\x18\x06 \x03(\x0e\x32\x17.teletensor.v1.DataType\x12.\n\x05shape\x18\x07 \x03(\x0b\x32\x1f.teletensor.v1.TensorShapeProto\x12*\n\x06tensor\x18\x08 \x03(\x0b\x32\x1a.teletensor.v1.TensorProtoB\x07\n\x05value\"6\n\x04View\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0f\n\x07strides\x18\x03 \x03(\x03\"\xf3\x03\n\tOperation\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x63ontrol_op_ids\x18\x04 \x03(\x03\x12\x32\n\x05\x61ttrs\x18\x05 \x03(\x0b\x32#.teletensor.v1.Operation.AttrsEntry\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x31\n\top_inputs\x18\n \x03(\x0b\x32\x1e.teletensor.v1.Operation.Input\x12\x17\n\x0fkeep_completion\x18\x64 \x01(\x08\x12\x0e\n\x06source\x18\x65 \x01(\x03\x12\x16\n\x0e\x63onsumes_input\x18\x66 \x01(\x08\x12\x15\n\rupdates_input\x18g \x01(\x08\x1a\x9c\x01\n\x05Input\x12:\n\rremote_handle\x18\x01 \x01(\x0b\x32!.teletensor.v1.RemoteTensorHandleH\x00\x12,\n\x06tensor\x18\x02 \x01(\x0b\x32\x1a.teletensor.v1.TensorProtoH\x00\x12!\n\x04view\x18\x64 \x01(\x0b\x32\x13.teletensor.v1.ViewB\x06\n\x04item\x1a\x46\n\nAttrsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.teletensor.v1.AttrValue:\x02\x38\x01\"N\n\x11PreparedOperation\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12+\n\toperation\x18\x02 \x01(\x0b\x32\x18.teletensor.v1.Operation\"i\n\x05Graph\x12\x10\n\x08graph_id\x18\x01 \x01(\x03\x12,\n\noperations\x18\x02 \x03(\x0b\x32\x18.teletensor.v1.Operation\x12\x12\n\nfeed_count\x18\x03 \x01(\x05\x12\x0c\n\x04kept\x18\x04 \x03(\x03\"Q\n\x08RunGraph\x12\x10\n\x08graph_id\x18\x01 \x01(\x03\x12\x12\n\nbase_op_id\x18\x02 \x01(\x03\x12\r\n\x05\x66\x65\x65\x64s\x18\x03 \x03(\x03\x12\x10\n\x08\x63onsumed\x18\x04 \x03(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!teletensor/protos/operation.proto\x12\rteletensor.v1\x1a\x1fteletensor/protos/pytorch.proto\x1a\x1eteletensor/protos/tensor.proto\"\xc2\x03\n\tAttrValue\x12\x32\n\x04list\x18\x01 \x01(\x0b\x32\".teletensor.v1.AttrValue.ListValueH\x00\x12\x0b\n\x01s\x18\x02 \x01(\x0cH\x00\x12\x0b\n\x01i\x18\x03 \x01(\x03H\x00\x12\x0b\n\x01\x66\x18\x04 \x01(\x02H\x00\x12\x0b\n\x01\x62\x18\x05 \x01(\x08H\x00\x12\'\n\x04type\x18\x06 \x01(\x0e\x32\x17.teletensor.v1.DataTypeH\x00\x12\x30\n\x05shape\x18\x07 \x01(\x0b\x32\x1f.teletensor.v1.TensorShapeProtoH\x00\x12,\n\x06tensor\x18\x08 \x01(\x0b\x32\x1a.teletensor.v1.TensorProtoH\x00\x1a\xba\x01\n\tListValue\x12\t\n\x01s\x18\x02 \x03(\x0c\x12\t\n\x01i\x18\x03 \x03(\x03\x12\t\n\x01\x66\x18\x04 \x03(\x02\x12\t\n\x01\x62\x18\x05 \x03(\x08\x12%\n\x04type\x18\x06 \x03(\x0e\x32\x17.teletensor.v1.DataType\x12.\n\x05shape\x18\x07 \x03(\x0b\x32\x1f.teletensor.v1.TensorShapeProto\x12*\n\x06tensor\x18\x08 \x03(\x0b\x32\x1a.teletensor.v1.TensorProtoB\x07\n\x05value\"6\n\x04View\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0f\n\x07strides\x18\x03 \x03(\x03\"\xa0\x04\n\tOperation\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x63ontrol_op_ids\x18\x04 \x03(\x03\x12\x32\n\x05\x61ttrs\x18\x05 \x03(\x0b\x32#.teletensor.v1.Operation.AttrsEntry\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x31\n\top_inputs\x18\n \x03(\x0b\x32\x1e.teletensor.v1.Operation.Input\x12\x17\n\x0fkeep_completion\x18\x64 \x01(\x08\x12\x0e\n\x06source\x18\x65 \x01(\x03\x12\x16\n\x0e\x63onsumes_input\x18\x66 \x01(\x08\x12\x15\n\rupdates_input\x18g \x01(\x08\x12+\n\x07pytorch\x18h \x01(\x0b\x32\x1a.teletensor.v1.PytorchCall\x1a\x9c\x01\n\x05Input\x12:\n\rremote_handle\x18\x01 \x01(\x0b\x32!.teletensor.v1.RemoteTensorHandleH\x00\x12,\n\x06tensor\x18\x02 \x01(\x0b\x32\x1a.teletensor.v1.TensorProtoH\x00\x12!\n\x04view\x18\x64 \x01(\x0b\x32\x13.teletensor.v1.ViewB\x06\n\x04item\x1a\x46\n\nAttrsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.teletensor.v1.AttrValue:\x02\x38\x01\"N\n\x11PreparedOperation\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12+\n\toperation\x18\x02 \x01(\x0b\x32\x18.teletensor.v1.Operation\"i\n\x05Graph\x12\x10\n\x08graph_id\x18\x01 \x01(\x03\x12,\n\noperations\x18\x02 \x03(\x0b\x32\x18.teletensor.v1.Operation\x12\x12\n\nfeed_count\x18\x03 \x01(\x05\x12\x0c\n\x04kept\x18\x04 \x03(\x03\"Q\n\x08RunGraph\x12\x10\n\x08graph_id\x18\x01 \x01(\x03\x12\x12\n\nbase_op_id\x18\x02 \x01(\x03\x12\r\n\x05\x66\x65\x65\x64s\x18\x03 \x03(\x03\x12\x10\n\x08\x63onsumed\x18\x04 \x03(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,22 +25,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_OPERATION_ATTRSENTRY']._loaded_options = None
   _globals['_OPERATION_ATTRSENTRY']._serialized_options = b'8\001'
-  _globals['_ATTRVALUE']._serialized_start=85
-  _globals['_ATTRVALUE']._serialized_end=535
-  _globals['_ATTRVALUE_LISTVALUE']._serialized_start=340
-  _globals['_ATTRVALUE_LISTVALUE']._serialized_end=526
-  _globals['_VIEW']._serialized_start=537
-  _globals['_VIEW']._serialized_end=591
-  _globals['_OPERATION']._serialized_start=594
-  _globals['_OPERATION']._serialized_end=1093
-  _globals['_OPERATION_INPUT']._serialized_start=865
-  _globals['_OPERATION_INPUT']._serialized_end=1021
-  _globals['_OPERATION_ATTRSENTRY']._serialized_start=1023
-  _globals['_OPERATION_ATTRSENTRY']._serialized_end=1093
-  _globals['_PREPAREDOPERATION']._serialized_start=1095
-  _globals['_PREPAREDOPERATION']._serialized_end=1173
-  _globals['_GRAPH']._serialized_start=1175
-  _globals['_GRAPH']._serialized_end=1280
-  _globals['_RUNGRAPH']._serialized_start=1282
-  _globals['_RUNGRAPH']._serialized_end=1363
+  _globals['_ATTRVALUE']._serialized_start=118
+  _globals['_ATTRVALUE']._serialized_end=568
+  _globals['_ATTRVALUE_LISTVALUE']._serialized_start=373
+  _globals['_ATTRVALUE_LISTVALUE']._serialized_end=559
+  _globals['_VIEW']._serialized_start=570
+  _globals['_VIEW']._serialized_end=624
+  _globals['_OPERATION']._serialized_start=627
+  _globals['_OPERATION']._serialized_end=1171
+  _globals['_OPERATION_INPUT']._serialized_start=943
+  _globals['_OPERATION_INPUT']._serialized_end=1099
+  _globals['_OPERATION_ATTRSENTRY']._serialized_start=1101
+  _globals['_OPERATION_ATTRSENTRY']._serialized_end=1171
+  _globals['_PREPAREDOPERATION']._serialized_start=1173
+  _globals['_PREPAREDOPERATION']._serialized_end=1251
+  _globals['_GRAPH']._serialized_start=1253
+  _globals['_GRAPH']._serialized_end=1358
+  _globals['_RUNGRAPH']._serialized_start=1360
+  _globals['_RUNGRAPH']._serialized_end=1441
 # @@protoc_insertion_point(module_scope)

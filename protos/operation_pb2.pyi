@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import teletensor.protos.pytorch_pb2
 import teletensor.protos.tensor_pb2
 import typing
 
@@ -189,6 +190,7 @@ class Operation(google.protobuf.message.Message):
     SOURCE_FIELD_NUMBER: builtins.int
     CONSUMES_INPUT_FIELD_NUMBER: builtins.int
     UPDATES_INPUT_FIELD_NUMBER: builtins.int
+    PYTORCH_FIELD_NUMBER: builtins.int
     id: builtins.int
     """From 1 to 2^47 - 1, and greater than every id that this worker has seen in the session."""
     name: builtins.str
@@ -222,6 +224,10 @@ class Operation(google.protobuf.message.Message):
     def op_inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Operation.Input]:
         """Flat: a list argument takes one entry per tensor."""
 
+    @property
+    def pytorch(self) -> teletensor.protos.pytorch_pb2.PytorchCall:
+        """Only in a PreparedOperation, and for one of Opened.pytorch_devices."""
+
     def __init__(
         self,
         *,
@@ -235,8 +241,10 @@ class Operation(google.protobuf.message.Message):
         source: builtins.int = ...,
         consumes_input: builtins.bool = ...,
         updates_input: builtins.bool = ...,
+        pytorch: teletensor.protos.pytorch_pb2.PytorchCall | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attrs", b"attrs", "consumes_input", b"consumes_input", "control_op_ids", b"control_op_ids", "device", b"device", "id", b"id", "keep_completion", b"keep_completion", "name", b"name", "op_inputs", b"op_inputs", "source", b"source", "updates_input", b"updates_input"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["pytorch", b"pytorch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attrs", b"attrs", "consumes_input", b"consumes_input", "control_op_ids", b"control_op_ids", "device", b"device", "id", b"id", "keep_completion", b"keep_completion", "name", b"name", "op_inputs", b"op_inputs", "pytorch", b"pytorch", "source", b"source", "updates_input", b"updates_input"]) -> None: ...
 
 global___Operation = Operation
 

@@ -125,6 +125,7 @@ class Opened(google.protobuf.message.Message):
     PEER_ADDRESS_FIELD_NUMBER: builtins.int
     RECEIVED_FIELD_NUMBER: builtins.int
     TAKES_VIEWS_FIELD_NUMBER: builtins.int
+    PYTORCH_DEVICES_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
     incarnation: builtins.int
     """Random, and new each time the worker starts."""
@@ -138,6 +139,10 @@ class Opened(google.protobuf.message.Message):
     def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Full names, under the session's name for this worker."""
 
+    @property
+    def pytorch_devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those of `devices` that run Operation.pytorch."""
+
     def __init__(
         self,
         *,
@@ -147,8 +152,9 @@ class Opened(google.protobuf.message.Message):
         peer_address: builtins.str = ...,
         received: builtins.int = ...,
         takes_views: builtins.bool = ...,
+        pytorch_devices: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["devices", b"devices", "incarnation", b"incarnation", "peer_address", b"peer_address", "protocol_version", b"protocol_version", "received", b"received", "takes_views", b"takes_views"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "incarnation", b"incarnation", "peer_address", b"peer_address", "protocol_version", b"protocol_version", "pytorch_devices", b"pytorch_devices", "received", b"received", "takes_views", b"takes_views"]) -> None: ...
 
 global___Opened = Opened
 

@@ -19,7 +19,7 @@ from teletensor.common.errors import Error, InvalidArgumentError
 from teletensor.common.flags import DEFAULT_ADDRESS, FILE, IGNORES_ENVIRONMENT, flag, parsed_by, seconds, token_flag
 from teletensor.common.sizes import DEFAULT_MEMORY_PERCENT, parse_size
 from teletensor.common.tls import Tls
-from teletensor.server.devices.device import open_devices
+from teletensor.server.devices.device import Device, open_devices
 from teletensor.server.logs import FORMATS, log_to_stderr
 from teletensor.server.memory.process import prepare_to_be_shared
 from teletensor.server.services.status import VERSION
@@ -50,6 +50,11 @@ def _check_tensorflow_access(listen: Address, token: str | None, tls: Tls | None
         raise click.UsageError(
             f"Others can reach {listen}, and TensorFlow's client cannot send a token. Pass --insecure to serve anyone."
         )
+
+
+def _breakage(devices: Sequence[Device]) -> str:
+    causes = ((device.name.local_name, device.accelerator and device.accelerator.breakage) for device in devices)
+    return "; ".join(f"{name} is broken ({cause})" for name, cause in causes if cause)
 
 
 class _WorkerCommand(click.Command):
@@ -148,6 +153,7 @@ def _reporting_to_supervisor(ctx: click.Context, is_supervised: bool) -> Iterato
     metavar="SECONDS",
 )
 @flag("--no-local-lane", is_flag=True, help="Move large tensors over gRPC even within this host, not by Unix sockets.")
+@flag("--pytorch", is_flag=True, help="Also run PyTorch's own operators, for clients' `tele` devices. See SECURITY.md.")
 @flag("--tensorflow", is_flag=True, help="Also serve TensorFlow's own clients, which can use neither a token nor TLS.")
 @flag(
     "--metrics-port",
@@ -198,6 +204,8 @@ def worker_command(
                 f"Others can reach {listen}. Set a token with TELETENSOR_TOKEN or --token-file, or pass --insecure."
             )
         owned = open_devices(devices, tf32=tf32)
+        if flags["pytorch"] and not any(device.accelerator for device in owned):
+            raise click.UsageError("--pytorch needs a device that torch runs. Add --device cuda:0 or torch:cpu.")
         settings = Settings(listen=listen, devices=owned, token=token, data_dir=data_dir or DataDir(), tls=tls, **flags)
         worker = Worker(settings)
     except InvalidArgumentError as error:
@@ -208,7 +216,7 @@ def worker_command(
     gc.freeze()  # Otherwise every full collection would walk all the objects that imports made.
     names = ", ".join(device.name.local_name for device in settings.devices)
     guards = ["token required" if token else "no token", "mutual TLS" if is_mutual else "TLS" if tls else "no TLS"]
-    guards += ["serving TensorFlow"] * settings.tensorflow
+    guards += ["serving PyTorch"] * settings.pytorch + ["serving TensorFlow"] * settings.tensorflow
     facts = {"event": "listening", "address": str(worker.address), "version": VERSION}
     log.info("Listening on %s with %s, %s", worker.address, names, ", ".join(guards), extra=facts)
     if where := worker.metrics_address:
@@ -216,12 +224,14 @@ def worker_command(
     if supervised:
         click.echo(f"listening {worker.address}")
         threading.Thread(target=lambda: stop_requests.put(sys.stdin.buffer.read()), daemon=True).start()
-    while True:
+    while not (breakage := _breakage(settings.devices)):
         # The kernel may deliver a signal to another thread. Its handler then runs only once this thread wakes.
         with contextlib.suppress(queue.Empty):
             stop_requests.get(timeout=0.25)
             break
+    if breakage:
+        log.error("Exiting, to be restarted: %s", breakage, extra={"event": "device_broken"})
     worker.stop()
     log.info("Stopped", extra={"event": "stopped"})
     # A kernel cannot be interrupted, and finalizing the interpreter or BLAS under one can hang or crash.
-    os._exit(0)
+    os._exit(1 if breakage else 0)

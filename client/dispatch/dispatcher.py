@@ -76,7 +76,7 @@ class Dispatcher:
                     oldest.constant = None
         return handle
 
-    def fetch(self, handle: Handle, deadline: Deadline) -> HostArray:
+    def fetch(self, handle: Handle, deadline: Deadline = NEVER) -> HostArray:
         link, spec = handle.type.device.link, handle.spec
         with waiting(self._issuer.waits, "read", handle.key, spec):
             array = self.connection.bulk[link].fetch(handle.key, spec, deadline)

@@ -6,7 +6,7 @@ import warnings
 from types import FrameType
 
 _LINE_BITS = 24
-_LIBRARIES = ("teletensor", "numpy")  # NumPy's functions call a tensor's methods on the user's behalf.
+_LIBRARIES = ("teletensor", "numpy", "torch")  # NumPy's and torch's functions call ours on the user's behalf.
 
 _lock = threading.RLock()
 _files = ["<unknown>"]

@@ -25,6 +25,7 @@ class OpenSession(NamedTuple):
 
 
 OPEN_SESSIONS: dict[object, OpenSession] = {}  # By `EagerSession`, oldest first.
+AFTER_CLOSE: list[Callable[[], None]] = []  # For caches to let go of a session, which keeps its cluster alive.
 _process_with_grpc: int | None = None
 
 
@@ -69,6 +70,8 @@ def _disown_all() -> None:
     for session in OPEN_SESSIONS.values():
         session.disown()
     OPEN_SESSIONS.clear()
+    for forget in AFTER_CLOSE:
+        forget()
 
 
 BEFORE_WORKERS_STOP.append(close_all_sessions)

@@ -196,6 +196,14 @@ class Link:
             if not peer.stream.state.wants_connection:
                 self.send(pb.Item(lost_task=peer.task))
 
+    def check_runs_pytorch(self, device: str) -> None:
+        if device not in (self.stream.opened or pb.Opened()).pytorch_devices:
+            raise FailedPreconditionError(
+                f"{device} at {self.address} does not run PyTorch's operators. Start its worker with `teletensor "
+                'worker --pytorch --device cuda:0` (or torch:cpu), or use LocalCluster(devices=["torch:cpu"], '
+                "pytorch=True)."
+            )
+
     def fail(self, failure: Failure) -> None:
         """Fails the link for good: the session is closed, or belongs to another process."""
         for stream in (self.stream, self.newest):
@@ -261,6 +269,8 @@ class Link:
     def _prepare(self, template: Template) -> Callable[..., bytes]:
         if template.needs_views and not self.takes_views:
             raise FailedPreconditionError(f"{self} has come back as an older release. Open a new session to use it.")
+        if template.message.HasField("pytorch"):
+            self.check_runs_pytorch(template.message.device)
         with uninterrupted():
             if len(self._packers) >= SLOTS or self._slot_bytes > _SLOT_BYTES:
                 self._packers.clear()

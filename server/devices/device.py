@@ -24,6 +24,10 @@ class Accelerator(Protocol):
     xp: Namespace
     description: str
 
+    @property
+    def breakage(self) -> str | None:
+        """Why the device will never work again in this process, if that is so."""
+
     def adapt(self, kernel: Kernel, bound: BoundOp, count_host_op: Callable[[], None]) -> Kernel:
         """Wraps a kernel of `xp` so that it accepts inputs from any device and raises typed errors."""
 

@@ -2,10 +2,10 @@
 
 import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -43,6 +43,7 @@ class SessionContext:
     resources: Resources
     warn: Callable[[str], None]
     data_dir: DataDir = field(default_factory=DataDir)
+    runs_pytorch: bool = False
     presence: Presence = field(default_factory=Presence)
     generators: OrderedDict[Hashable, np.random.Generator] = field(default_factory=OrderedDict)
     files: weakref.WeakSet[Reader | Writer] = field(default_factory=weakref.WeakSet)
@@ -50,6 +51,7 @@ class SessionContext:
     host_ops: Counter[str] = field(default_factory=Counter)  # Only the executor writes. Others read a `dict` of it.
     counts: Counter[str] = field(default_factory=Counter)  # For the ledger.
     launched_on: set[Accelerator] = field(default_factory=set)
+    held: Callable[[], Iterable[Any]] = tuple  # The values that the session's executor holds.
     definitions: Definitions = field(init=False)
     allowance: Allowance = field(init=False)
     meter: Meter = field(init=False)
@@ -60,6 +62,10 @@ class SessionContext:
         self.allowance = self.memory.allowance()
         self.meter = Meter(self.memory, self.allowance)
         self._accelerated = {str(name) for name, device in self.devices.items() if device.accelerator}
+
+    @property
+    def pytorch_devices(self) -> list[str]:
+        return sorted(self._accelerated) if self.runs_pytorch else []
 
     def device(self, name: str) -> Device:
         return self.devices[parse_device_name(name).first_match(self.devices)]

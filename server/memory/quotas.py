@@ -44,6 +44,7 @@ class Definitions:
 def decoded_size(operation: Operation) -> int:
     """An estimate. Each input, and each item of a list, becomes a Python object or two."""
     items = sum(len(items) for value in operation.attrs.values() for _, items in value.list.ListFields())
+    items += operation.pytorch.ByteSize() // 2
     return 2048 + operation.ByteSize() + 64 * (items + len(operation.op_inputs) + len(operation.control_op_ids))
 
 

@@ -66,6 +66,7 @@ class WorkerService:
                     peer_address=self._peer_address,
                     received=session.received,
                     takes_views=True,
+                    pytorch_devices=session.context.pytorch_devices,
                 )
             )
             yield from replies

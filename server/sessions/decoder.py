@@ -3,15 +3,15 @@
 import struct
 from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from teletensor.common import codec
 from teletensor.common.addresses import parse_address
 from teletensor.common.device_names import parse_device_name
 from teletensor.common.dtypes import HostArray
-from teletensor.common.errors import Error, InvalidArgumentError, ResourceExhaustedError
+from teletensor.common.errors import Error, FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from teletensor.common.failure import Failure
-from teletensor.common.packed import ALL_OPS, MAX_SLOT, record_layout
+from teletensor.common.packed import ALL_OPS, MAX_SLOT, pytorch_record_layout, record_layout
 from teletensor.common.specs import TensorSpec, spec_of
 from teletensor.common.transport import MAX_MESSAGE_BYTES
 from teletensor.protos.operation_pb2 import Operation, PreparedOperation
@@ -20,7 +20,7 @@ from teletensor.server.devices.device import Device
 from teletensor.server.execution.context import SessionContext
 from teletensor.server.execution.entries import Entry
 from teletensor.server.execution.executor import Executor
-from teletensor.server.execution.prepared import checked_key, operands_of
+from teletensor.server.execution.prepared import Prepared, checked_key, operands_of
 from teletensor.server.execution.program import Program
 from teletensor.server.execution.views import layouts_of, prepare, ranks_of_views
 from teletensor.server.memory.quotas import decoded_size
@@ -101,9 +101,20 @@ class Decoder:
     def _prepare(self, message: PreparedOperation) -> Step:
         if not 1 <= message.slot <= MAX_SLOT:
             raise InvalidArgumentError(f"slot {message.slot} is not between 1 and {MAX_SLOT}")
-        op = prepare(message.operation, self._context)
-        self._context.definitions.add(op, decoded_size(message.operation))
-        return partial(self._executor.define, message.slot, op, _layout(message.operation))
+        operation = message.operation
+        if operation.HasField("pytorch"):
+            op, layout = self._prepare_operator(operation), pytorch_record_layout(operation)
+        else:
+            op, layout = prepare(operation, self._context), _layout(operation)
+        self._context.definitions.add(op, decoded_size(operation))
+        return partial(self._executor.define, message.slot, op, layout)
+
+    def _prepare_operator(self, message: Operation) -> Prepared:
+        if not self._context.runs_pytorch:
+            raise FailedPreconditionError("this worker does not run PyTorch's operators. Start it with --pytorch")
+        from teletensor.server.execution.pytorch.operator import PreparedOperator  # Other workers may have no torch.
+
+        return cast(Prepared, PreparedOperator(message, self._context))
 
     def _put(self, message: Put) -> Step:
         executor, context, op_id = self._executor, self._context, message.op_id

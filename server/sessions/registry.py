@@ -103,8 +103,11 @@ class Sessions:
     def new_context(
         self, task: DeviceName, policy: DevicePlacementPolicy, warn: Callable[[str], None]
     ) -> SessionContext:
-        devices = {device.name: device for device in (device.within(task) for device in self._settings.devices)}
-        return SessionContext(task, devices, policy, self.memory, self.resources, warn, self._settings.data_dir)
+        settings = self._settings
+        devices = {device.name: device for device in (device.within(task) for device in settings.devices)}
+        return SessionContext(
+            task, devices, policy, self.memory, self.resources, warn, settings.data_dir, settings.pytorch
+        )
 
     def _check_room(self) -> None:
         if len(self.ledger.open_sessions()) >= MAX_SESSIONS:

@@ -112,6 +112,7 @@ class Session:
             self.executor.report_progress = self._launches.progress
         self.table = self.executor.table
         context.memory.add_holder(self.executor)
+        context.held = self.executor.held
         if opening.last_lost_op_id:
             loss = UnavailableError(f"this tensor is from before a loss. {opening.loss:.2000}")
             self.executor.begin_after(opening.last_lost_op_id, Failure.of(loss))

@@ -31,6 +31,7 @@ class Settings:
     lease: float = DEFAULT_LEASE_SECONDS
     client_timeout: float = DEFAULT_CLIENT_TIMEOUT_SECONDS
     no_local_lane: bool = False
+    pytorch: bool = False
     tensorflow: bool = False
     metrics_port: int | None = None
 

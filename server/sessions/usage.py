@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from teletensor.common import dtypes
+from teletensor.common.device_arrays import DeviceArray
 from teletensor.common.dtypes import HostArray
 from teletensor.common.ops.state import VariableCell
 from teletensor.protos.worker_pb2 import Usage
@@ -21,6 +22,7 @@ def usage_of(context: SessionContext, table: Table, uploads: Iterable[HostArray]
     values: list[Any] = [value for value, spec in held if spec.dtype != dtypes.RESOURCE]
     values += uploads
     count = len(values) + len(resources)
+    values += [resource for resource in resources if isinstance(resource, DeviceArray)]
     values += [resource.value for resource in resources if isinstance(resource, VariableCell)]
     values += [value for resource in resources if isinstance(resource, StagingArea) for value in resource.held()]
     return Usage(

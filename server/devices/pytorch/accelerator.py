@@ -12,7 +12,7 @@ from teletensor.common.ops.binding import BoundOp
 from teletensor.common.ops.registry import Kernel, Op
 from teletensor.common.specs import TensorSpec
 from teletensor.server.devices.pytorch.arrays import TorchArray
-from teletensor.server.devices.pytorch.faults import typed
+from teletensor.server.devices.pytorch.faults import BROKEN, typed
 from teletensor.server.devices.pytorch.namespace import TorchNamespace
 
 
@@ -21,6 +21,10 @@ class TorchAccelerator:
         self.xp: Any = TorchNamespace(device)
         self.description = f"{hardware} through torch {torch.__version__}"
         self._device = device
+
+    @property
+    def breakage(self) -> str | None:
+        return BROKEN.get(self._device)
 
     def adapt(self, kernel: Kernel, bound: BoundOp, count_host_op: Callable[[], None]) -> Kernel:
         xp, host_use, overwrites = self.xp, self.xp.host_use, bound.op.overwrites

@@ -17,6 +17,14 @@ from teletensor.server.devices.pytorch.storage_types import DTYPE_OF, STORED_AS
 MAX_MIRRORED_BYTES = 16 << 10
 
 
+def owner_of_storage(storage: torch.UntypedStorage) -> Allocation | HostArray:
+    """A storage that an operator has resized gets a new one."""
+    owner: Allocation | HostArray | None = vars(storage).get("owner")
+    if owner is None or owner.nbytes != storage.nbytes():
+        owner = storage.owner = Allocation(storage.nbytes(), storage.device.type == "cpu")
+    return owner
+
+
 def _operator(name: str) -> Callable[..., Any]:
     return lambda self, *other: getattr(self.xp, name)(self, *other)
 
@@ -45,9 +53,7 @@ class TorchArray(DeviceArray):
 
     @property
     def owner(self) -> Allocation | HostArray:
-        allocation = Allocation(self._storage.nbytes(), self.tensor.is_cpu)
-        owner: Allocation | HostArray = vars(self._storage).setdefault("owner", allocation)
-        return owner
+        return owner_of_storage(self._storage)
 
     @property
     def is_exclusive(self) -> bool:

@@ -1,0 +1,115 @@
+"""Copies to, from and between workers. They travel as the session's ordinary tensors, which hold the bytes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from teletensor.client.dispatch.handles import Handle
+from teletensor.client.pytorch.calls import call_helper
+from teletensor.client.pytorch.devices import NAME, TeleDevice, device_at
+from teletensor.client.pytorch.mirrors import Blueprint, device_of, is_tele
+from teletensor.client.pytorch.operators import Operator
+from teletensor.client.pytorch.plans import Array
+from teletensor.client.pytorch.signatures import bytes_of
+from teletensor.common import dtypes
+from teletensor.common.errors import UnimplementedError
+from teletensor.common.pytorch.schemas import schema_of
+from teletensor.common.pytorch.values import Layout
+
+_copy_there, _convert_there, _index_there, _index_put_there = (
+    Operator(schema_of(f"aten::{name}")).run for name in ("copy_", "_to_copy", "index.Tensor", "index_put_")
+)
+
+
+def stand_in(handle: Handle, dtype: torch.dtype, shape: Sequence[int], device: TeleDevice) -> torch.Tensor:
+    """An ordinary tensor of the session as an argument for one operator, which may only read it."""
+    return Blueprint(Layout.row_major(dtype, shape), device).tensor(handle)
+
+
+def _readable_on(device: TeleDevice, tensor: torch.Tensor) -> torch.Tensor:
+    home = device_of(tensor) if is_tele(tensor) else None
+    if home is device:
+        return tensor
+    if home is None or home.session is not device.session:
+        handle = device.put(bytes_of(tensor))
+    else:
+        handle = device.dispatcher.copy(_exported(tensor, copy=True), device.device, explicit=True)
+    return stand_in(handle, tensor.dtype, tensor.size(), device)  # A lazy module's weight refuses `.shape`.
+
+
+def _exported(tensor: torch.Tensor, copy: bool) -> Handle:
+    """Without `copy`, it shows later writes to the tensor."""
+    handle: Handle = call_helper("export", Array(dtypes.UINT8, (tensor.numel() * tensor.itemsize,)), tensor, True, copy)
+    return handle
+
+
+def _downloaded(tensor: torch.Tensor) -> torch.Tensor:
+    content = torch.from_numpy(device_of(tensor).fetch(_exported(tensor, copy=False)))
+    # The copy can be resized, like any tensor that torch allocates.
+    result = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    result.as_strided((result.numel(),), (1,)).view(torch.uint8).copy_(content)
+    return result
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    if not is_tele(target):
+        return target.copy_(_downloaded(source))
+    is_number = source.is_cpu and not source.ndim
+    return _copy_there(target, source if is_number else _readable_on(device_of(target), source))
+
+
+def _to_copy(
+    source: torch.Tensor,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | None = None,
+    pin_memory: bool | None = None,
+    non_blocking: bool = False,
+    memory_format: torch.memory_format | None = None,
+) -> torch.Tensor:
+    if layout not in (None, torch.strided):
+        raise UnimplementedError(f"The {NAME} device has only dense tensors, not {layout}.")
+    if device is None or device == source.device:
+        return _convert_there(source, dtype=dtype, memory_format=memory_format)
+    if source.is_contiguous() and memory_format in (None, torch.preserve_format):
+        if device.type == NAME:
+            return _convert_there(_readable_on(device_at(device.index), source), dtype=dtype)
+        if device.type == "cpu":
+            return _downloaded(source).to(dtype or source.dtype)
+    return torch.empty_like(source, dtype=dtype, device=device, memory_format=memory_format).copy_(source)
+
+
+def _with_indices_there(tensor: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+    """As on CUDA, indices may be on the CPU. A mask there becomes integers, since their count is then known."""
+    if not is_tele(tensor) or all(index is None or not index.is_cpu for index in indices):
+        return list(indices)
+    moved: list[torch.Tensor | None] = []
+    for index in indices:
+        is_local = index is not None and index.is_cpu
+        is_mask = is_local and index.dtype is torch.bool and index.ndim  # type: ignore[union-attr]
+        if is_mask and index.shape == tensor.shape[len(moved) : len(moved) + index.ndim]:  # type: ignore[union-attr]
+            moved += [_readable_on(device_of(tensor), part) for part in index.nonzero(as_tuple=True)]  # type: ignore[union-attr]
+        else:
+            moved.append(_readable_on(device_of(tensor), index) if is_local else index)
+    return moved
+
+
+def _index(tensor: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> torch.Tensor:
+    return _index_there(tensor, _with_indices_there(tensor, indices))
+
+
+def _index_put(
+    tensor: torch.Tensor, indices: Sequence[Any], values: torch.Tensor, accumulate: bool = False, unsafe: bool = False
+) -> torch.Tensor:
+    return _index_put_there(tensor, _with_indices_there(tensor, indices), values, accumulate)
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "copy_": _copy,
+    "_to_copy": _to_copy,
+    "index.Tensor": _index,
+    "index_put": lambda tensor, *rest: _index_put(tensor.clone(), *rest),
+    "index_put_": _index_put,
+    "_index_put_impl_": _index_put,
+}

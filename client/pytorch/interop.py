@@ -1,0 +1,52 @@
+"""Between a session's own tensors and torch's, on the worker."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from teletensor.client.ndarray.tensor import Tensor
+from teletensor.client.pytorch.calls import call_helper
+from teletensor.client.pytorch.copies import stand_in
+from teletensor.client.pytorch.devices import NAME, device_at, device_for
+from teletensor.client.pytorch.mirrors import device_of, is_tele
+from teletensor.client.pytorch.plans import Array
+from teletensor.client.state import checkpoints
+from teletensor.client.tensor.interpreter import refuse_in_trace
+from teletensor.client.tensor.open_sessions import evaluator_for
+from teletensor.client.tensor.storage import Storage
+from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
+from teletensor.common.pytorch.values import NUMPY_DTYPES
+
+
+def from_tensor(tensor: Tensor) -> torch.Tensor:
+    """A copy of a `tt.Tensor` as a torch tensor on the same device. Gradients do not flow between the two."""
+    refuse_in_trace("make a torch tensor", "Convert the function's results instead")
+    if not isinstance(tensor, Tensor):
+        raise InvalidTypeError(f"from_tensor() takes a tt.Tensor, not a {type(tensor).__name__}.")
+    dtype, shape, handle = getattr(torch, tensor.dtype.name), tensor.shape, tensor.snapshot().handle
+    return stand_in(handle, dtype, shape, device_for(handle.device)).clone()
+
+
+def to_tensor(tensor: torch.Tensor) -> Tensor:
+    """A copy of a torch tensor on a `tele` device as a `tt.Tensor` there. Gradients do not flow between the two."""
+    if not is_tele(tensor):
+        raise InvalidTypeError(f"to_tensor() takes a torch tensor on a {NAME} device. For others, use session.put().")
+    if tensor.dtype not in NUMPY_DTYPES:
+        raise InvalidTypeError(f"A tt.Tensor cannot have the dtype {tensor.dtype}. Convert the tensor first.")
+    handle = call_helper("export", Array(NUMPY_DTYPES[tensor.dtype], tuple(tensor.shape)), tensor, False, True)
+    result: Tensor = evaluator_for(device_of(tensor).device).tensor(Storage.of(handle))
+    return result
+
+
+def load(
+    path: str | os.PathLike[str], device: torch.device | str | int = NAME, *, names: Iterable[str] | None = None
+) -> Any:
+    """Has a worker read a safetensors file in its `--data-dir` into a state dict, or an .npy file into a tensor."""
+    if (device := torch.device(device)).type != NAME:
+        raise InvalidArgumentError(f"load() reads onto a {NAME} device, not {device}.")
+    loaded = checkpoints.load(path, device_at(device.index).device, names=names)
+    if isinstance(loaded, Tensor):
+        return from_tensor(loaded)
+    return {name: from_tensor(loaded.pop(name)) for name in list(loaded)}  # Only one is held twice at a time.

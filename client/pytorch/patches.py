@@ -1,0 +1,107 @@
+"""Torch's Python code, where it has no hook for a device that is written in Python. Other devices see no change."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import _tensor_str
+
+from teletensor.client.pytorch.devices import NAME, ON_FIRST_USE, devices_in_use
+from teletensor.client.pytorch.generators import TeleGenerator
+from teletensor.client.pytorch.mirrors import is_tele
+from teletensor.client.support import callsite
+
+
+def apply() -> None:
+    _allocate_storages()
+    _run_backward_on_the_calling_thread()
+    _print_from_a_download()
+    _fall_back_from_compile()
+    torch.Generator = Generator
+
+
+def replacing(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replaces a function by the decorated one, which gets the original as its first argument."""
+
+    def replace(function: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: function(original, *args, **kwargs)))
+
+    return replace
+
+
+class _AnyGenerator(type(torch._C.Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, torch._C.Generator) if cls is Generator else super().__instancecheck__(instance)
+
+
+class Generator(torch._C.Generator, metaclass=_AnyGenerator):  # type: ignore[misc]
+    """Torch makes a device's generators through a C++ interface."""
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        if (device := torch.device(device)).type == NAME:
+            return TeleGenerator(device)
+        return torch._C.Generator.__new__(torch._C.Generator if cls is Generator else cls, device)
+
+
+def _allocate_storages() -> None:
+    """`deepcopy` and `torch.load` make bare storages, for which torch would want an allocator."""
+
+    @replacing(torch.UntypedStorage, "__new__")
+    def new(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
+        if (device := kwargs.get("device")) is None or torch.device(device).type != NAME:
+            return original(cls, *args, **kwargs)
+        content = args[0] if args else 0
+        make = torch.empty if isinstance(content, int) else torch.tensor
+        return make(content, dtype=torch.uint8, device=device).untyped_storage()
+
+
+def _run_backward_on_the_calling_thread() -> None:
+    """The engine has a thread for one such device only. This way, errors also name the line of `backward()`."""
+    engine = torch.autograd.Variable._execution_engine
+
+    class Engine:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(engine, name)
+
+        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            with torch.autograd.set_multithreading_enabled(torch._C._is_multithreading_enabled() and not devices_in_use()):
+                return engine.run_backward(*args, **kwargs)
+
+    torch.autograd.Variable._execution_engine = Engine()
+
+
+def _print_from_a_download() -> None:
+    """Torch would read each element by itself. Only what is shown is downloaded."""
+
+    @replacing(_tensor_str._Formatter, "__init__")
+    def measure(original: Any, formatter: Any, shown: torch.Tensor) -> None:
+        original(formatter, shown.cpu() if is_tele(shown) else shown)
+
+    @replacing(_tensor_str, "_tensor_str_with_formatter")
+    def write(original: Any, tensor: torch.Tensor, indent: int, summarize: bool, *formatters: Any) -> Any:
+        if is_tele(tensor):
+            edge = _tensor_str.PRINT_OPTS.edgeitems
+            for axis, size in enumerate(tensor.shape if summarize else ()):
+                if size > 2 * edge:  # One more than is shown, for the dots to stand for.
+                    tensor = torch.cat([tensor.narrow(axis, 0, edge + 1), tensor.narrow(axis, size - edge, edge)], axis)
+            tensor = tensor.cpu()
+        return original(tensor, indent, summarize, *formatters)
+
+
+def _fall_back_from_compile() -> None:
+    """Compiled code would need memory here. So a program that both compiles and uses the device runs eagerly."""
+
+    @functools.cache
+    def fall_back() -> None:
+        torch.compiler.set_stance("force_eager")
+        callsite.warn(UserWarning(f"torch.compile has no back end for the {NAME} device, so this program runs eagerly."))
+
+    @replacing(torch, "compile")
+    def compile(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if devices_in_use():
+            fall_back()
+        elif fall_back not in ON_FIRST_USE:
+            ON_FIRST_USE.append(fall_back)
+        return original(*args, **kwargs)

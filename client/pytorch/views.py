@@ -1,0 +1,64 @@
+"""Kernels that only make or change layouts. They run on the client, mostly as the CPU's, which touch no data."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from teletensor.client.pytorch.calls import call_helper
+from teletensor.client.pytorch.mirrors import new_storage
+from teletensor.common.pytorch.values import Layout
+
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+
+def _as_on_cpu(name: str) -> Callable[..., Any]:
+    return partial(torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed, _CPU)
+
+
+_set_on_cpu = _as_on_cpu("set_.source_Storage_storage_offset")
+
+
+def lay_out(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    return _set(tensor, tensor.untyped_storage(), tensor.storage_offset(), shape, strides)
+
+
+def _set(
+    tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int, shape: Sequence[int], strides: Sequence[int] = ()
+) -> torch.Tensor:
+    layout = Layout(tensor.dtype, tuple(shape), tuple(strides)) if strides else Layout.row_major(tensor.dtype, shape)
+    nbytes = layout.nbytes and layout.nbytes + offset * tensor.itemsize
+    if nbytes > storage.nbytes() and hasattr(storage, "handle"):
+        # A storage here cannot grow. The new one has the same handle, so earlier views still share the memory.
+        call_helper("grow", None, storage.handle, nbytes)
+        storage = new_storage(storage.handle, storage.device, nbytes)
+    return _set_on_cpu(tensor, storage, offset, layout.shape, layout.strides)
+
+
+def _set_to_storage(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
+    return _set(tensor, storage, 0, [storage.nbytes() // tensor.itemsize])
+
+
+def _set_to_tensor(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    return _set(tensor, source.untyped_storage(), source.storage_offset(), source.shape, source.stride())
+
+
+def _resize(tensor: torch.Tensor, shape: Sequence[int], memory_format: Any = None) -> torch.Tensor:
+    if memory_format is None and tensor.shape == tuple(shape):
+        return tensor
+    return lay_out(tensor, shape, torch.empty(shape, device="meta", memory_format=memory_format).stride())
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    **{
+        name: _as_on_cpu(name)
+        for name in ("view", "as_strided", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to")
+    },
+    "set_": lambda tensor: _set_to_tensor(tensor, tensor.new_empty(0)),
+    "set_.source_Storage": _set_to_storage,
+    "set_.source_Storage_storage_offset": _set,
+    "set_.source_Tensor": _set_to_tensor,
+    "resize_": _resize,
+    "record_stream": lambda tensor, stream: None,
+}
