@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from teletensor.common.errors import Error, InvalidArgumentError
+from teletensor.common.tls import Tls
 from teletensor.common.transport import clean_token
 
 DEFAULT_ADDRESS = "127.0.0.1:7470"
@@ -65,3 +66,25 @@ token_flag = flag(
     callback=_token,
     help="A file with the workers' token. Overrides TELETENSOR_TOKEN.",
 )
+
+_CLIENT_TLS_FLAGS = (
+    flag("--tls", is_flag=True, help="Use TLS. The other --tls flags imply it."),
+    flag("--tls-ca", type=FILE, help="The authorities that sign the workers' certificates.  [default: the public ones]"),
+    flag("--tls-cert", type=FILE, help="A certificate chain, for workers that ask for one."),
+    flag("--tls-key", type=FILE, help="The certificate's private key."),
+    flag("--tls-server-name", metavar="NAME", help="The name in the workers' certificates, if not their host."),
+)
+
+
+def client_tls_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the flags that `tls_from` takes."""
+    for add in reversed(_CLIENT_TLS_FLAGS):
+        command = add(command)
+    return command
+
+
+def tls_from(
+    tls: bool, tls_ca: Path | None, tls_cert: Path | None, tls_key: Path | None, tls_server_name: str | None
+) -> Tls | None:
+    files = Tls(ca=tls_ca, cert=tls_cert, key=tls_key, server_name=tls_server_name)
+    return files if tls or files != Tls() else None

@@ -12,6 +12,7 @@ from teletensor.client.tensor.interpreter import noted
 from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.tensor.operand import Operand
 from teletensor.client.tensor.values import host_array
+from teletensor.common.dlpack import import_bfloat16
 from teletensor.common.dtypes import DType, HostArray, as_dtype
 from teletensor.common.errors import Error, InvalidArgumentError, InvalidTypeError
 
@@ -50,6 +51,8 @@ def from_dlpack(x: Any, /, *, device: DeviceLike | None = None, copy: bool | Non
         return asarray(x, device=device, copy=copy)
     if copy is False:
         raise InvalidArgumentError("A value on the client cannot reach a worker without a copy.")
+    if (array := x if isinstance(x, np.ndarray) else import_bfloat16(x)) is not None:
+        return asarray(array, device=device)
     is_in_memory = x.__dlpack_device__()[0] == DLPACK_CPU[0]
     return asarray(np.from_dlpack(x) if is_in_memory else np.from_dlpack(x, device="cpu"), device=device)
 

@@ -5,7 +5,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from typing import Any
 
 import click
 
@@ -14,8 +14,8 @@ from teletensor.client.monitoring.status import Report, as_data, as_tables, surv
 from teletensor.client.support.tables import as_text, for_terminal
 from teletensor.common.dialing import Dialer
 from teletensor.common.errors import Error
-from teletensor.common.flags import DEFAULT_ADDRESS, FILE, flag, parsed_by, seconds, token_flag
-from teletensor.common.tls import Tls, channel_credentials
+from teletensor.common.flags import DEFAULT_ADDRESS, client_tls_flags, flag, parsed_by, seconds, tls_from, token_flag
+from teletensor.common.tls import channel_credentials
 from teletensor.common.transport import MAX_LISTED, credentials
 
 
@@ -35,11 +35,7 @@ from teletensor.common.transport import MAX_LISTED, credentials
     "--timeout", default=5.0, show_default=True, callback=parsed_by(seconds), help="Seconds to wait for a first answer."
 )
 @token_flag
-@flag("--tls", is_flag=True, help="Use TLS. The other --tls flags imply it.")
-@flag("--tls-ca", type=FILE, help="The authorities that sign the workers' certificates.  [default: the public ones]")
-@flag("--tls-cert", type=FILE, help="A certificate chain, for workers that ask for one.")
-@flag("--tls-key", type=FILE, help="The certificate's private key.")
-@flag("--tls-server-name", metavar="NAME", help="The name in the workers' certificates, if not their host.")
+@client_tls_flags
 def status_command(
     addresses: Sequence[str],
     watch: bool,
@@ -48,11 +44,7 @@ def status_command(
     interval: float,
     timeout: float,
     token: str | None,
-    tls: bool,
-    tls_ca: Path | None,
-    tls_cert: Path | None,
-    tls_key: Path | None,
-    tls_server_name: str | None,
+    **tls_flags: Any,
 ) -> None:
     """Show what workers hold and wait for. The exit status is 1 if one does not answer.
 
@@ -61,11 +53,10 @@ def status_command(
     """
     try:
         tasks = tasks_of(" ".join(addresses) or cluster_from_environment() or DEFAULT_ADDRESS)
-        files = Tls(ca=tls_ca, cert=tls_cert, key=tls_key, server_name=tls_server_name)
-        encryption = channel_credentials(files) if tls or files != Tls() else None
+        encryption = channel_credentials(tls) if (tls := tls_from(**tls_flags)) else None
     except Error as error:
         raise click.UsageError(str(error)) from None
-    dialer, reports = Dialer(credentials(token), encryption, tls_server_name), []
+    dialer, reports = Dialer(credentials(token), encryption, tls.server_name if tls else None), []
     with contextlib.suppress(*[KeyboardInterrupt] * watch), _display(is_json, watch) as show:
         show(reports := survey(tasks, dialer, limit, timeout))
         while watch:

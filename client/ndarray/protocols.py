@@ -10,6 +10,8 @@ from teletensor.client.arrays.conversion import DLPACK_CPU
 from teletensor.client.arrays.info import API_VERSIONS
 from teletensor.client.ndarray.methods import NumpyMethods
 from teletensor.client.ndarray.numpy_dispatch import array_function, array_ufunc
+from teletensor.common import dtypes
+from teletensor.common.dlpack import export_bfloat16
 from teletensor.common.errors import InvalidArgumentError
 
 
@@ -33,4 +35,6 @@ class NumpyProtocols(NumpyMethods):
     ) -> Any:
         if copy is False:
             raise BufferError("A remote tensor is exported by downloading it, which is a copy.")
+        if self.dtype == dtypes.BFLOAT16:
+            return export_bfloat16(np.asarray(self))
         return np.asarray(self).__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)

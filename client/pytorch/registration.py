@@ -51,9 +51,9 @@ def _register_kernels(aten: Any) -> None:
         whole = fused.Whole(name)
         kernels[name] = whole.run
         aten.impl(name, whole.run_with_autograd, _AUTOGRAD_KEY)
-    for name, cell in fused.CELLS.items():
-        kernels[name] = cell
-        aten.impl(name, cell, _AUTOGRAD_KEY)
+    for name, kernel in (fused.CELLS | {"_has_compatible_shallow_copy_type": views.can_share_identity}).items():
+        kernels[name] = kernel
+        aten.impl(name, kernel, _AUTOGRAD_KEY)
     for name, kernel in kernels.items():
         aten.impl(name, kernel, _DEVICE_KEY)
 

@@ -50,6 +50,13 @@ def _resize(tensor: torch.Tensor, shape: Sequence[int], memory_format: Any = Non
     return lay_out(tensor, shape, torch.empty(shape, device="meta", memory_format=memory_format).stride())
 
 
+def can_share_identity(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    """Lets `Module.to` keep its parameters, as it does for CUDA. Optimizers and tied weights rely on that."""
+    is_dense = tensor.layout is other.layout is torch.strided and not (tensor.is_quantized or other.is_quantized)
+    is_plain = not any(torch._C._dispatch_keys(it).has(torch._C.DispatchKey.Python) for it in (tensor, other))
+    return is_dense and is_plain and not (tensor.is_meta or other.is_meta or tensor.is_nested or other.is_nested)
+
+
 KERNELS: dict[str, Callable[..., Any]] = {
     **{
         name: _as_on_cpu(name)

@@ -6,6 +6,7 @@ import numpy as np
 
 from teletensor.client.tensor.interpreter import noted
 from teletensor.common import dtypes
+from teletensor.common.dlpack import import_bfloat16
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.errors import Error, InvalidArgumentError, InvalidTypeError
 
@@ -31,7 +32,9 @@ def host_array(value: Any) -> HostArray:
     except Error:
         raise
     except (ValueError, TypeError) as error:
-        raise InvalidArgumentError(f"{value!r:.80} is not an array of numbers: {error}") from None
+        if (halves := import_bfloat16(value)) is None:
+            raise InvalidArgumentError(f"{value!r:.80} is not an array of numbers: {error}") from None
+        array = halves
     try:
         dtypes.as_dtype(array.dtype)
     except InvalidTypeError:

@@ -44,7 +44,7 @@ def tensors_of(tree):
 
 def gradients_of(results, inputs):
     """For a fixed, uneven weighting of the results."""
-    results = [result for result in tensors_of(results) if result.requires_grad]
+    results = [it.abs() if it.is_complex() else it for it in tensors_of(results) if it.requires_grad]
     inputs = [given for given in tensors_of(inputs) if given.requires_grad]
     if not (results and inputs):
         return []

@@ -19,13 +19,15 @@ UNSUPPORTED = {}
 
 
 def _dtype_for(op):
+    if op.name.startswith("jiterator"):  # They compile CUDA source, and do not run on the CPU.
+        return None
     supported = op.supported_dtypes("cpu")
     return next((it for it in (DTYPE, torch.float32, torch.int64, torch.complex64) if it in supported), None)
 
 
 def _evaluate(function, device, sample, with_gradients):
     given = copied_to(device, (sample.input, sample.args, sample.kwargs))
-    if function.__name__ == "tensor_split":  # Its indices must be on the CPU, for CUDA too.
+    if function is torch.tensor_split:  # Its indices must be on the CPU, for CUDA too.
         given = given[0], sample.args, given[2]
     torch.manual_seed(0)
     results = function(given[0], *given[1], **given[2])
@@ -53,13 +55,12 @@ def test_an_operator_agrees_with_the_cpu(op, tele, exact):
             continue
         assert_same(actual, expected, **tolerances)
         if op.supports_out and isinstance(result := expected[0], torch.Tensor):
-            with torch.no_grad():
-                _check_out(op, sample, result, tolerances)
+            assert_same(*(_out_of(op, device, sample, result.dtype) for device in ("tele:0", "cpu")), **tolerances)
 
 
-def _check_out(op, sample, result, tolerances):
-    given, args, kwargs = copied_to("tele:0", (sample.input, sample.args, sample.kwargs))
-    out = torch.empty(0, dtype=result.dtype, device="tele:0")
+@torch.no_grad()
+def _out_of(op, device, sample, dtype):
+    given, args, kwargs = copied_to(device, (sample.input, sample.args, sample.kwargs))
     torch.manual_seed(0)
-    op.op(given, *args, **kwargs, out=out)
-    assert_same(out, result.detach(), **tolerances)
+    op.op(given, *args, **kwargs, out=(out := torch.empty(0, dtype=dtype, device=device)))
+    return out

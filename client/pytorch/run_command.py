@@ -1,0 +1,50 @@
+"""`teletensor run`."""
+
+import runpy
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from teletensor.client.clusters.cluster_spec import cluster_from_environment
+from teletensor.client.session import EagerSession
+from teletensor.client.support.requirements import require_torch
+from teletensor.common.errors import Error
+from teletensor.common.flags import client_tls_flags, tls_from, token_flag
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.option("--cluster", metavar="HOST:PORT,...", help="The workers.  [default: TELETENSOR_CLUSTER]")
+@token_flag
+@client_tls_flags
+@click.argument("script", type=click.Path(exists=True, dir_okay=False))
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def run_command(cluster: str | None, token: str | None, script: str, arguments: Sequence[str], **flags: Any) -> None:
+    """Run a PyTorch script in which "cuda" means the workers' devices.
+
+    The workers need --pytorch. Without a cluster, local workers are started, and they use this machine's CPU.
+    """
+    try:
+        require_torch()
+        from teletensor.client.pytorch import as_cuda, registration  # The other commands load no torch.
+
+        registration.register()
+        as_cuda.apply()
+        if workers := cluster or cluster_from_environment():
+            EagerSession(workers, token=token, tls=tls_from(**flags))
+        else:
+            click.echo("No --cluster or TELETENSOR_CLUSTER is set, so the script runs on this machine's CPU.", err=True)
+    except (Error, ImportError) as error:
+        raise click.ClickException(str(error)) from None
+    sys.argv, sys.path[0] = [script, *arguments], str(Path(script).resolve().parent)
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except (Exception, KeyboardInterrupt) as error:  # Click would hide some, and its frames are of no interest.
+        trace = error.__traceback__
+        while trace is not None and trace.tb_frame.f_code.co_filename != script:
+            trace = trace.tb_next
+        sys.last_value = error.with_traceback(trace)  # After Ctrl-C, sessions close without waiting.
+        sys.excepthook(type(error), error, trace)
+        sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
