@@ -13,6 +13,7 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 import teletensor as tt
 
@@ -100,7 +101,7 @@ def main():
     parser.add_argument("--workers", type=int, default=2, choices=range(1, LAYERS + 1))
     parser.add_argument("--device", default="cpu", help="what each worker computes on, such as cuda:0")
     arguments = parser.parse_args()
-    tokenizer = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
     tokens = tokenizer.encode(arguments.prompt).ids
     if not tokens or not 0 <= arguments.tokens <= CONTEXT - len(tokens):
         parser.error(f"give a prompt, and at most {CONTEXT} tokens in all")
@@ -109,9 +110,9 @@ def main():
     cluster = tt.LocalCluster(arguments.workers, [arguments.device], data_dir=folder)
     with cluster, tt.EagerSession(cluster) as session:
         print(arguments.prompt, end="")
-        text = tokenizer.decode_stream()
+        text = DecodeStream(skip_special_tokens=False)
         for token in load(path, session.devices).generate(tokens, arguments.tokens):
-            print(text.step(token) or "", end="", flush=True)
+            print(text.step(tokenizer, token) or "", end="", flush=True)
         stats = session.stats()
     between = sum(worker.peer_bytes_sent for worker in stats.workers)
     print(f"\n\nBytes sent: {stats.bytes_sent:,}. Received: {stats.bytes_received:,}. Worker to worker: {between:,}.")

@@ -1,4 +1,4 @@
-"""Attention and recurrent layers, kept whole so that the worker picks its fused kernels, such as cuDNN's.
+"""Attention, recurrent and other layers, kept whole so that the worker picks its fused kernels, such as cuDNN's.
 
 Torch would take them apart before the device sees them. Which kernel runs, and what it saves, is known only on the
 worker. So that keeps the operator's autograd graph, and the backward pass is one op on it.
@@ -23,6 +23,10 @@ from teletensor.common.pytorch.values import Layout
 
 ATTENTION = "scaled_dot_product_attention"
 RECURRENT = [f"{name}.{form}" for name in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
+# Their parts include views and spare results, which cost the client more than the arithmetic costs a GPU.
+LAYERS = ("batch_norm", "layer_norm", "linear", "matmul", "rms_norm")
+
+_PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
 def _attention_results(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Layout, ...] | None:
@@ -61,24 +65,43 @@ def _like(tensor: torch.Tensor) -> Layout:
 
 
 class Whole:
-    """The kernel of one such operator."""
+    """The kernels of an operator that stays whole unless autograd records it."""
 
     def __init__(self, name: str) -> None:
         self.schema = schema_of(f"aten::{name}")
+        self._whole = Operator(self.schema).run
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Below autograd."""
+        return self._whole(*args, **kwargs)
+
+    def run_with_autograd(self, *args: Any, **kwargs: Any) -> Any:
+        tensors = tensors_in(args)
+        if _is_intercepted() or not _PLAIN_TYPES.issuperset(map(type, tensors)):
+            return self.in_parts(args, kwargs)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return self.run_recorded(args, kwargs)
+        return self.run(*args, **kwargs)
+
+    def in_parts(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return self.schema.overload._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+    run_recorded = in_parts
+
+
+class Fused(Whole):
+    """One that stays whole in both passes."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
         self._results = _attention_results if name == ATTENTION else _recurrent_results
         self._dropout = self.schema.positions["dropout_p" if name == ATTENTION else "dropout"]
         self._operator = functools.cache(self._new_operator)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        """Below autograd."""
         return self._operator(self.draws(args, kwargs), ()).run(*args, **kwargs)
 
-    def run_with_autograd(self, *args: Any, **kwargs: Any) -> Any:
-        tensors = tensors_in(args)
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-            return self.in_parts(args, kwargs)
-        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
-            return self.run(*args, **kwargs)
+    def run_recorded(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._results(self.schema, args, kwargs) is None:
             return self.in_parts(args, kwargs)
         leaves, structure = tree_flatten(args)
@@ -89,9 +112,6 @@ class Whole:
         needs_gradient = tuple(tensor.requires_grad for tensor in tensors_in(args))
         results: list[Any] = self._operator(self.draws(args, kwargs), needs_gradient).run(*args, **kwargs)
         return results
-
-    def in_parts(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return self.schema.overload.decompose(*args, **kwargs)
 
     def draws(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         return bool(self.schema.argument(self._dropout, args, kwargs))
@@ -104,14 +124,21 @@ class Whole:
         return Operator(self.schema, predict, draws, needs_gradient)
 
 
+def _is_intercepted() -> bool:
+    """Whether a transform or a mode is at work that has rules only for the parts."""
+    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return bool(is_transformed or torch._C._len_torch_dispatch_stack())
+
+
 class _OnWorkersGraph(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, whole: Whole, structure: Any, kwargs: dict[str, Any], *leaves: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, whole: Fused, structure: Any, kwargs: dict[str, Any], *leaves: Any) -> tuple[Any, ...]:
         *results, handle = whole.run_keeping_graph(tree_unflatten(leaves, structure), kwargs)
         # As a saved tensor, the graph is freed after the backward pass, and activation checkpointing recomputes it.
         graph = Blueprint(Layout.row_major(torch.uint8, (0,)), device_of(results[0])).tensor(handle)
         graph.untyped_storage().is_graph = True
-        ctx.save_for_backward(graph, *tensors_in(leaves))
+        # The graph uses the arguments and the first result. Saving those lets autograd notice writes to them.
+        ctx.save_for_backward(graph, results[0], *tensors_in(leaves))
         ctx.set_materialize_grads(False)
         ctx.call = whole, structure, kwargs, [_SAVED if isinstance(it, torch.Tensor) else it for it in leaves]
         return tuple(results)
@@ -119,7 +146,7 @@ class _OnWorkersGraph(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[Any, ...]:
         whole, structure, kwargs, constants = ctx.call
-        graph, *tensors = ctx.saved_tensors
+        graph, _, *tensors = ctx.saved_tensors
         saved, are_needed = iter(tensors), ctx.needs_input_grad[3:]
         leaves = [next(saved) if leaf is _SAVED else leaf for leaf in constants]
         given = tensors_in(cotangents)
@@ -140,7 +167,7 @@ _SAVED = object()
 
 
 def _gradients_in_parts(
-    whole: Whole, leaves: list[Any], are_needed: Sequence[bool], structure: Any, kwargs: Any, cotangents: Sequence[Any]
+    whole: Fused, leaves: list[Any], are_needed: Sequence[bool], structure: Any, kwargs: Any, cotangents: Sequence[Any]
 ) -> Any:
     """Runs the operator again, as parts that autograd can differentiate to any order."""
     is_recorded = torch.is_grad_enabled()

@@ -19,7 +19,7 @@ ASK = Prediction(None)
 _META = torch.device("meta")
 _HALVES = (torch.float16, torch.bfloat16)
 # What these save for their backward pass differs between devices. The worker is asked once per signature.
-_DEVICE_DEPENDENT = ("batch_norm", "_embedding_bag", "log_sigmoid_forward")
+_DEVICE_DEPENDENT = ("_batch_norm", "_embedding_bag", "log_sigmoid_forward")
 _DEVICE_DEPENDENT_IN_HALF = ("native_layer_norm", "native_group_norm", "_weight_norm_interface", "_fused_rms_norm")
 
 

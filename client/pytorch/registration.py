@@ -47,8 +47,8 @@ def _register_kernels(aten: Any) -> None:
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("aten::") and _reaches_devices(name) and _is_sent(schema := schema_of(name)):
             kernels.setdefault(name.removeprefix("aten::"), Operator(schema).run)
-    for name in (fused.ATTENTION, *fused.RECURRENT):
-        whole = fused.Whole(name)
+    for whole in (*map(fused.Whole, fused.LAYERS), *map(fused.Fused, (fused.ATTENTION, *fused.RECURRENT))):
+        name = whole.schema.name.removeprefix("aten::")
         kernels[name] = whole.run
         aten.impl(name, whole.run_with_autograd, _AUTOGRAD_KEY)
     for name, kernel in (fused.CELLS | {"_has_compatible_shallow_copy_type": views.can_share_identity}).items():

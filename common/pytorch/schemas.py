@@ -9,6 +9,7 @@ import torch
 
 from teletensor.common.errors import NotFoundError
 
+_SEQUENCES = (list, tuple)
 _NAME = re.compile(r"aten::(\w+)(?:\.(\w+))?", re.ASCII)
 
 # They reach files, the terminal, storages, autograd or the process's caches, skip checks, or are for torch's tests.
@@ -79,9 +80,13 @@ def schema_of(name: str) -> Schema:
 
 
 def tensors_in(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, torch.Tensor) else []
+    tensors = []
+    for item in value if isinstance(value, _SEQUENCES) else (value,):
+        if isinstance(item, torch.Tensor):
+            tensors.append(item)
+        elif isinstance(item, _SEQUENCES):
+            tensors += tensors_in(item)
+    return tensors
 
 
 def _source_of(alias: Any, aliases: Mapping[int, Any]) -> int | None:

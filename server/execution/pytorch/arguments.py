@@ -37,18 +37,26 @@ class Arguments:
         self.input_count = 0
         self._device = device
         self._next_number = FIRST_OPERAND + op_input_count
-        self._constants: list[Any] = []
-        self._builders: list[tuple[int, _Builder]] = []
-        for position, message in enumerate(messages):
-            compiled = self._compile(message, position)
-            self._constants.append(compiled)
-            if callable(compiled):
-                self._builders.append((position, compiled))
+        self._constants = [self._compile(message, position) for position, message in enumerate(messages)]
+        self._tensors = [it for it in self.operands if messages[it.argument].HasField("tensor")]
+        self._builders = [
+            (position, compiled)
+            for position, compiled in enumerate(self._constants)
+            if callable(compiled) and not messages[position].HasField("tensor")
+        ]
 
     def build(self, inputs: Sequence[Entry], record: Record) -> list[Any]:
         values = self._constants.copy()
-        for position, build in self._builders:
-            values[position] = build(inputs, record)
+        for argument, position, at, layout in self._tensors:  # Most ops have only these, so they take no builder.
+            buffer = inputs[position][0]
+            if type(buffer) is not Buffer:
+                values[argument] = values[argument](inputs, record)
+            elif buffer.layout == layout and buffer.offset == record[at]:
+                values[argument] = buffer.view
+            else:
+                values[argument] = buffer.viewed(layout, record[at])
+        for argument, build in self._builders:
+            values[argument] = build(inputs, record)
         return values
 
     def _compile(self, message: PytorchValue, argument: int) -> Any:
@@ -73,7 +81,7 @@ class Arguments:
             case "host_tensor":
                 layout, content = Layout.from_proto(message.host_tensor.layout), message.host_tensor.content
                 host = Buffer(torch.tensor(bytearray(content), dtype=torch.uint8))
-                return lambda *_: host.new_view(layout, 0).clone()
+                return lambda *_: host.viewed(layout, 0).clone()
         return decode_constant(message)
 
     def _number_builder(self, message: PytorchValue.Number) -> _Builder:

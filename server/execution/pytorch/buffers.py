@@ -1,8 +1,9 @@
 """The mutable values that handles stand for: buffers, autograd graphs and random generators."""
 
+import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +18,22 @@ from teletensor.server.devices.pytorch.arrays import owner_of_storage
 T = TypeVar("T")
 
 _DRAWING: defaultdict[torch.device, threading.Lock] = defaultdict(threading.Lock)
+_AUTOGRAD_KEYS = (torch._C.DispatchKey.AutogradFunctionality, torch._C.DispatchKey.ADInplaceOrView)
+
+
+def set_autograd(is_on: bool) -> None:
+    """For this thread. Autograd is the client's work, and its bookkeeping here would double the cost of a view."""
+    for key in _AUTOGRAD_KEYS:
+        torch._C._dispatch_tls_set_dispatch_key_excluded(key, not is_on)
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    set_autograd(True)
+    try:
+        yield
+    finally:
+        set_autograd(False)
 
 
 class Buffer(DeviceArray):
@@ -44,15 +61,13 @@ class Buffer(DeviceArray):
         return int(self.base.untyped_storage().nbytes())
 
     def viewed(self, layout: Layout, offset: int) -> torch.Tensor:
-        self.view, self.layout, self.offset = self.new_view(layout, offset), layout, offset
-        return self.view
-
-    def new_view(self, layout: Layout, offset: int) -> torch.Tensor:
         """Torch refuses a view that reaches past the memory."""
-        base = self.base
-        if base.dtype is not layout.dtype:
-            base = base.new_empty(0, dtype=layout.dtype).set_(base.untyped_storage())
-        return layout.flagged(base.as_strided(layout.shape, layout.strides, offset))
+        base, (dtype, shape, strides, is_conjugated, is_negated) = self.base, layout
+        if base.dtype is not dtype:
+            base = base.new_empty(0, dtype=dtype).set_(base.untyped_storage())
+        view = base.as_strided(shape, strides, offset)
+        self.view, self.layout, self.offset = layout.flagged(view) if is_conjugated or is_negated else view, layout, offset
+        return self.view
 
 
 class Graph(Buffer):

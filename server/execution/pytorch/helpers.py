@@ -8,7 +8,7 @@ import torch
 from teletensor.common.errors import InvalidArgumentError
 from teletensor.server.devices.numpy.buffers import owners_of
 from teletensor.server.execution.context import SessionContext
-from teletensor.server.execution.pytorch.buffers import Buffer, Graph, RandomState
+from teletensor.server.execution.pytorch.buffers import Buffer, Graph, RandomState, with_autograd
 from teletensor.server.execution.pytorch.results import Report
 
 T = TypeVar("T")
@@ -34,7 +34,8 @@ def unpack(report: Any) -> list[Buffer]:
 def gradients(graph: Any, cotangents: list[torch.Tensor | None]) -> list[torch.Tensor | None]:
     pairs = zip(_checked(graph, Graph).results, cotangents, strict=True)
     results, given = zip(*[pair for pair in pairs if pair[1] is not None], strict=True)
-    return list(torch.autograd.grad(results, graph.leaves, given, retain_graph=True, allow_unused=True))
+    with with_autograd():
+        return list(torch.autograd.grad(results, graph.leaves, given, retain_graph=True, allow_unused=True))
 
 
 def seeded_generator(device: torch.device, seed: int) -> RandomState:

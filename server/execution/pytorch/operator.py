@@ -18,7 +18,7 @@ from teletensor.server.devices.pytorch.faults import operator_error
 from teletensor.server.execution.context import SessionContext
 from teletensor.server.execution.entries import Entry, Pending
 from teletensor.server.execution.pytorch.arguments import Arguments, Operand, Record
-from teletensor.server.execution.pytorch.buffers import Buffer, Graph, RandomState
+from teletensor.server.execution.pytorch.buffers import Buffer, Graph, RandomState, set_autograd, with_autograd
 from teletensor.server.execution.pytorch.helpers import HELPERS, memory
 from teletensor.server.execution.pytorch.results import Predictions, report_of
 from teletensor.server.execution.shortcuts import Shortcuts
@@ -46,6 +46,7 @@ class PreparedOperator:
         self._operands: list[Operand] = []
         self._written: list[Operand] = []
         self._overwrites = False
+        self._cost: int | None = None  # What a run pays in place of being metered, once it has shown itself small.
         try:
             self._validate(message, message.pytorch)
         except Exception as error:
@@ -104,27 +105,33 @@ class PreparedOperator:
         return self._predictions.outputs(results, values)
 
     def _metered(self, inputs: Sequence[Entry]) -> list[Entry]:
+        """Every op takes this way first."""
+        set_autograd(False)
         demand = Demand(entries=self.output_count, unasked=self._host_bytes, is_numpy=False)
         outputs = self._context.meter.run(lambda: self._call(inputs), (), demand)
         if self._may_grow:
             for buffer, _ in inputs[:-1]:
                 self._context.memory.admit(buffer)
+        elif self._host_bytes < LARGE_BYTES and self._context.meter.allocated < LARGE_BYTES and self._predictions:
+            self._cost = self._host_bytes + TENSOR_OVERHEAD * self.output_count
         return outputs
 
     def _invoke(self, values: list[Any]) -> Any:
         if self._default_dtype is not None and "dtype" not in self._extra_keywords:
             values = [value.to(self._default_dtype) if isinstance(value, torch.Tensor) else value for value in values]
+        if not self._needs_gradient:
+            return self._apply(values)
         leaves: list[torch.Tensor] = []
-        if self._needs_gradient:
-            values = _with_leaves(values, iter(self._needs_gradient), leaves)
+        with with_autograd():
+            results = tensors_in(self._apply(_with_leaves(values, iter(self._needs_gradient), leaves)))
+            return [*(result.detach() for result in results), Graph(leaves, results)]
+
+    def _apply(self, values: list[Any]) -> Any:
         count = len(values) - len(self._keywords)
         keywords = dict(zip(self._keywords, values[count:], strict=True)) | self._extra_keywords
         returned = self._function(*values[:count], **keywords)
         if self._is_uninitialized:  # It could show what another session has left in memory.
             returned.untyped_storage().fill_(0)
-        if self._needs_gradient:
-            results = tensors_in(returned)
-            return [*(result.detach() for result in results), Graph(leaves, results)]
         return returned
 
     def _settle_outs(self, inputs: Sequence[Entry], record: Record, values: list[Any]) -> list[torch.Tensor]:
@@ -194,11 +201,9 @@ class PreparedOperator:
         self.output_count = self._predictions.count if self._predictions else 1
         is_special = self._default_dtype is not None or self._needs_gradient or self._is_uninitialized
         self._is_plain = not (self._keywords or self._draws or is_special)
-        self._may_grow = message.name == "teletensor::grow" or bool(call.reports and self._outs)
+        self._may_grow = message.name in ("teletensor::grow", "teletensor::unpack") or bool(call.reports and self._outs)
         is_on_host = self._predictions and device.xp.device.type == "cpu"
         self._host_bytes = self._predictions.nbytes if self._predictions and is_on_host else 0
-        is_small = self._host_bytes < LARGE_BYTES and not (self._may_grow or message.name == "teletensor::unpack")
-        self._cost = self._host_bytes + TENSOR_OVERHEAD * self.output_count if is_small else None
 
     def _adopt(self, schema: Schema, call: PytorchCall) -> None:
         self._function = schema.overload._op

@@ -38,38 +38,27 @@ class Predictions:
         self._buffer_spec = spec_of(dtypes.RESOURCE, (), str(device.name))
         self._expected = [self._decode(message) for message in _leaves(messages)]
         self._is_flat = not any(message.HasField("list") for message in messages)
-        self._are_exact = False  # Whether a run has given new buffers that needed no change.
+        self._only: Layout | None = None  # That of the one result, once a run has given it as a new buffer.
         self.count = sum(expected is not None for expected in self._expected)
         self.nbytes = sum(expected.nbytes for expected in self._expected if expected is not None)
 
     def outputs(self, results: Sequence[Any], arguments: Sequence[Any]) -> list[Entry]:
+        if (layout := self._only) and (result := results[0]).shape == layout.shape and result.stride() == layout.strides:
+            return [(Buffer(result, layout), self._buffer_spec)]
         results = results if self._is_flat else [leaf for result in results for leaf in _flat(result)]
         if len(results) != len(self._expected):
             raise InternalError(f"it gave {len(results)} results, where the client expected {len(self._expected)}")
-        if self._are_exact:
-            outputs: list[Entry] = []
-            for result, layout in zip(results, self._expected, strict=False):
-                if type(layout) is Layout and result.shape == layout.shape and result.stride() == layout.strides:
-                    outputs.append((Buffer(result, layout), self._buffer_spec))
-            if len(outputs) == self.count:
-                return outputs
-        return self._fitted(results, arguments)
-
-    def _fitted(self, results: Sequence[Any], arguments: Sequence[Any]) -> list[Entry]:
         outputs: list[Entry] = []
-        taken, are_exact = _memory_of(arguments), True
+        taken = _memory_of(arguments) if self.count else set()
         for result, expected in zip(results, self._expected, strict=True):
             if isinstance(expected, Layout):
                 tensor = self._tensor(result, expected, taken)
-                are_exact &= tensor is result
+                self._only = expected if tensor is result and self._is_flat and len(results) == 1 else None
                 outputs.append((Buffer(tensor, expected), self._buffer_spec))
             elif expected is self._buffer_spec:
-                are_exact = False
                 outputs.append((result, expected))
             elif expected is not None:
-                are_exact = False
                 outputs.append((self._array(result, expected), expected))
-        self._are_exact = are_exact
         return outputs
 
     def _tensor(self, result: Any, layout: Layout, taken: set[int]) -> torch.Tensor:
