@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.jit import _builtins
 from torch.utils import _device
 from torch.utils._pytree import tree_map_only
 
@@ -61,10 +60,7 @@ def _with_translated_device(original: Callable[..., Any], *args: Any, **kwargs: 
 def _translate_devices() -> None:
     for owner, names in (torch, _FACTORIES), (torch.Tensor, _METHODS), (torch.fft, ["fftfreq", "rfftfreq"]):
         for name in names:
-            scripted = _builtins._find_builtin(getattr(owner, name))
             replacing(owner, name)(_with_translated_device)
-            if scripted:
-                _builtins._register_builtin(getattr(owner, name), scripted)
 
     @replacing(torch.Tensor, "to")
     def to(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -69,7 +69,7 @@ def _to_copy(
     memory_format: torch.memory_format | None = None,
 ) -> torch.Tensor:
     if layout not in (None, torch.strided):
-        raise UnimplementedError(f"The {NAME} device has only dense tensors, not {layout}.")
+        raise UnimplementedError(f"Tensor.to() keeps a dense tensor dense, and cannot make it {layout}.")
     if device is None or device == source.device:
         return _convert_there(source, dtype=dtype, memory_format=memory_format)
     if source.is_contiguous() and memory_format in (None, torch.preserve_format):

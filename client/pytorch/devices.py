@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +21,7 @@ from teletensor.common.packed import OUTPUT_BITS
 
 NAME = "tele"
 
+DEFAULT_INDEX = ContextVar("default_index", default=0)
 ON_FIRST_USE: list[Callable[[], None]] = []  # Called for each device.
 
 _NO_OUTPUT: Any = SimpleNamespace(handle=None)
@@ -94,10 +96,10 @@ def current_session() -> EagerSession:
 
 
 def device_at(index: int | None) -> TeleDevice:
-    devices = current_session().devices
-    if (index or 0) >= len(devices):
+    devices, index = current_session().devices, DEFAULT_INDEX.get() if index is None else index
+    if index >= len(devices):
         raise errors.OperatorError(f"There is no {NAME}:{index}: the session's last device is {len(devices) - 1}.")
-    return device_for(devices[index or 0])
+    return device_for(devices[index])
 
 
 def device_for(device: Device) -> TeleDevice:

@@ -17,6 +17,7 @@ from teletensor.client.pytorch.inference import ASK
 from teletensor.client.pytorch.mirrors import Blueprint, device_of, handle_of
 from teletensor.client.pytorch.operators import Operator
 from teletensor.client.pytorch.plans import HANDLE, Prediction, layouts_of
+from teletensor.client.pytorch.rules import like
 from teletensor.common.errors import UnimplementedError
 from teletensor.common.pytorch.schemas import Schema, schema_of, tensors_in
 from teletensor.common.pytorch.values import Layout
@@ -41,7 +42,7 @@ def _attention_results(schema: Schema, args: Sequence[Any], kwargs: dict[str, An
     ):
         return None
     if query.ndim == 4 and query.shape[-1] == value.shape[-1]:  # The fused kernels follow the query's order.
-        return (_like(query),)
+        return (like(query),)
     return (Layout.row_major(query.dtype, (*query.shape[:-1], value.shape[-1])),)
 
 
@@ -57,11 +58,6 @@ def _recurrent_results(schema: Schema, args: Sequence[Any], kwargs: dict[str, An
 
 def _fits(shape: Sequence[int], target: Sequence[int]) -> bool:
     return len(shape) <= len(target) and all(a in (1, b) for a, b in zip(shape[::-1], target[::-1], strict=False))
-
-
-def _like(tensor: torch.Tensor) -> Layout:
-    layout: Layout = layouts_of(torch.empty_like(tensor, device="meta"))
-    return layout
 
 
 class Whole:
@@ -155,7 +151,7 @@ class _OnWorkersGraph(torch.autograd.Function):  # type: ignore[misc]
         if not given:
             found = []
         elif is_plain and not torch.is_grad_enabled():
-            layouts = tuple(_like(leaf) for leaf, is_needed in zip(leaves, are_needed, strict=True) if is_needed)
+            layouts = tuple(like(leaf) for leaf, is_needed in zip(leaves, are_needed, strict=True) if is_needed)
             found = call_helper("gradients", layouts, handle_of(graph), cotangents)
         else:
             found = _gradients_in_parts(whole, leaves, are_needed, structure, kwargs, cotangents)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from teletensor.client.pytorch import rules
 from teletensor.client.pytorch.mirrors import is_tele
 from teletensor.client.pytorch.plans import Prediction, layouts_of
 from teletensor.common.pytorch.schemas import Schema, tensors_in
@@ -28,6 +29,8 @@ def predict(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Pred
         return Prediction(())
     if not (schema.written or any("Tensor" in str(it.type) for it in schema.returns)) or depends_on_device(schema, args):
         return ASK
+    if layout := rules.result_of(schema, args, kwargs):
+        return Prediction((layout,))
     meta_args, meta_kwargs = _on_meta(args), {name: _on_meta(value) for name, value in kwargs.items()}
     try:
         results = schema.new_results(schema.overload(*meta_args, **meta_kwargs))

@@ -42,6 +42,7 @@ class Operator:
         self._needs_gradient = needs_gradient
         self._sources = None if needs_gradient else schema.sources
         self._is_functional = self._sources == [None]
+        self._written_lists = [at for at in schema.written if str(schema.parameters[at].type).startswith("List")]
         self._are_data = [_is_data(schema, str(parameter.type)) for parameter in schema.parameters]
         self._are_keywords_data = dict(zip(schema.positions, self._are_data, strict=True))
 
@@ -65,6 +66,8 @@ class Operator:
         handles = plan.device.issue(plan.template, keys, numbers, plan.count)
         if plan.only and self._is_functional:
             return plan.only.tensor(handles[0])
+        if self._written_lists:  # Autograd leaves it to the kernel to count a write to a list of tensors.
+            torch.autograd.graph.increment_version(self._schema.tensors_at(self._written_lists, args, kwargs))
         if not plan.is_report:
             return self._returned(plan.results(handles), args, kwargs)
         results, layouts = read_report(plan.device, handles[0])

@@ -1,22 +1,26 @@
 """Torch's Python code, where it has no hook for a device that is written in Python. Other devices see no change."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import _tensor_str
+from torch.jit import _builtins
 
 from teletensor.client.pytorch.devices import NAME, ON_FIRST_USE, devices_in_use
 from teletensor.client.pytorch.generators import TeleGenerator
 from teletensor.client.pytorch.mirrors import is_tele
 from teletensor.client.support import callsite
+from teletensor.common.errors import UnimplementedError
 
 
 def apply() -> None:
     _allocate_storages()
     _run_backward_on_the_calling_thread()
     _print_from_a_download()
+    _encode_padded_batches_densely()
     _fall_back_from_compile()
     torch.Generator = Generator
 
@@ -26,7 +30,14 @@ def replacing(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
     def replace(function: Callable[..., Any]) -> None:
         original = getattr(owner, name)
-        setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: function(original, *args, **kwargs)))
+
+        @functools.wraps(original)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return function(original, *args, **kwargs)
+
+        setattr(owner, name, replacement)
+        if scripted := _builtins._find_builtin(original):  # TorchScript knows its functions by their identity.
+            _builtins._register_builtin(replacement, scripted)
 
     return replace
 
@@ -55,6 +66,44 @@ def _allocate_storages() -> None:
         content = args[0] if args else 0
         make = torch.empty if isinstance(content, int) else torch.tensor
         return make(content, dtype=torch.uint8, device=device).untyped_storage()
+
+    # `pickle` uses these two, which would go by the storage's address.
+    @replacing(torch.UntypedStorage, "_write_file")
+    def write(original: Any, storage: Any, *args: Any) -> Any:
+        return original(storage.cpu() if storage.device.type == NAME else storage, *args)
+
+    @replacing(torch.UntypedStorage, "_set_from_file")
+    def read(original: Any, storage: Any, *args: Any) -> Any:
+        if storage.device.type != NAME:
+            return original(storage, *args)
+        return storage.copy_(original(torch.UntypedStorage(storage.nbytes()), *args))
+
+
+def _encode_padded_batches_densely() -> None:
+    """In inference, `TransformerEncoder` skips padding by nested tensors, and gives zeros for it."""
+
+    class WantsNestedTensorError(UnimplementedError):
+        pass
+
+    @replacing(torch, "_nested_tensor_from_mask_left_aligned")
+    def is_left_aligned(original: Any, batch: torch.Tensor, is_kept: torch.Tensor) -> Any:
+        return bool((is_kept[:, :-1] >= is_kept[:, 1:]).all()) if is_tele(batch) else original(batch, is_kept)
+
+    @replacing(torch, "_nested_tensor_from_mask")
+    def nest(original: Any, batch: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if is_tele(batch):
+            raise WantsNestedTensorError(f"The {NAME} device has no nested tensors.")
+        return original(batch, *args, **kwargs)
+
+    @replacing(torch.nn.TransformerEncoder, "forward")
+    def encode(original: Any, encoder: Any, src: Any, mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.suppress(WantsNestedTensorError):
+            return original(encoder, src, mask, *args, **kwargs)
+        padding = args[0] if args else kwargs["src_key_padding_mask"]
+        for layer in encoder.layers:
+            src = layer(src, src_key_padding_mask=padding)
+        src = src.masked_fill(padding.bool().unsqueeze(-1), 0)
+        return src if encoder.norm is None else encoder.norm(src)
 
 
 def _run_backward_on_the_calling_thread() -> None:

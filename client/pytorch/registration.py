@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch.utils import backend_registration
 
-from teletensor.client.pytorch import autocast, copies, fused, module, patches, views
+from teletensor.client.pytorch import autocast, copies, fused, module, patches, sparse, views
 from teletensor.client.pytorch.devices import NAME
 from teletensor.client.pytorch.operators import Operator
 from teletensor.common.errors import FailedPreconditionError
 from teletensor.common.pytorch.schemas import Schema, schema_of
 
-_DEVICE_KEY, _AUTOGRAD_KEY, _AUTOCAST_KEY = "PrivateUse1", "AutogradPrivateUse1", "AutocastPrivateUse1"
+_DEVICE_KEY, _SPARSE_KEY = "PrivateUse1", "SparsePrivateUse1"
+_AUTOGRAD_KEY, _AUTOCAST_KEY = "AutogradPrivateUse1", "AutocastPrivateUse1"
 # Their generic kernels need no data, and so no worker.
 _ANSWERED_HERE = frozenset(
     """
     _assert_tensor_metadata _has_same_storage_numel _new_zeros_with_same_feature_meta dense_dim is_coalesced
-    is_same_size _fused_sdp_choice _efficientzerotensor
+    is_same_size _fused_sdp_choice _pack_padded_sequence
     """.split()
 )
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -36,6 +37,8 @@ def register() -> None:
     _register_kernels(aten)
     # Torch asks this device for pinned memory from now on. Uploads need none.
     aten.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
+    for name, kernel in sparse.KERNELS.items():
+        aten.impl(name, kernel, _SPARSE_KEY)
     everything.fallback(torch.library.fallthrough_kernel, _AUTOCAST_KEY)
     for name, kernel in autocast.KERNELS.items():
         aten.impl(name, kernel, _AUTOCAST_KEY)
@@ -44,6 +47,7 @@ def register() -> None:
 
 def _register_kernels(aten: Any) -> None:
     kernels = views.KERNELS | copies.KERNELS | {"_efficientzerotensor": torch.ops.aten.zeros.default}
+    kernels |= dict.fromkeys(("_to_sparse", "_to_sparse.sparse_dim"), sparse.to_sparse)
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("aten::") and _reaches_devices(name) and _is_sent(schema := schema_of(name)):
             kernels.setdefault(name.removeprefix("aten::"), Operator(schema).run)

@@ -10,14 +10,13 @@ from teletensor.client.pytorch.calls import call_helper
 from teletensor.client.pytorch.mirrors import new_storage
 from teletensor.common.pytorch.values import Layout
 
-_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+def as_on_cpu(name: str, key: str = "CPU") -> Callable[..., Any]:
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+    return partial(torch.library.get_kernel(f"aten::{name}", key).call_boxed, keys)
 
 
-def _as_on_cpu(name: str) -> Callable[..., Any]:
-    return partial(torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed, _CPU)
-
-
-_set_on_cpu = _as_on_cpu("set_.source_Storage_storage_offset")
+_set_on_cpu = as_on_cpu("set_.source_Storage_storage_offset")
 
 
 def lay_out(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
@@ -59,7 +58,7 @@ def can_share_identity(tensor: torch.Tensor, other: torch.Tensor) -> bool:
 
 KERNELS: dict[str, Callable[..., Any]] = {
     **{
-        name: _as_on_cpu(name)
+        name: as_on_cpu(name)
         for name in ("view", "as_strided", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to")
     },
     "set_": lambda tensor: _set_to_tensor(tensor, tensor.new_empty(0)),

@@ -14,7 +14,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -30,6 +30,7 @@ _LINGER_SECONDS = 0.005
 _INTERVAL_SECONDS = 0.008
 # This many batches may leave at once after a wait or a pause, when the workers are most likely idle.
 _BURST, _BURST_PER_LINK = 8, 2
+_FIRST_GATHERING_SECONDS = 0.0005
 
 
 @dataclass(slots=True)
@@ -65,12 +66,12 @@ class Pacer:
         self._booked_until = 0.0
         self._senders: set[queue.SimpleQueue[None]] = set()
 
-    def wait_for_turn(self) -> None:
+    def wait_for_turn(self, at_least: Callable[[], float]) -> None:
         box: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._senders.add(box)  # First, so that `hurry` either finds the box or has cleared the bookings.
         now = time.monotonic()
         turn = self._booked_until = max(self._booked_until, now) + _INTERVAL_SECONDS
-        if (delay := turn - self._credit - now) > 0:
+        if (delay := max(turn - self._credit - now, at_least())) > 0:
             with contextlib.suppress(queue.Empty):
                 box.get(timeout=delay)
         self._senders.discard(box)
@@ -90,6 +91,8 @@ class Outgoing:
         issued: The total weight of the work so far. Callers keep `issued - settled_weight` within a window.
         settled: The last batch whose ops have all ended, or wait on a staging area.
         finished: The last batch whose ops have all ended.
+        gathers: The caller lets go of the interpreter at every op, as torch does, and would get a batch for each. So a
+            batch waits for more ops: briefly after a read, when the worker is idle, and then twice as long each time.
     """
 
     def __init__(self, pacer: Pacer) -> None:
@@ -99,6 +102,8 @@ class Outgoing:
         self.issued = self.settled_weight = 0
         self.settled = self.finished = 0
         self.notices_seen = 0
+        self.gathers = False
+        self._gathering_seconds = _FIRST_GATHERING_SECONDS
         self._drained: deque[_Entry] = deque()  # Taken from `_entries`, and not in a batch yet.
         self._weights: deque[tuple[int, int]] = deque()  # Batch numbers, and the weight issued up to each.
         self._unsettled: deque[SessionRequest] = deque()
@@ -159,12 +164,14 @@ class Outgoing:
                     self._drained.append(self._entries.get())
                 if not (self._is_awaited or self._is_behind):
                     self._hold_back()
+                doubled = min(2 * self._gathering_seconds, _INTERVAL_SECONDS)
+                self._gathering_seconds = _FIRST_GATHERING_SECONDS if self._is_awaited else doubled
                 self._is_awaited = False
                 self._unsettled.append(batch := self._cut())
             yield batch
 
     def _hold_back(self) -> None:
-        self._pacer.wait_for_turn()
+        self._pacer.wait_for_turn(lambda: self._gathering_seconds if self.gathers and not self._is_awaited else 0)
         self._is_lingering = True
         if len(self._unsettled) >= _BUSY_BATCHES and not self._is_awaited:
             with contextlib.suppress(queue.Empty):

@@ -271,6 +271,7 @@ class Link:
             raise FailedPreconditionError(f"{self} has come back as an older release. Open a new session to use it.")
         if template.message.HasField("pytorch"):
             self.check_runs_pytorch(template.message.device)
+            self.outgoing.gathers = True
         with uninterrupted():
             if len(self._packers) >= SLOTS or self._slot_bytes > _SLOT_BYTES:
                 self._packers.clear()

@@ -19,8 +19,11 @@ def export(tensor: torch.Tensor, as_bytes: bool, copy: bool) -> torch.Tensor:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8) if as_bytes else dense
 
 
-def grow(buffer: Any, nbytes: int) -> None:
+def grow(context: SessionContext, buffer: Any, nbytes: int) -> None:
     old = _checked(buffer, Buffer).base
+    if old.is_cpu:  # Refuses before it allocates. The op then counts the new memory.
+        context.memory.claim(nbytes)
+        context.memory.release(nbytes)
     content = old.new_empty(0, dtype=torch.uint8).set_(old.untyped_storage())
     if nbytes > len(content):
         buffer.base, buffer.layout = torch.nn.functional.pad(content, (0, nbytes - len(content))), None
@@ -85,7 +88,6 @@ HELPERS: dict[str, Callable[..., Any]] = {
     f"teletensor::{function.__name__}": function
     for function in (
         export,
-        grow,
         unpack,
         gradients,
         seeded_generator,
@@ -96,3 +98,4 @@ HELPERS: dict[str, Callable[..., Any]] = {
         reset_peaks,
     )
 }
+HELPERS_WITH_CONTEXT: dict[str, Callable[..., Any]] = {"teletensor::grow": grow, "teletensor::memory": memory}

@@ -19,7 +19,7 @@ from teletensor.server.execution.context import SessionContext
 from teletensor.server.execution.entries import Entry, Pending
 from teletensor.server.execution.pytorch.arguments import Arguments, Operand, Record
 from teletensor.server.execution.pytorch.buffers import Buffer, Graph, RandomState, set_autograd, with_autograd
-from teletensor.server.execution.pytorch.helpers import HELPERS, memory
+from teletensor.server.execution.pytorch.helpers import HELPERS, HELPERS_WITH_CONTEXT
 from teletensor.server.execution.pytorch.results import Predictions, report_of
 from teletensor.server.execution.shortcuts import Shortcuts
 from teletensor.server.memory.budget import LARGE_BYTES, TENSOR_OVERHEAD
@@ -167,8 +167,9 @@ class PreparedOperator:
     def _spoil(self, inputs: Sequence[Entry], failure: Failure) -> None:
         _, op_id, source = inputs[-1][0][:FIRST_OPERAND]
         failure = failure if failure.op_id else failure.blaming(op_id, self.op_type, self.device_name, source)
-        for operand in self._written:
-            if type(buffer := inputs[operand.input][0]) is Buffer:
+        positions = [0] if self.op_type == "teletensor::grow" else [operand.input for operand in self._written]
+        for position in positions:
+            if type(buffer := inputs[position][0]) is Buffer:
                 buffer.failure = buffer.failure or failure
 
     def _validate(self, message: Operation, call: PytorchCall) -> None:
@@ -190,8 +191,8 @@ class PreparedOperator:
         self._is_uninitialized, self._has_one_result = False, not self._needs_gradient
         self._results_in: Callable[[Any], Sequence[Any]] = list
         self._predictions = None if call.reports else Predictions(call.results, device)
-        if message.name == "teletensor::memory":
-            self._function: Callable[..., Any] = partial(memory, self._context)
+        if message.name in HELPERS_WITH_CONTEXT:
+            self._function: Callable[..., Any] = partial(HELPERS_WITH_CONTEXT[message.name], self._context)
         elif message.name in HELPERS:
             self._function = HELPERS[message.name]
         else:

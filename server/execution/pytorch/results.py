@@ -39,11 +39,12 @@ class Predictions:
         self._expected = [self._decode(message) for message in _leaves(messages)]
         self._is_flat = not any(message.HasField("list") for message in messages)
         self._only: Layout | None = None  # That of the one result, once a run has given it as a new buffer.
+        self._strides: tuple[int, ...] = ()
         self.count = sum(expected is not None for expected in self._expected)
         self.nbytes = sum(expected.nbytes for expected in self._expected if expected is not None)
 
     def outputs(self, results: Sequence[Any], arguments: Sequence[Any]) -> list[Entry]:
-        if (layout := self._only) and (result := results[0]).shape == layout.shape and result.stride() == layout.strides:
+        if (layout := self._only) and (result := results[0]).shape == layout.shape and result.stride() == self._strides:
             return [(Buffer(result, layout), self._buffer_spec)]
         results = results if self._is_flat else [leaf for result in results for leaf in _flat(result)]
         if len(results) != len(self._expected):
@@ -53,7 +54,8 @@ class Predictions:
         for result, expected in zip(results, self._expected, strict=True):
             if isinstance(expected, Layout):
                 tensor = self._tensor(result, expected, taken)
-                self._only = expected if tensor is result and self._is_flat and len(results) == 1 else None
+                if tensor is result and self._is_flat and len(results) == 1:
+                    self._only, self._strides = expected, result.stride()
                 outputs.append((Buffer(tensor, expected), self._buffer_spec))
             elif expected is self._buffer_spec:
                 outputs.append((result, expected))
@@ -70,7 +72,8 @@ class Predictions:
                 f"it gave {result.dtype}{list(result.shape)}, where the client expected "
                 f"{layout.dtype}{list(layout.shape)}"
             )
-        if _claim(result, device, taken) and result.stride() == layout.strides:
+        steps = zip(layout.shape, layout.strides, result.stride(), strict=True)
+        if _claim(result, device, taken) and all(size < 2 or wanted == given for size, wanted, given in steps):
             return result
         return layout.empty(device).copy_(result)
 

@@ -44,6 +44,7 @@ def tensors_of(tree):
 
 def gradients_of(results, inputs):
     """For a fixed, uneven weighting of the results."""
+    results = [result.to_dense() for result in tensors_of(results)]
     results = [it.abs() if it.is_complex() else it for it in tensors_of(results) if it.requires_grad]
     inputs = [given for given in tensors_of(inputs) if given.requires_grad]
     if not (results and inputs):
@@ -54,6 +55,7 @@ def gradients_of(results, inputs):
 
 def assert_same(actual, expected, **tolerances):
     actual, expected = tree_leaves(actual), tree_leaves(expected)
+    actual = [leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf for leaf in actual]
     assert len(actual) == len(expected)
     for mine, theirs in zip(actual, expected, strict=True):
         if isinstance(theirs, torch.Tensor | float | complex):

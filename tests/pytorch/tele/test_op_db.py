@@ -15,7 +15,7 @@ SAMPLES = int(os.environ.get("TELE_SAMPLES", "3"))
 DTYPE = getattr(torch, os.environ.get("TELE_DTYPE", "float32"))
 UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 # docs/pytorch.md explains these.
-UNSUPPORTED = {}
+UNSUPPORTED = dict.fromkeys(["sparse.sampled_addmm", "sparse.mm.reduce"], "it takes a compressed sparse tensor")
 
 
 def _dtype_for(op):

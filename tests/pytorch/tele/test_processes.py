@@ -1,0 +1,92 @@
+"""What concerns a whole process: imports, the first session, `torch.compile` and `teletensor run`."""
+
+import subprocess
+import textwrap
+
+import pytest
+
+from tests.support.helpers import environment, process, script
+
+pytestmark = pytest.mark.slow
+
+WRITTEN_FOR_CUDA = """
+import sys
+import torch
+from torch import nn
+
+assert torch.cuda.is_available() and torch.cuda.device_count() == 2
+device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+torch.manual_seed(0)
+torch.cuda.manual_seed_all(0)
+torch.backends.cudnn.benchmark = True
+model = nn.DataParallel(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))).cuda()
+optimizer, scaler = torch.optim.AdamW(model.parameters(), 0.05, fused=True), torch.amp.GradScaler()
+inputs = torch.randn(64, 4, device=device, generator=torch.Generator(device).manual_seed(1))
+start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+start.record()
+for step in range(40):
+    with torch.autocast(device_type="cuda", dtype=torch.bfloat16):
+        outputs = model(inputs.cpu())
+        loss = nn.functional.mse_loss(outputs, inputs.sum(1, keepdim=True))
+        assert outputs.dtype is torch.bfloat16 and torch.is_autocast_enabled()
+    optimizer.zero_grad()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+end.record()
+torch.cuda.synchronize()
+assert start.elapsed_time(end) > 0 and torch.cuda.max_memory_allocated() > 0 and loss.item() < 0.5
+assert loss.is_cuda and loss.device == torch.device("cuda:0") and inputs.new_zeros(1, device=loss.device).is_cuda
+torch.save(model.state_dict(), sys.argv[2])
+assert b"cuda:0" in open(sys.argv[2], "rb").read()
+assert torch.load(sys.argv[2], map_location="cuda:1")["module.0.bias"].device.index == 1
+with torch.cuda.device(1):
+    assert torch.ones(1).cuda().device.index == torch.cuda.FloatTensor([1]).to(1).device.index == 1
+with torch.device("cuda"):
+    assert nn.Linear(1, 1).weight.is_cuda and torch.ones(1, device="cpu").type(torch.cuda.LongTensor).is_cuda
+
+@torch.jit.script
+def padded(given):
+    return torch.cat([given, torch.zeros(1, device=given.device)])
+
+print(__name__, sys.argv[1], padded(torch.ones(1, device="cuda")).tolist())
+raise ValueError("the script's own")
+"""
+
+
+def test_run_gives_a_script_the_workers_as_cuda(workers, tmp_path):
+    (tmp_path / "train.py").write_text(textwrap.dedent(WRITTEN_FOR_CUDA))
+    command = "-m", "teletensor", "run", "train.py", "--cluster", "model.pt"
+    with process(*command, env=environment(workers), cwd=tmp_path, stderr=subprocess.PIPE) as child:
+        output, complaints = child.communicate()
+    assert output == "__main__ --cluster [1.0, 0.0]\n", complaints
+    assert 'Traceback (most recent call last):\n  File "train.py"' in complaints
+    assert complaints.endswith("ValueError: the script's own\n")
+    assert child.returncode == 1
+
+
+def test_the_first_use_opens_a_session_and_compile_falls_back_with_one_warning(workers):
+    code = """
+        import sys, warnings
+        assert "torch" not in sys.modules
+        import torch, teletensor.torch
+        torch.manual_seed(0)
+        early = torch.compile(torch.nn.Tanh())
+        assert torch.tele.is_available() and not torch.tele.is_initialized()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            given = torch.zeros(2, device="tele")
+            print(torch.compile(lambda x: x + 1)(early(given)), sum("torch.compile" in str(it) for it in caught))
+    """
+    with script(code, workers) as child:
+        assert child.communicate()[0] == "tensor([1., 1.], device='tele:0') 1\n"
+
+
+def test_a_taken_slot_is_named_at_import():
+    code = """
+        import torch
+        torch.utils.rename_privateuse1_backend("npu")
+        import teletensor.torch
+    """
+    with script(code, stderr=subprocess.PIPE) as child:
+        assert "'npu' has taken it" in child.communicate()[1]
