@@ -23,7 +23,7 @@ test: $(VENV)/.test
 test-full: $(VENV)/.test $(VENV)/.gpt2
 	$(BIN)/pytest -m "not tensorflow and not torch and not ray" $(ARGS)
 
-test-torch: $(VENV)/.test $(VENV)/.torch $(VENV)/.gpt2
+test-torch: $(VENV)/.torch-test
 	$(BIN)/pytest --device torch:cpu --numprocesses $(PROCESSES) $(ARGS) tests/pytorch tests/processes/test_gpt2.py \
 		tests/integration/test_array_api.py tests/integration/test_examples.py
 
@@ -48,13 +48,16 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Uses whichever peers are installed: `make peers` installs them all. The run itself has no network, so the model is
-# fetched first; without it, only its own row fails.
+# Uses whichever peers are installed: `make peers` installs them all. The run itself has no network, so the models are
+# fetched first; without them, only their own rows fail.
 bench: $(VENV)/.bench
 	-$(BIN)/python examples/gpt2.py --tokens 1
+	-$(BIN)/python -c 'from benchmarks.torch_programs import fetch_models; fetch_models()'
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
+# rgpu asks for a newer torch than it needs.
 peers: $(VENV)/.peers
+	$(BIN)/pip install --quiet --no-deps rgpu
 
 docs: $(VENV)/.demo
 	$(BIN)/python docs/make_op_reference.py

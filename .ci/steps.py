@@ -54,8 +54,8 @@ STEPS = (
         "install-optional",
         f"""
         {MAKE_OPTIONAL} "$OPTIONAL/bin/python"
-        "$OPTIONAL/bin/pip" install --quiet torch==2.13.0  # The lowest that is supported.
-        {MAKE_OPTIONAL} "$OPTIONAL"/.{{tensorflow-test,cluster-test,gpt2,test,torch}}
+        "$OPTIONAL/bin/pip" install --quiet torch==2.13.0
+        {MAKE_OPTIONAL} "$OPTIONAL"/.{{tensorflow-test,cluster-test,torch-test}}
         """,
     ),
     # This rewrites the protobuf modules, so every step that imports them waits for it.

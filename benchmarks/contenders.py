@@ -9,6 +9,7 @@ OURS_GRPC, OURS_APART, OURS_16 = "teletensor on gRPC only", "teletensor over vet
 PEERS = TENSORFLOW, TORCH, MONARCH, RAY, DASK = "TensorFlow", "torch RPC", "Monarch", "Ray", "Dask"
 TENSORFLOW_ON_OURS = "TensorFlow's client on our workers"
 BARE, BARE_APART, NUMPY = "bare gRPC", "bare gRPC over veth", "local NumPy"
+TELE, TELE_APART, RGPU, TORCH_CPU = "tele", "tele on separate cores", "rgpu", "local torch"
 
 
 @dataclass(frozen=True)
@@ -45,4 +46,8 @@ CONTENDERS = {
     BARE: Contender("grpc", "benchmarks.bare_grpc:on_loopback", ("grpcio",)),
     BARE_APART: Contender("grpc-veth", "benchmarks.bare_grpc:over_veth", ("grpcio",), needs_veth=True),
     NUMPY: Contender("numpy", "benchmarks.local_numpy:LocalNumpy", ("numpy",)),
+    TELE: Contender("tele", "benchmarks.torch_programs:on_tele", ("torch",)),
+    TELE_APART: Contender("tele-apart", "benchmarks.torch_programs:on_tele_apart", ("torch",)),
+    RGPU: Contender("rgpu", "benchmarks.torch_programs:on_rgpu", ("rgpu",)),
+    TORCH_CPU: Contender("torch-cpu", "benchmarks.torch_programs:on_the_cpu", ("torch",)),
 }

@@ -20,14 +20,19 @@ from benchmarks.contenders import (
     OURS_GRPC,
     PEERS,
     RAY,
+    RGPU,
+    TELE,
+    TELE_APART,
     TENSORFLOW,
     TENSORFLOW_ON_OURS,
     TORCH,
+    TORCH_CPU,
 )
 from benchmarks.work import BULK_FLOATS, BULK_MAXIMUM, LINK_DELAY, NODES, SIDE
 
 FIRST_TOKENS = [262, 3139, 286, 262, 4141, 2066, 13, 383]
 MIXTURE_BOUND, FINAL_LOSS = -15.80229, 0.0657173  # As NumPy computes them.
+TORCH_TOKENS, TORCH_LOSS = {"distilgpt2": FIRST_TOKENS[:4], "SmolLM2": [28, 284, 260, 550]}, 4.72076  # As local torch does.
 
 
 @dataclass(frozen=True)
@@ -192,6 +197,35 @@ def slice_loops_row():
     return Row("slice_loop", title, "us", loop_result, [*itertools.chain(*pairs)], ratios, tolerance=1e-9)
 
 
+def against_local_torch(entered, at_most):
+    """`entered` begins with the local CPU's entry."""
+    return [
+        against(entry, entered[0], f"Time of {entry.label} against local", at_most if entry.contender != RGPU else None)
+        for entry in entered[1:]
+    ]
+
+
+def torch_generate_row():
+    entered, ratios = [], []
+    for model in TORCH_TOKENS:
+        group = [Entry(contender, 32, model, {"model": model}) for contender in (TORCH_CPU, TELE, TELE_APART, RGPU)]
+        entered += [*group, Entry(TELE, 32, f"{model}, the client's own", {"model": model, "client_only": True})]
+        ratios += against_local_torch(group, 1.3)
+    title = "transformers' generate, per token"
+    return Row("torch_generate", title, "ms", lambda _, model, **__: TORCH_TOKENS[model], entered, ratios)
+
+
+def torch_step_row():
+    entered = entries(dict.fromkeys([TORCH_CPU, TELE, TELE_APART, RGPU], 20))
+    near, far = (
+        Entry(TELE, 50, f"every tenth loss, {variant}", {"read_every": 10, "delay": delay})
+        for variant, delay in [("no delay", 0), ("delayed", LINK_DELAY)]
+    )
+    ratios = [*against_local_torch(entered, 1.3), against(far, near, "Time with 20 ms of delay each way", 1.2)]
+    title = "An AdamW step of a small transformer, and a read of its loss"
+    return Row("torch_step", title, "ms", lambda *_, **__: TORCH_LOSS, [*entered, near, far], ratios, tolerance=1e-3)
+
+
 STOCK_CLIENT = speed(TENSORFLOW, 1, of=TENSORFLOW_ON_OURS)
 MONARCH_HOP = Entry(MONARCH, 1000, "actor to actor")
 TORCH_READ = Entry(TORCH, 500, "by reference", {"by_reference": True})
@@ -324,4 +358,22 @@ ROWS = [
         [cost(NUMPY)],
         tolerance=1e-5,
     ),
+    Row(
+        "torch_chain",
+        "A chain of small adds in PyTorch and one read, per op",
+        "us",
+        float,
+        entries({TELE: 30_000, RGPU: 2000, TORCH_CPU: 100_000}),
+        [speed(RGPU, 15, of=TELE)],
+    ),
+    Row(
+        "torch_item",
+        "One add in PyTorch, then .item()",
+        "us",
+        float,
+        entries({TELE: 500, RGPU: 500, TORCH_CPU: 10_000}),
+        [speed(RGPU, 2, of=TELE)],
+    ),
+    torch_generate_row(),
+    torch_step_row(),
 ]

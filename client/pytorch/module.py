@@ -41,6 +41,7 @@ __all__ = [
     "mem_get_info",
     "memory_allocated",
     "memory_reserved",
+    "memory_stats",
     "reset_peak_memory_stats",
     "seed",
     "seed_all",
@@ -195,6 +196,11 @@ def memory_reserved(device: DeviceLike = None) -> int:
 
 def max_memory_reserved(device: DeviceLike = None) -> int:
     return _memory(device).peak_reserved
+
+
+def memory_stats(device: DeviceLike = None) -> dict[str, int]:
+    names = [f"{kind}_bytes.all.{when}" for kind in ("allocated", "reserved") for when in ("current", "peak")]
+    return dict(zip(names, _memory(device), strict=False))
 
 
 def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:

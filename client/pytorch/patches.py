@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import _tensor_str
 from torch.jit import _builtins
 
+from teletensor.client.pytorch import module
 from teletensor.client.pytorch.devices import NAME, ON_FIRST_USE, devices_in_use
 from teletensor.client.pytorch.generators import TeleGenerator
 from teletensor.client.pytorch.mirrors import is_tele
@@ -19,10 +22,13 @@ from teletensor.common.errors import UnimplementedError
 def apply() -> None:
     _allocate_storages()
     _run_backward_on_the_calling_thread()
+    _answer_for_the_accelerator()
     _print_from_a_download()
     _encode_padded_batches_densely()
     _fall_back_from_compile()
     torch.Generator = Generator
+    # Transformers would swap in native kernels from its hub, which need the tensors' memory in this process.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 
 def replacing(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -31,12 +37,13 @@ def replacing(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     def replace(function: Callable[..., Any]) -> None:
         original = getattr(owner, name)
 
-        @functools.wraps(original)
-        def replacement(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
             return function(original, *args, **kwargs)
 
-        setattr(owner, name, replacement)
-        if scripted := _builtins._find_builtin(original):  # TorchScript knows its functions by their identity.
+        # TorchScript compiles the original's source with the replacement's globals, and knows built-ins by identity.
+        replacement = FunctionType(call.__code__, getattr(original, "__globals__", globals()), closure=call.__closure__)
+        setattr(owner, name, functools.update_wrapper(replacement, original))
+        if scripted := _builtins._find_builtin(original):
             _builtins._register_builtin(replacement, scripted)
 
     return replace
@@ -104,6 +111,15 @@ def _encode_padded_batches_densely() -> None:
             src = layer(src, src_key_padding_mask=padding)
         src = src.masked_fill(padding.bool().unsqueeze(-1), 0)
         return src if encoder.norm is None else encoder.norm(src)
+
+
+def _answer_for_the_accelerator() -> None:
+    """`torch.accelerator` now means this device, and would ask its allocator and streams in C++."""
+    names = "empty_cache max_memory_allocated max_memory_reserved memory_allocated memory_reserved synchronize"
+    answers = {name: getattr(module, name) for name in (*names.split(), "reset_peak_memory_stats", "memory_stats")}
+    for name, answer in (answers | {"get_memory_info": module.mem_get_info}).items():
+        for owner in (torch.accelerator, torch.accelerator.memory):
+            setattr(owner, name, answer)
 
 
 def _run_backward_on_the_calling_thread() -> None:

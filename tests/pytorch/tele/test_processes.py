@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from tests.support.helpers import environment, process, script
+from tests.support.helpers import ROOT, environment, process, script
 
 pytestmark = pytest.mark.slow
 
@@ -90,3 +90,9 @@ def test_a_taken_slot_is_named_at_import():
     """
     with script(code, stderr=subprocess.PIPE) as child:
         assert "'npu' has taken it" in child.communicate()[1]
+
+
+@pytest.mark.unsampled
+def test_the_digits_example_learns_on_a_cluster_of_its_own():
+    with process("-m", "teletensor", "run", ROOT / "examples/torch_digits.py") as child:
+        assert float(child.communicate()[0].split()[-1].rstrip("%")) > 88

@@ -233,10 +233,10 @@ def printing(device):
 def inference_mode_and_torchscript(device):
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval().to(device)
     given = randn(2, 3, 8, device=device)
-    scripted = torch.jit.script(nn.Sequential(nn.Linear(8, 2), nn.GELU()).to(device))
+    scripted = torch.jit.script(model)
     with torch.inference_mode():
         padding = torch.tensor([[False, False, True], [False, False, False]], device=device)
-        return model(given), model(given, src_key_padding_mask=padding)[:, :2], scripted(given)
+        return model(given), model(given, src_key_padding_mask=padding), scripted(given)
 
 
 @program
