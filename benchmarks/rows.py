@@ -32,7 +32,8 @@ from benchmarks.work import BULK_FLOATS, BULK_MAXIMUM, LINK_DELAY, NODES, SIDE
 
 FIRST_TOKENS = [262, 3139, 286, 262, 4141, 2066, 13, 383]
 MIXTURE_BOUND, FINAL_LOSS = -15.80229, 0.0657173  # As NumPy computes them.
-TORCH_TOKENS, TORCH_LOSS = {"distilgpt2": FIRST_TOKENS[:4], "SmolLM2": [28, 284, 260, 550]}, 4.72076  # As local torch does.
+TORCH_TOKENS = {"distilgpt2": FIRST_TOKENS[:4], "SmolLM2": [28, 284, 260, 550]}  # As local torch does.
+TORCH_LOSS = 4.72076
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,9 @@ token_flag = flag(
 
 _CLIENT_TLS_FLAGS = (
     flag("--tls", is_flag=True, help="Use TLS. The other --tls flags imply it."),
-    flag("--tls-ca", type=FILE, help="The authorities that sign the workers' certificates.  [default: the public ones]"),
+    flag(
+        "--tls-ca", type=FILE, help="The authorities that sign the workers' certificates.  [default: the public ones]"
+    ),
     flag("--tls-cert", type=FILE, help="A certificate chain, for workers that ask for one."),
     flag("--tls-key", type=FILE, help="The certificate's private key."),
     flag("--tls-server-name", metavar="NAME", help="The name in the workers' certificates, if not their host."),

@@ -172,7 +172,9 @@ def _translate_files() -> None:
 
 def _run_data_parallel_on_one_device() -> None:
     @replacing(torch.nn.DataParallel, "__init__")
-    def wrap(_: Any, parallel: Any, module: Any, device_ids: Any = None, output_device: Any = None, dim: int = 0) -> None:
+    def wrap(
+        _: Any, parallel: Any, module: Any, device_ids: Any = None, output_device: Any = None, dim: int = 0
+    ) -> None:
         torch.nn.Module.__init__(parallel)
         parallel.device_ids, parallel.dim = list(device_ids or [0])[:1], dim
         parallel.module = module.cuda(parallel.device_ids[0])

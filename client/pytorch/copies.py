@@ -80,18 +80,19 @@ def _to_copy(
     return torch.empty_like(source, dtype=dtype, device=device, memory_format=memory_format).copy_(source)
 
 
-def _with_indices_there(tensor: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+def _with_indices_there(tensor: torch.Tensor, indices: Sequence[Any]) -> list[Any]:
     """As on CUDA, indices may be on the CPU. A mask there becomes integers, since their count is then known."""
-    if not is_tele(tensor) or all(index is None or not index.is_cpu for index in indices):
-        return list(indices)
-    moved: list[torch.Tensor | None] = []
+    moved: list[Any] = []
+    axis = 0
     for index in indices:
-        is_local = index is not None and index.is_cpu
-        is_mask = is_local and index.dtype is torch.bool and index.ndim  # type: ignore[union-attr]
-        if is_mask and index.shape == tensor.shape[len(moved) : len(moved) + index.ndim]:  # type: ignore[union-attr]
-            moved += [_readable_on(device_of(tensor), part) for part in index.nonzero(as_tuple=True)]  # type: ignore[union-attr]
+        is_mask = index is not None and index.dtype is torch.bool
+        end = axis + (index.ndim if is_mask else 1)
+        if index is None or not (index.is_cpu and is_tele(tensor)):
+            moved.append(index)
         else:
-            moved.append(_readable_on(device_of(tensor), index) if is_local else index)
+            parts = index.nonzero(as_tuple=True) if is_mask and index.shape == tensor.shape[axis:end] else [index]
+            moved += [_readable_on(device_of(tensor), part) for part in parts]
+        axis = end
     return moved
 
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,10 +19,12 @@ from teletensor.common import dtypes, errors
 from teletensor.common.dtypes import HostArray
 from teletensor.common.packed import OUTPUT_BITS
 
+T = TypeVar("T")
+
 NAME = "tele"
 
-DEFAULT_INDEX = ContextVar("default_index", default=0)
-ON_FIRST_USE: list[Callable[[], None]] = []  # Called for each device.
+DEFAULT_INDEX = ContextVar("default_index", default=0)  # What "tele" without an index means.
+ON_FIRST_USE: list[Callable[[], None]] = []  # Called when a session's device is first used.
 
 _NO_OUTPUT: Any = SimpleNamespace(handle=None)
 _opening = threading.RLock()
@@ -114,7 +116,7 @@ def devices_in_use() -> list[TeleDevice]:
     return list(_in_use.values())
 
 
-def _as_torch(function: Callable[..., Any], *arguments: Any) -> Any:
+def _as_torch(function: Callable[..., T], *arguments: Any) -> T:
     try:
         return function(*arguments)
     except errors.Error as error:

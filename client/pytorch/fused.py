@@ -179,10 +179,11 @@ def _gradients_in_parts(
                 f"{whole.schema.name} with dropout has only a plain backward pass: none of a higher order, under vmap, "
                 "or with its saved tensors moved."
             )
-        pairs = [pair for pair in zip(tensors_in(whole.in_parts(args, kwargs)), cotangents) if pair[1] is not None]  # noqa: B905
-    results, given = zip(*pairs, strict=True)
+        results = tensors_in(whole.in_parts(args, kwargs))
+    pairs = [pair for pair in zip(results, cotangents, strict=True) if pair[1] is not None]
+    outputs, given = zip(*pairs, strict=True)
     needed = [leaf for leaf, is_needed in zip(fresh, are_needed, strict=True) if is_needed]
-    return torch.autograd.grad(results, needed, given, create_graph=is_recorded, allow_unused=True)
+    return torch.autograd.grad(outputs, needed, given, create_graph=is_recorded, allow_unused=True)
 
 
 def _lstm_cell(from_input: Any, from_hidden: Any, cell: Any, input_bias: Any = None, hidden_bias: Any = None) -> Any:

@@ -16,7 +16,6 @@ from teletensor.client.pytorch.plans import HANDLE
 from teletensor.client.tensor.open_sessions import AFTER_CLOSE, OPEN_SESSIONS
 from teletensor.common.errors import OperatorError
 
-
 # A kernel is given a generator as an object of the base class.
 _BY_ADDRESS: "weakref.WeakValueDictionary[int, TeleGenerator]" = weakref.WeakValueDictionary()
 

@@ -27,7 +27,9 @@ _DEVICE_DEPENDENT_IN_HALF = ("native_layer_norm", "native_group_norm", "_weight_
 def predict(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Prediction:
     if schema.base_name == "_assert_async":
         return Prediction(())
-    if not (schema.written or any("Tensor" in str(it.type) for it in schema.returns)) or depends_on_device(schema, args):
+    if not (schema.written or any("Tensor" in str(it.type) for it in schema.returns)) or depends_on_device(
+        schema, args
+    ):
         return ASK
     if layout := rules.result_of(schema, args, kwargs):
         return Prediction((layout,))

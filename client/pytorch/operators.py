@@ -24,9 +24,11 @@ _default_dtype = torch.get_default_dtype
 
 
 class Operator:
-    """Args:
-    draws: Whether it takes a random generator. By default, if the schema says that it may.
-    needs_gradient: For each tensor argument. If given, the results are flat, and end with the worker's graph.
+    """Its `run` is the kernel.
+
+    Args:
+        draws: Whether it takes a random generator. By default, if the schema says that it may.
+        needs_gradient: For each tensor argument. If given, the results are flat, and end with the worker's graph.
     """
 
     def __init__(
@@ -62,7 +64,8 @@ class Operator:
         if self._draws:
             position = self._schema.positions.get("generator")
             given = None if position is None else self._schema.argument(position, args, kwargs)
-            keys.append((generator := generators.state_for(given, plan.device)).key)  # noqa: F841
+            state = generators.state_for(given, plan.device)  # Held, since another thread may seed it meanwhile.
+            keys.append(state.key)
         handles = plan.device.issue(plan.template, keys, numbers, plan.count)
         if plan.only and self._is_functional:
             return plan.only.tensor(handles[0])
@@ -93,7 +96,8 @@ class Operator:
         signature: Hashable,
     ) -> Plan:
         schema = self._schema
-        for position, description in zip([*range(len(args)), *map(schema.positions.get, kwargs)], descriptions):  # noqa: B905
+        positions = [*range(len(args)), *(schema.positions[name] for name in kwargs)]
+        for position, description in zip(positions, descriptions, strict=True):
             for leaf in leaves_of([description]):
                 is_refused = leaf[0] == "host" and schema.parameters[position].name not in _HOST_PARAMETERS
                 if is_refused or (leaf[0] == "number" and position in schema.written):

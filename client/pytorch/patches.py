@@ -131,7 +131,9 @@ def _run_backward_on_the_calling_thread() -> None:
             return getattr(engine, name)
 
         def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-            with torch.autograd.set_multithreading_enabled(torch._C._is_multithreading_enabled() and not devices_in_use()):
+            with torch.autograd.set_multithreading_enabled(
+                torch._C._is_multithreading_enabled() and not devices_in_use()
+            ):
                 return engine.run_backward(*args, **kwargs)
 
     torch.autograd.Variable._execution_engine = Engine()
@@ -161,7 +163,9 @@ def _fall_back_from_compile() -> None:
     @functools.cache
     def fall_back() -> None:
         torch.compiler.set_stance("force_eager")
-        callsite.warn(UserWarning(f"torch.compile has no back end for the {NAME} device, so this program runs eagerly."))
+        callsite.warn(
+            UserWarning(f"torch.compile has no back end for the {NAME} device, so this program runs eagerly.")
+        )
 
     @replacing(torch, "compile")
     def compile(original: Any, *args: Any, **kwargs: Any) -> Any:

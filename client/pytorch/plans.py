@@ -31,10 +31,12 @@ Result: TypeAlias = Any
 
 
 class Prediction(NamedTuple):
-    """Attributes:
-    results: None if only the worker can tell.
-    resized: The `out` tensors that need another layout first, by their number.
-    default_dtype: As in `PytorchCall`.
+    """What the client knows of a call before it runs.
+
+    Attributes:
+        results: None if only the worker can tell.
+        resized: The `out` tensors that need another layout first, by their number.
+        default_dtype: As in `PytorchCall`.
     """
 
     results: tuple[Result, ...] | None
@@ -43,16 +45,14 @@ class Prediction(NamedTuple):
 
 
 class Plan:
-    """Attributes:
-    only: The blueprint of the op's result, if that is one new tensor.
-    """
+    """`only` is the blueprint of the op's result, if that is one new tensor."""
 
     __slots__ = ("_makers", "count", "device", "is_report", "only", "resized", "template")
 
     def __init__(self, name: str, call: PytorchCall, inputs: int, device: TeleDevice, prediction: Prediction) -> None:
         results = prediction.results
         self.device, self.resized, self.is_report = device, prediction.resized, results is None
-        message = Operation(name=name, device=device.device.name, op_inputs=[{}] * inputs, pytorch=call)
+        message = Operation(name=name, device=device.device.name, op_inputs=[Operation.Input()] * inputs, pytorch=call)
         message.pytorch.reports, message.pytorch.default_dtype = self.is_report, prediction.default_dtype
         message.pytorch.results.extend(map(_encode, results or ()))
         layout = pytorch_record_layout(message)

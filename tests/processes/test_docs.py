@@ -6,11 +6,12 @@ import shlex
 import pytest
 
 from teletensor.__main__ import main
-from tests.support.docs import code_of
+from tests.support.docs import blocks_of, code_of
 from tests.support.helpers import ROOT, process
 
 PAGES = [str(page.relative_to(ROOT)) for page in sorted(ROOT.glob("docs/*.md")) if code_of(page)]
 PAGES.remove("docs/clusters.md")  # It starts Ray, and so runs with the tests of that.
+PAGES.remove("docs/pytorch.md")  # Likewise for torch.
 MANUAL = {page: page.read_text("utf-8") for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 
 
@@ -22,8 +23,9 @@ def test_a_page_runs(page, tmp_path):
 
 
 def test_the_readme_shows_the_quick_start_example():
-    assert code_of("README.md") == (ROOT / "examples/quick_start.py").read_text("utf-8")
-    with process("-c", code_of("README.md")) as child:
+    _, with_numpy = blocks_of("README.md")
+    assert with_numpy == (ROOT / "examples/quick_start.py").read_text("utf-8")
+    with process("-c", with_numpy) as child:
         assert child.communicate()[0].endswith("task:1/device:CPU:0> 513.0\n")
 
 

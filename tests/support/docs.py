@@ -5,5 +5,9 @@ import re
 from tests.support.helpers import ROOT
 
 
+def blocks_of(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
 def code_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL))
+    return "\n".join(blocks_of(page))

@@ -27,10 +27,7 @@ class Operand(NamedTuple):
 
 
 class Arguments:
-    """Attributes:
-    operands: The tensors that lie in buffers.
-    input_count: How many of the op's inputs the arguments take.
-    """
+    """`operands` are the tensors among them, and `input_count` is how many of the op's inputs they take."""
 
     def __init__(self, messages: Sequence[PytorchValue], device: Device, op_input_count: int) -> None:
         self.operands: list[Operand] = []

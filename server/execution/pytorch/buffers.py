@@ -66,7 +66,11 @@ class Buffer(DeviceArray):
         if base.dtype is not dtype:
             base = base.new_empty(0, dtype=dtype).set_(base.untyped_storage())
         view = base.as_strided(shape, strides, offset)
-        self.view, self.layout, self.offset = layout.flagged(view) if is_conjugated or is_negated else view, layout, offset
+        self.view, self.layout, self.offset = (
+            layout.flagged(view) if is_conjugated or is_negated else view,
+            layout,
+            offset,
+        )
         return self.view
 
 

@@ -112,8 +112,17 @@ def test_the_state_of_a_generator_can_be_saved(tele):
 
 def test_autocast_has_a_policy_for_the_operators_that_cudas_has():
     names = [name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names()]
-    known = {it for it in names if "::" not in it and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{it}", "AutocastCUDA")}
-    cuda_only = {"cudnn_convolution", "cudnn_convolution_transpose", "_cudnn_rnn", "_scaled_dot_product_flash_attention"}
+    known = {
+        it
+        for it in names
+        if "::" not in it and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{it}", "AutocastCUDA")
+    }
+    cuda_only = {
+        "cudnn_convolution",
+        "cudnn_convolution_transpose",
+        "_cudnn_rnn",
+        "_scaled_dot_product_flash_attention",
+    }
     assert known - cuda_only == set(autocast.KERNELS) - set(fused.RECURRENT)
 
 

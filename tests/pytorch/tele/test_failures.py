@@ -102,7 +102,9 @@ def test_a_worker_finds_only_the_dispatchers_aten_operators(name, tele):
 
 
 def test_another_schema_is_an_error_that_names_both_versions(tele):
-    with pytest.raises(RuntimeError, match=rf"client has torch 9\.9, and the worker has torch {re.escape(torch.__version__)}"):
+    with pytest.raises(
+        RuntimeError, match=rf"client has torch 9\.9, and the worker has torch {re.escape(torch.__version__)}"
+    ):
         _send("aten::sin", "aten::sin(Tensor self, bool fast=False) -> Tensor")
 
 

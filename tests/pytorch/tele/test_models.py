@@ -10,6 +10,7 @@ from tests.pytorch.tele.comparing import ON_GPU, assert_same
 from tests.support.helpers import ROOT, environment, process
 
 transformers = pytest.importorskip("transformers")
+pytest.importorskip("tqdm").tqdm.monitor_interval = 0  # Otherwise it leaves a thread behind.
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400), pytest.mark.filterwarnings("ignore")]
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -77,7 +78,10 @@ def test_whisper_gives_the_same_tokens(tele):
 
 @pytest.mark.unsampled
 def test_a_resnet_gives_the_same_logits_and_gradients(tele):
-    start, images = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"), torch.rand(2, 3, 96, 96)
+    start, images = (
+        transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"),
+        torch.rand(2, 3, 96, 96),
+    )
 
     def run(device):
         model = copy.deepcopy(start).to(device)

@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 
+from tests.support.docs import blocks_of, code_of
 from tests.support.helpers import ROOT, environment, process, script
 
 pytestmark = pytest.mark.slow
@@ -96,3 +97,32 @@ def test_a_taken_slot_is_named_at_import():
 def test_the_digits_example_learns_on_a_cluster_of_its_own():
     with process("-m", "teletensor", "run", ROOT / "examples/torch_digits.py") as child:
         assert float(child.communicate()[0].split()[-1].rstrip("%")) > 88
+
+
+def test_the_examples_in_the_docs_run(workers):
+    with process("-c", blocks_of("README.md")[0] + code_of("docs/pytorch.md"), env=environment(workers)) as child:
+        gradient, loss = map(float, child.communicate()[0].split())
+    assert gradient == 64
+    assert loss < 0.01
+
+
+@pytest.mark.unsampled
+def test_the_clients_memory_stays_flat_over_a_thousand_steps(workers):
+    code = """
+        import psutil, torch, teletensor.torch
+        model = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).to("tele")
+        optimizer, sizes = torch.optim.AdamW(model.parameters()), []
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1100)
+        for step in range(1101):
+            loss = model(torch.randn(4, 8, 16).to("tele")).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+            if step % 10 == 0:
+                loss.item()
+                sizes.append(psutil.Process().memory_info().rss)
+        print(sizes[-1] - sizes[10])
+    """
+    with script(code, workers) as child:
+        assert int(child.communicate()[0]) < 2 << 20
