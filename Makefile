@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Modules are then compiled when first imported. Compiling all of SciPy and scikit-learn would double the install time.
 export PIP_COMPILE ?= 0
 
-.PHONY: demo test test-full test-torch test-tensorflow test-clusters test-released soak lint bench peers protos docs
+.PHONY: demo test test-full test-torch test-tele test-tensorflow test-clusters test-released soak lint bench peers protos docs
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -23,9 +23,12 @@ test: $(VENV)/.test
 test-full: $(VENV)/.test $(VENV)/.gpt2
 	$(BIN)/pytest -m "not tensorflow and not torch and not ray" $(ARGS)
 
-test-torch: $(VENV)/.torch-test
+test-torch: $(VENV)/.test $(VENV)/.torch $(VENV)/.gpt2
 	$(BIN)/pytest --device torch:cpu --numprocesses $(PROCESSES) $(ARGS) tests/pytorch tests/processes/test_gpt2.py \
 		tests/integration/test_array_api.py tests/integration/test_examples.py
+
+test-tele: $(VENV)/.torch-test
+	$(BIN)/pytest --numprocesses $(PROCESSES) $(ARGS) tests/tele
 
 # TensorFlow listens on every interface, so this runs with loopback only. That takes root or user namespaces.
 test-tensorflow: $(VENV)/.tensorflow-test

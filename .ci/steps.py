@@ -55,7 +55,7 @@ STEPS = (
         f"""
         {MAKE_OPTIONAL} "$OPTIONAL/bin/python"
         "$OPTIONAL/bin/pip" install --quiet torch==2.13.0
-        {MAKE_OPTIONAL} "$OPTIONAL"/.{{tensorflow-test,cluster-test,torch-test}}
+        {MAKE_OPTIONAL} "$OPTIONAL"/.{{tensorflow-test,cluster-test,gpt2,test,torch,torch-test}}
         """,
     ),
     # This rewrites the protobuf modules, so every step that imports them waits for it.
@@ -81,6 +81,7 @@ STEPS = (
     Step("compose", '${WITH_DOCKER:+"$WITH_DOCKER" "$WHEELS"} bash .ci/compose', ("generated", "package", "engine")),
     Step("versions", "bash .ci/versions", ("generated",)),
     Step("torch", f"{MAKE_OPTIONAL} test-torch ARGS='--quiet --sample'", ("generated", "install-optional")),
+    Step("tele", f"{MAKE_OPTIONAL} test-tele ARGS='--quiet --sample'", ("generated", "install-optional")),
     Step("clusters", f"{MAKE_OPTIONAL} test-clusters ARGS=--quiet", ("generated", "install-optional", "engine")),
     Step("released", "make test-released", ("generated",)),
     Step("lint", "make lint", ("generated",)),

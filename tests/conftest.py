@@ -27,6 +27,9 @@ settings.register_profile("thorough", settings.get_profile("quick"), max_example
 settings.register_profile("sampled", settings.get_profile("quick"), max_examples=5)
 settings.load_profile("quick")
 
+# These run only when they are named: importing them changes torch's devices and flags, and Hypothesis's profile.
+collect_ignore = ["tele"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--chaos-seeds", default="20", metavar="[FIRST:]END", help="the seeds of the chaos test")
@@ -66,6 +69,12 @@ def numpy_only():
     """Skips the test on other devices. For tests of how the NumPy back end works inside."""
     if not harness.is_numpy():
         pytest.skip("it is about NumPy's back end")
+
+
+@pytest.fixture(scope="session")
+def flag():
+    """The device to test: `--device` if it is one of torch's, and otherwise torch:cpu."""
+    return "torch:cpu" if harness.is_numpy() else harness.FLAG
 
 
 @pytest.fixture(scope="session")

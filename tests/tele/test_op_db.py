@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
-from tests.pytorch.tele.comparing import ON_GPU, assert_same, copied_to, gradients_of, sampled, tensors_of
+from tests.tele.comparing import ON_GPU, assert_same, copied_to, gradients_of, sampled, tensors_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -15,7 +15,7 @@ import teletensor as tt
 from teletensor import array_api as xp
 from teletensor.client.pytorch import autocast, fused
 from teletensor.torch import from_tensor, load, to_tensor
-from tests.pytorch.tele.comparing import ON_GPU, assert_same
+from tests.tele.comparing import ON_GPU, assert_same
 
 
 def test_a_training_step_waits_for_nothing(tele):
@@ -123,6 +123,7 @@ def test_autocast_has_a_policy_for_the_operators_that_cudas_has():
         "_cudnn_rnn",
         "_scaled_dot_product_flash_attention",
     }
+    known = {name for name in known if "name" not in name.lower()}  # Older versions have overloads for named tensors.
     assert known - cuda_only == set(autocast.KERNELS) - set(fused.RECURRENT)
 
 

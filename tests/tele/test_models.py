@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import torch
 
-from tests.pytorch.tele.comparing import ON_GPU, assert_same
+from tests.tele.comparing import ON_GPU, assert_same
 from tests.support.helpers import ROOT, environment, process
 
 transformers = pytest.importorskip("transformers")

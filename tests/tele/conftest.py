@@ -8,10 +8,6 @@ import teletensor.torch
 from tests.support.helpers import tensor_counts
 
 
-def pytest_itemcollected(item):
-    item.add_marker(pytest.mark.torch)
-
-
 @pytest.fixture(scope="session")
 def workers(flag):
     with tt.LocalCluster(workers=2, devices=[flag], pytorch=True) as local:

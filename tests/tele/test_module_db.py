@@ -8,8 +8,8 @@ import torch
 from torch.testing._internal.common_modules import module_db
 from torch.testing._internal.common_optimizers import optim_db
 
-from tests.pytorch.tele.comparing import ON_GPU, assert_same, copied_to, gradients_of, sampled
-from tests.pytorch.tele.test_op_db import SAMPLES
+from tests.tele.comparing import ON_GPU, assert_same, copied_to, gradients_of, sampled
+from tests.tele.test_op_db import SAMPLES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
