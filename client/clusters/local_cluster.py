@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, Self
 
+from teletensor.client.support.exits import BEFORE_WORKERS_STOP
 from teletensor.common.errors import InvalidArgumentError, UnavailableError
 from teletensor.common.sizes import DEFAULT_MEMORY_PERCENT
 
@@ -142,8 +143,10 @@ def _arguments(flags: Mapping[str, Any]) -> list[str]:
     return arguments
 
 
-@atexit.register  # Registered before the sessions' handler, so it runs after that one.
+@atexit.register
 def _close_all() -> None:
+    for finish in BEFORE_WORKERS_STOP:
+        finish()
     for cluster in list(_running):
         cluster.close()
 

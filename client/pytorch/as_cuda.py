@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from teletensor.client.pytorch import module
 from teletensor.client.pytorch.devices import NAME
+from teletensor.client.pytorch.generators import TeleGenerator
 from teletensor.client.pytorch.patches import Generator, replacing
 from teletensor.client.support import callsite
 
@@ -52,6 +53,7 @@ def _translated_type(name: Any) -> Any:
 
 
 def _with_translated_device(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    kwargs.pop("pin_memory", None)
     if "device" in kwargs:
         kwargs["device"] = _translated(kwargs["device"])
     return original(*args, **kwargs)
@@ -76,7 +78,7 @@ def _translate_devices() -> None:
             dtype = getattr(torch.cuda, dtype.rpartition(".")[2])
         if isinstance(dtype, _LegacyType):
             return tensor.to(tensor.device if tensor.is_tele else "cuda", dtype.dtype)
-        return original(tensor) if dtype is None else original(tensor, dtype, *args, **kwargs)
+        return original(tensor).replace(NAME, "cuda") if dtype is None else original(tensor, dtype, *args, **kwargs)
 
     @replacing(_device.DeviceContext, "__init__")
     def use_by_default(original: Any, context: Any, device: Any) -> None:
@@ -85,6 +87,20 @@ def _translate_devices() -> None:
     @replacing(Generator, "__new__")
     def generator(original: Any, cls: type, device: Any = "cpu") -> Any:
         return original(cls, _translated(device))
+
+    @replacing(torch.UntypedStorage, "cuda")
+    def move(_: Any, storage: torch.UntypedStorage, device: Any = None, non_blocking: bool = False) -> Any:
+        return storage.to(device=_translated("cuda" if device is None else device))
+
+    @replacing(torch.jit, "load")
+    def load(original: Any, file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return original(file, _translated(map_location), *args, **kwargs)
+
+    @replacing(torch, "set_default_tensor_type")
+    def use_type_by_default(original: Any, kind: Any) -> None:
+        kind = getattr(torch.cuda, kind.rpartition(".")[2]) if str(kind).startswith("torch.cuda.") else kind
+        original(kind.on_cpu if isinstance(kind, _LegacyType) else kind)
+        torch.set_default_device("cuda" if isinstance(kind, _LegacyType) else None)
 
     @replacing(torch.random, "fork_rng")
     def fork_rng(original: Any, *args: Any, device_type: str | None = None, **kwargs: Any) -> Any:
@@ -119,10 +135,15 @@ class _LegacyType(type):
     dtype: torch.dtype
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        return cls.on_cpu(*args).to(kwargs.get("device", "cuda"))
+        tensor = args[0] if args and isinstance(args[0], torch.Tensor) else cls.on_cpu(*args)
+        return tensor.to(kwargs.get("device", "cuda"), cls.dtype)
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, torch.Tensor) and instance.is_tele and instance.dtype is cls.dtype
+
+
+def _as_cuda(device: torch.device) -> torch.device:
+    return torch.device("cuda", device.index) if device.type == NAME else device
 
 
 def _is_called_by_program() -> bool:
@@ -142,16 +163,23 @@ def _show_cuda() -> None:
 
     def device(tensor: torch.Tensor) -> torch.device:
         real = real_device(tensor)
-        return torch.device("cuda", real.index) if real.type == NAME and _is_called_by_program() else real
+        return _as_cuda(real) if real.type == NAME and _is_called_by_program() else real
 
     def is_cuda(tensor: torch.Tensor) -> bool:
         return bool(is_really_cuda(tensor) or (real_device(tensor).type == NAME and _is_called_by_program()))
 
     torch.Tensor.device, torch.Tensor.is_cuda = property(device), property(is_cuda)
     replacements = {name: getattr(module, name) for name in module.__all__}
-    for name, replacement in (replacements | {"is_current_stream_capturing": lambda: False}).items():
-        is_class = isinstance(getattr(torch.cuda, name), type) and name != "device"
-        for owner in (owner for owner in (torch.cuda, torch.cuda.random) if hasattr(owner, name)):
+    replacements |= {"is_current_stream_capturing": lambda: False, "ipc_collect": module.empty_cache}
+    replacements |= {"reset_max_memory_allocated": module.reset_peak_memory_stats}
+    for name in ("mark", "range_push", "range_pop"):  # They annotate a profile of this process's GPU.
+        setattr(torch.cuda.nvtx, name, lambda *_: None)
+    default_device, generator_device = torch.get_default_device, vars(TeleGenerator)["device"].fget
+    torch.get_default_device = _for_programs(default_device, lambda: _as_cuda(default_device()))
+    TeleGenerator.device = property(_for_programs(generator_device, lambda it: _as_cuda(generator_device(it))))  # type: ignore[method-assign, assignment]
+    for name, replacement in replacements.items():
+        is_class = isinstance(getattr(torch.cuda, name), type)
+        for owner in (owner for owner in (torch.cuda, torch.cuda.memory, torch.cuda.random) if hasattr(owner, name)):
             setattr(owner, name, replacement if is_class else _for_programs(getattr(owner, name), replacement))
     for name in (f"{kind}Tensor" for kind in _LEGACY_TYPES):
         on_cpu = getattr(torch, name)

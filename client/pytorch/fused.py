@@ -4,20 +4,23 @@ Torch would take them apart before the device sees them. Which kernel runs, and 
 worker. So that keeps the operator's autograd graph, and the backward pass is one op on it.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from teletensor.client.pytorch import rules
 from teletensor.client.pytorch.calls import call_helper
+from teletensor.client.pytorch.generators import DEFAULTS, Snapshot
 from teletensor.client.pytorch.inference import ASK
 from teletensor.client.pytorch.mirrors import Blueprint, device_of, handle_of
 from teletensor.client.pytorch.operators import Operator
-from teletensor.client.pytorch.plans import HANDLE, Prediction, layouts_of
-from teletensor.client.pytorch.rules import like
+from teletensor.client.pytorch.plans import HANDLE, Prediction
 from teletensor.common.errors import UnimplementedError
 from teletensor.common.pytorch.schemas import Schema, schema_of, tensors_in
 from teletensor.common.pytorch.values import Layout
@@ -28,36 +31,6 @@ RECURRENT = [f"{name}.{form}" for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"
 LAYERS = ("batch_norm", "layer_norm", "linear", "matmul", "rms_norm")
 
 _PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
-
-
-def _attention_results(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Layout, ...] | None:
-    query, key, value = args[:3]
-    heads = slice(-3) if kwargs.get("enable_gqa") else slice(-2)
-    mask = schema.argument(3, args, kwargs)
-    if not (
-        query.ndim == key.ndim == value.ndim >= 2
-        and query.dtype == key.dtype == value.dtype
-        and (query.shape[heads], query.shape[-1], key.shape[:-1]) == (key.shape[heads], key.shape[-1], value.shape[:-1])
-        and (mask is None or _fits(mask.shape, (*query.shape[:-1], key.shape[-2])))
-    ):
-        return None
-    if query.ndim == 4 and query.shape[-1] == value.shape[-1]:  # The fused kernels follow the query's order.
-        return (like(query),)
-    return (Layout.row_major(query.dtype, (*query.shape[:-1], value.shape[-1])),)
-
-
-def _recurrent_results(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Layout, ...] | None:
-    named = dict(zip(schema.positions, args, strict=True))
-    given, states = args[0], tensors_in(named["hx"])
-    width = states[0].shape[-1] * (1 + named["bidirectional"])
-    output = torch.empty((*given.shape[:-1], width), dtype=given.dtype, device="meta")
-    if named.get("batch_first"):
-        output = output.transpose(0, 1).contiguous().transpose(0, 1)
-    return layouts_of(output), *(Layout.row_major(given.dtype, state.shape) for state in states)
-
-
-def _fits(shape: Sequence[int], target: Sequence[int]) -> bool:
-    return len(shape) <= len(target) and all(a in (1, b) for a, b in zip(shape[::-1], target[::-1], strict=False))
 
 
 class Whole:
@@ -90,7 +63,7 @@ class Fused(Whole):
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._results = _attention_results if name == ATTENTION else _recurrent_results
+        self._results = rules.attention_results if name == ATTENTION else rules.recurrent_results
         self._dropout = self.schema.positions["dropout_p" if name == ATTENTION else "dropout"]
         self._operator = functools.cache(self._new_operator)
 
@@ -101,13 +74,13 @@ class Fused(Whole):
         if self._results(self.schema, args, kwargs) is None:
             return self.in_parts(args, kwargs)
         leaves, structure = tree_flatten(args)
-        results = _OnWorkersGraph.apply(self, structure, kwargs, *leaves)
+        constants = [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        drawn_from = DEFAULTS[device_of(args[0])].snapshot() if self.draws(args, kwargs) else None
+        results = _OnWorkersGraph.apply(_Call(self, structure, constants, kwargs, drawn_from), *tensors_in(leaves))
         return results[0] if len(results) == 1 else results
 
-    def run_keeping_graph(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        needs_gradient = tuple(tensor.requires_grad for tensor in tensors_in(args))
-        results: list[Any] = self._operator(self.draws(args, kwargs), needs_gradient).run(*args, **kwargs)
-        return results
+    def run_keeping_graph(self, args: Sequence[Any], kwargs: dict[str, Any], are_needed: tuple[bool, ...]) -> Any:
+        return self._operator(self.draws(args, kwargs), are_needed).run(*args, **kwargs)
 
     def draws(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         return bool(self.schema.argument(self._dropout, args, kwargs))
@@ -126,83 +99,64 @@ def _is_intercepted() -> bool:
     return bool(is_transformed or torch._C._len_torch_dispatch_stack())
 
 
+class _Call(NamedTuple):
+    """A call of a fused operator without its tensors, which autograd saves. `drawn_from` is for one with dropout."""
+
+    operator: Fused
+    structure: Any
+    constants: list[Any]
+    kwargs: dict[str, Any]
+    drawn_from: Snapshot | None
+
+    def args_with(self, tensors: Sequence[torch.Tensor]) -> Any:
+        given = iter(tensors)
+        return tree_unflatten([next(given) if it is torch.Tensor else it for it in self.constants], self.structure)
+
+
 class _OnWorkersGraph(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, whole: Fused, structure: Any, kwargs: dict[str, Any], *leaves: Any) -> tuple[Any, ...]:
-        *results, handle = whole.run_keeping_graph(tree_unflatten(leaves, structure), kwargs)
+    def forward(ctx: Any, call: _Call, *tensors: torch.Tensor) -> tuple[Any, ...]:
+        ctx.call, ctx.are_needed = call, tuple(tensor.requires_grad for tensor in tensors)
+        *results, handle = call.operator.run_keeping_graph(call.args_with(tensors), call.kwargs, ctx.are_needed)
         # As a saved tensor, the graph is freed after the backward pass, and activation checkpointing recomputes it.
         graph = Blueprint(Layout.row_major(torch.uint8, (0,)), device_of(results[0])).tensor(handle)
         graph.untyped_storage().is_graph = True
         # The graph uses the arguments and the first result. Saving those lets autograd notice writes to them.
-        ctx.save_for_backward(graph, results[0], *tensors_in(leaves))
+        ctx.save_for_backward(graph, results[0], *tensors)
         ctx.set_materialize_grads(False)
-        ctx.call = whole, structure, kwargs, [_SAVED if isinstance(it, torch.Tensor) else it for it in leaves]
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[Any, ...]:
-        whole, structure, kwargs, constants = ctx.call
         graph, _, *tensors = ctx.saved_tensors
-        saved, are_needed = iter(tensors), ctx.needs_input_grad[3:]
-        leaves = [next(saved) if leaf is _SAVED else leaf for leaf in constants]
-        given = tensors_in(cotangents)
-        # A hook such as `save_on_cpu` gives back a copy of the graph's tensor, and vmap gives batches of cotangents.
-        is_plain = hasattr(graph.untyped_storage(), "is_graph") and all(map(torch._C._has_storage, given))
-        if not given:
+        if not (given := tensors_in(cotangents)):
             found = []
-        elif is_plain and not torch.is_grad_enabled():
-            layouts = tuple(like(leaf) for leaf, is_needed in zip(leaves, are_needed, strict=True) if is_needed)
-            found = call_helper("gradients", layouts, handle_of(graph), cotangents)
+        elif torch.is_grad_enabled() or not all(map(torch._C._has_storage, given)):  # A higher order, or under vmap.
+            found = _gradients_in_parts(ctx.call, tensors, ctx.are_needed, cotangents)
         else:
-            found = _gradients_in_parts(whole, leaves, are_needed, structure, kwargs, cotangents)
+            is_kept = hasattr(graph.untyped_storage(), "is_graph")  # A hook such as `save_on_cpu` gives back a copy.
+            handle = handle_of(graph) if is_kept else _new_graph(ctx.call, tensors, ctx.are_needed)
+            layouts = tuple(map(rules.like, itertools.compress(tensors, ctx.are_needed)))
+            found = call_helper("gradients", layouts, handle, cotangents)
         gradients = iter(found)
-        return None, None, None, *(next(gradients, None) if is_needed else None for is_needed in are_needed)
+        return None, *(next(gradients, None) if is_needed else None for is_needed in ctx.are_needed)
 
 
-_SAVED = object()
+def _new_graph(call: _Call, tensors: Sequence[torch.Tensor], are_needed: tuple[bool, ...]) -> Any:
+    with DEFAULTS[device_of(tensors[0])].rewound(call.drawn_from) if call.drawn_from else contextlib.nullcontext():
+        return call.operator.run_keeping_graph(call.args_with(tensors), call.kwargs, are_needed)[-1]
 
 
 def _gradients_in_parts(
-    whole: Fused, leaves: list[Any], are_needed: Sequence[bool], structure: Any, kwargs: Any, cotangents: Sequence[Any]
+    call: _Call, tensors: Sequence[torch.Tensor], are_needed: Sequence[bool], cotangents: Sequence[Any]
 ) -> Any:
     """Runs the operator again, as parts that autograd can differentiate to any order."""
+    if call.drawn_from:
+        raise UnimplementedError(f"{call.operator.schema.name} with dropout has no second derivative or batched one.")
     is_recorded = torch.is_grad_enabled()
     with torch.enable_grad():
-        # A new tensor for each, or one that is given twice would get both its gradients twice.
-        fresh = [
-            (leaf.view_as(leaf) if leaf.requires_grad else leaf.detach().requires_grad_()) if is_needed else leaf
-            for leaf, is_needed in zip(leaves, are_needed, strict=True)
-        ]
-        args = tree_unflatten(fresh, structure)
-        if whole.draws(args, kwargs):
-            raise UnimplementedError(
-                f"{whole.schema.name} with dropout has only a plain backward pass: none of a higher order, under vmap, "
-                "or with its saved tensors moved."
-            )
-        results = tensors_in(whole.in_parts(args, kwargs))
-    pairs = [pair for pair in zip(results, cotangents, strict=True) if pair[1] is not None]
-    outputs, given = zip(*pairs, strict=True)
-    needed = [leaf for leaf, is_needed in zip(fresh, are_needed, strict=True) if is_needed]
+        fresh = [tensor.view_as(tensor) for tensor in tensors]  # Or one that is given twice would count twice.
+        results = tensors_in(call.operator.in_parts(call.args_with(fresh), call.kwargs))
+    outputs, given = zip(*[pair for pair in zip(results, cotangents, strict=True) if pair[1] is not None], strict=True)
+    needed = list(itertools.compress(fresh, are_needed))
     return torch.autograd.grad(outputs, needed, given, create_graph=is_recorded, allow_unused=True)
-
-
-def _lstm_cell(from_input: Any, from_hidden: Any, cell: Any, input_bias: Any = None, hidden_bias: Any = None) -> Any:
-    gates = _biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)
-    admit, keep, candidate, emit = gates.chunk(4, 1)
-    cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell, gates
-
-
-def _gru_cell(from_input: Any, from_hidden: Any, state: Any, input_bias: Any = None, hidden_bias: Any = None) -> Any:
-    given, hidden = _biased(from_input, input_bias).chunk(3, 1), _biased(from_hidden, hidden_bias).chunk(3, 1)
-    reset, keep = (given[0] + hidden[0]).sigmoid(), (given[1] + hidden[1]).sigmoid()
-    candidate = (given[2] + reset * hidden[2]).tanh()
-    return candidate + keep * (state - candidate), keep
-
-
-def _biased(gates: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return gates if bias is None else gates + bias
-
-
-# Torch's cells call these on every device but the CPU, and only CUDA has them. Their last result is never used.
-CELLS: dict[str, Callable[..., Any]] = {"_thnn_fused_lstm_cell": _lstm_cell, "_thnn_fused_gru_cell": _gru_cell}

@@ -3,15 +3,17 @@
 So a seed gives the same numbers as it does on the worker's own device, and no other session disturbs them.
 """
 
+import contextlib
 import secrets
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import torch
 
 from teletensor.client.dispatch.handles import Handle
 from teletensor.client.pytorch.calls import ask_helper, call_helper
-from teletensor.client.pytorch.devices import NAME, TeleDevice, device_at
+from teletensor.client.pytorch.devices import NAME, TeleDevice, device_at, device_for
 from teletensor.client.pytorch.plans import HANDLE
 from teletensor.client.tensor.open_sessions import AFTER_CLOSE, OPEN_SESSIONS
 from teletensor.common.errors import OperatorError
@@ -68,8 +70,21 @@ class TeleGenerator(torch._C.Generator):  # type: ignore[misc]
             self._handle = call_helper("restored_generator", HANDLE, device, state.to(device.torch_device))
         return self
 
+    def clone_state(self) -> "TeleGenerator":
+        return TeleGenerator(self._device).manual_seed(self.initial_seed()).set_state(self.snapshot())
+
+    @contextlib.contextmanager
+    def rewound(self, snapshot: Snapshot) -> Iterator[None]:
+        present = self.snapshot()
+        self.set_state(snapshot)
+        try:
+            yield
+        finally:
+            self.set_state(present)
+
     def snapshot(self) -> Snapshot:
-        return Snapshot(call_helper("copied_generator", HANDLE, self._handle or self.on(device_at(self._device.index))))
+        device = device_for(self._handle.device) if self._handle else device_at(self._device.index)
+        return Snapshot(call_helper("copied_generator", HANDLE, self.on(device)))
 
     def on(self, device: TeleDevice) -> Handle:
         """The state for an op on `device`. One that was lost with its worker starts again from the seed."""

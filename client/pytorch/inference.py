@@ -12,12 +12,14 @@ import torch
 from teletensor.client.pytorch import rules
 from teletensor.client.pytorch.mirrors import is_tele
 from teletensor.client.pytorch.plans import Prediction, layouts_of
-from teletensor.common.pytorch.schemas import Schema, tensors_in
+from teletensor.common.pytorch.schemas import OBSERVER, Schema, tensors_in
 from teletensor.common.pytorch.values import Layout, name_of
 
 ASK = Prediction(None)
 
 _META = torch.device("meta")
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_COMPARISONS = ("eq", "ge", "gt", "isin", "le", "lt", "ne")
 _HALVES = (torch.float16, torch.bfloat16)
 # What these save for their backward pass differs between devices. The worker is asked once per signature.
 _DEVICE_DEPENDENT = ("_batch_norm", "_embedding_bag", "log_sigmoid_forward")
@@ -31,12 +33,15 @@ def predict(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Pred
         schema, args
     ):
         return ASK
+    if schema.base_name == OBSERVER and not all(out.numel() for out in schema.tensors_at(schema.outs, args, kwargs)):
+        return ASK
     if layout := rules.result_of(schema, args, kwargs):
         return Prediction((layout,))
     meta_args, meta_kwargs = _on_meta(args), {name: _on_meta(value) for name, value in kwargs.items()}
     try:
         results = schema.new_results(schema.overload(*meta_args, **meta_kwargs))
-        layouts = layouts_of(results)
+        is_convolution = schema.base_name in ("convolution", "convolution_backward")
+        layouts = layouts_of(_follow_channels_last(args, results) if is_convolution else results)
     except Exception as error:
         is_in_place = not schema.outs and None not in schema.sources
         return Prediction(()) if is_in_place and schema.written and isinstance(error, NotImplementedError) else ASK
@@ -44,22 +49,35 @@ def predict(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Pred
     if _changed(schema, in_place, args, kwargs, meta_args, meta_kwargs):
         return ASK
     resized = _changed(schema, schema.outs, args, kwargs, meta_args, meta_kwargs)
-    return Prediction(layouts, resized, _default_dtype_in(results, [args, *kwargs.values()]))
+    return Prediction(layouts, resized, _default_dtype_in(schema, results, [*args, *kwargs.values()]))
 
 
 def depends_on_device(schema: Schema, args: Sequence[Any]) -> bool:
     name = schema.base_name
     if name.endswith("backward") or schema.outs:
         return False
+    if name == "native_batch_norm" and args[schema.positions["training"]]:
+        return args[0].dtype in _HALVES
     return any(part in name for part in _DEVICE_DEPENDENT) or (
         name in _DEVICE_DEPENDENT_IN_HALF and args[0].dtype in _HALVES
     )
 
 
+def _follow_channels_last(args: Sequence[Any], results: list[Any]) -> list[Any]:
+    """A convolution's results do on real devices."""
+    images = [tensor for tensor in tensors_in(args) if tensor.ndim in _CHANNELS_LAST and not tensor.is_contiguous()]
+    if not any(image.is_contiguous(memory_format=_CHANNELS_LAST[image.ndim]) for image in images):
+        return results
+    return [
+        it.contiguous(memory_format=_CHANNELS_LAST[it.ndim]) if it is not None and it.ndim in _CHANNELS_LAST else it
+        for it in results
+    ]
+
+
 def _on_meta(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_on_meta, value))
-    if is_tele(value):
+    if is_tele(value) or (isinstance(value, torch.Tensor) and not value.ndim):
         return Layout.of(value).empty(_META)
     if isinstance(value, torch.device):
         return _META
@@ -75,11 +93,13 @@ def _changed(
     return tuple((number, Layout.of(new)) for number, (old, new) in pairs if old.shape != new.shape)
 
 
-def _default_dtype_in(results: Sequence[Any], arguments: Sequence[Any]) -> str:
-    """A worker's default dtype is float32. So it must be told of a result that has its dtype from another default."""
+def _default_dtype_in(schema: Schema, results: Sequence[Any], arguments: Sequence[Any]) -> str:
+    """A worker's default dtype is float32. So it must be told when integers are promoted to another."""
     if torch.get_default_dtype() is torch.float32 or any(isinstance(value, torch.dtype) for value in arguments):
         return ""
     given, made = ([it.dtype for it in tensors_in(values) if _is_inexact(it)] for values in (arguments, results))
+    if schema.base_name in _COMPARISONS and float in map(type, arguments):
+        made = [torch.get_default_dtype()]
     return name_of(made[0]) if made and not given else ""
 
 

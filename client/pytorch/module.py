@@ -5,7 +5,7 @@ import secrets
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import torch
@@ -13,6 +13,7 @@ import torch
 from teletensor.client.pytorch.calls import ask_helper
 from teletensor.client.pytorch.devices import NAME, TeleDevice, current_session, device_at, devices_in_use
 from teletensor.client.pytorch.generators import DEFAULTS, Snapshot
+from teletensor.client.tensor.open_sessions import is_forked_from_session
 from teletensor.common.errors import InvalidArgumentError
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "set_device",
     "set_rng_state",
     "set_rng_state_all",
+    "set_stream",
     "stream",
     "synchronize",
 ]
@@ -93,7 +95,8 @@ def init() -> None:
 
 
 def device_count() -> int:
-    return len(current_session().devices)
+    """Zero in a forked process, such as a `DataLoader`'s worker, which cannot use its parent's session."""
+    return 0 if is_forked_from_session() else len(current_session().devices)
 
 
 def current_device() -> int:
@@ -105,14 +108,18 @@ def set_device(device: DeviceLike) -> None:
     _current.index = _index_of(device)
 
 
-@contextlib.contextmanager
-def device(device: DeviceLike) -> Iterator[None]:
-    outer = current_device()
-    set_device(device)
-    try:
-        yield
-    finally:
-        set_device(outer)
+class device:
+    """A `with` block that sets the current device."""
+
+    def __init__(self, device: DeviceLike) -> None:
+        self.idx = _index_of(device)
+
+    def __enter__(self) -> None:
+        self._outer = current_device()
+        set_device(self.idx)
+
+    def __exit__(self, *_: object) -> None:
+        set_device(self._outer)
 
 
 def synchronize(device: DeviceLike = None) -> None:
@@ -241,11 +248,15 @@ class Stream:
     def synchronize(self) -> None:
         synchronize(self.device)
 
+    def query(self) -> bool:
+        self.synchronize()
+        return True
+
 
 class Event:
     """With `enable_timing`, `record` waits for the device, and so times include a round trip."""
 
-    def __init__(self, enable_timing: bool = False, blocking: bool = False) -> None:
+    def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
         self._is_timed = enable_timing
         self._seconds: float | None = None
 
@@ -276,6 +287,10 @@ current_stream = default_stream = Stream
 
 def stream(stream: Stream | None) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
+
+
+def set_stream(stream: Stream) -> None:
+    pass
 
 
 def _is_in_bad_fork() -> bool:

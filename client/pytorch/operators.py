@@ -126,4 +126,4 @@ class Operator:
 def _is_data(schema: Schema, type_name: str) -> bool:
     if type_name == "number" and schema.base_name in _SIZED_BY_NUMBERS:
         return False
-    return type_name == "float" or any(name in type_name for name in _DATA_TYPES)
+    return type_name in ("float", "Optional[float]") or any(name in type_name for name in _DATA_TYPES)

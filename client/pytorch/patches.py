@@ -23,6 +23,7 @@ def apply() -> None:
     _allocate_storages()
     _run_backward_on_the_calling_thread()
     _answer_for_the_accelerator()
+    _ignore_streams()
     _print_from_a_download()
     _encode_padded_batches_densely()
     _fall_back_from_compile()
@@ -111,6 +112,13 @@ def _encode_padded_batches_densely() -> None:
             src = layer(src, src_key_padding_mask=padding)
         src = src.masked_fill(padding.bool().unsqueeze(-1), 0)
         return src if encoder.norm is None else encoder.norm(src)
+
+
+def _ignore_streams() -> None:
+    @replacing(torch.Tensor, "record_stream")
+    def record(original: Any, tensor: torch.Tensor, stream: Any) -> None:
+        if not isinstance(stream, module.Stream):
+            original(tensor, stream)
 
 
 def _answer_for_the_accelerator() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils import backend_registration
 
-from teletensor.client.pytorch import autocast, copies, fused, module, patches, sparse, views
+from teletensor.client.pytorch import autocast, cells, copies, fused, guard, module, patches, sparse, views
 from teletensor.client.pytorch.devices import NAME
 from teletensor.client.pytorch.operators import Operator
 from teletensor.common.errors import FailedPreconditionError
@@ -32,6 +32,7 @@ def register() -> None:
             f"Torch has room for one device from outside, and {owner!r} has taken it. Import only one of the two."
         )
     backend_registration._setup_privateuseone_for_python_backend(NAME, module)
+    guard.mend()
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend([aten, everything])
     _register_kernels(aten)
@@ -41,7 +42,8 @@ def register() -> None:
         aten.impl(name, kernel, _SPARSE_KEY)
     everything.fallback(torch.library.fallthrough_kernel, _AUTOCAST_KEY)
     for name, kernel in autocast.KERNELS.items():
-        aten.impl(name, kernel, _AUTOCAST_KEY)
+        if name in fused.RECURRENT or _has_kernel(f"aten::{name}", "AutocastCUDA"):  # Versions differ.
+            aten.impl(name, kernel, _AUTOCAST_KEY)
     patches.apply()
 
 
@@ -55,7 +57,7 @@ def _register_kernels(aten: Any) -> None:
         name = whole.schema.name.removeprefix("aten::")
         kernels[name] = whole.run
         aten.impl(name, whole.run_with_autograd, _AUTOGRAD_KEY)
-    for name, kernel in (fused.CELLS | {"_has_compatible_shallow_copy_type": views.can_share_identity}).items():
+    for name, kernel in (cells.KERNELS | {"_has_compatible_shallow_copy_type": views.can_share_identity}).items():
         kernels[name] = kernel
         aten.impl(name, kernel, _AUTOGRAD_KEY)
     for name, kernel in kernels.items():

@@ -13,13 +13,46 @@ from teletensor.client.pytorch.plans import layouts_of
 from teletensor.common.pytorch.schemas import Schema, tensors_in
 from teletensor.common.pytorch.values import Layout
 
+# The meta device has none of these.
+_LIKE_THE_FIRST = frozenset(
+    f"aten::{name}" for name in ("_dirichlet_grad", "_sample_dirichlet", "_standard_gamma_grad", "binomial")
+)
+
 
 def result_of(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Layout | None:
+    if schema.name in _LIKE_THE_FIRST and len({it.shape for it in tensors_in(args) if it.ndim}) <= 1:
+        return like(args[0])
     if schema.sources != [None] or schema.written or schema.is_random or torch.get_default_dtype() is not torch.float32:
         return None
     if schema.name == "aten::cat":
         return _joined(*args)
     return _pointwise(schema, args, kwargs) if torch.Tag.pointwise in schema.overload.tags else None
+
+
+def attention_results(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Layout, ...] | None:
+    query, key, value = args[:3]
+    heads = slice(-3) if kwargs.get("enable_gqa") else slice(-2)
+    mask = schema.argument(3, args, kwargs)
+    if not (
+        query.ndim == key.ndim == value.ndim >= 2
+        and query.dtype == key.dtype == value.dtype
+        and (query.shape[heads], query.shape[-1], key.shape[:-1]) == (key.shape[heads], key.shape[-1], value.shape[:-1])
+        and (mask is None or _fits(mask.shape, (*query.shape[:-1], key.shape[-2])))
+    ):
+        return None
+    if query.ndim == 4 and query.shape[-1] == value.shape[-1]:  # The fused kernels follow the query's order.
+        return (like(query),)
+    return (Layout.row_major(query.dtype, (*query.shape[:-1], value.shape[-1])),)
+
+
+def recurrent_results(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Layout, ...] | None:
+    named = dict(zip(schema.positions, args, strict=True))
+    given, states = args[0], tensors_in(named["hx"])
+    width = states[0].shape[-1] * (1 + named["bidirectional"])
+    output = torch.empty((*given.shape[:-1], width), dtype=given.dtype, device="meta")
+    if named.get("batch_first"):
+        output = output.transpose(0, 1).contiguous().transpose(0, 1)
+    return layouts_of(output), *(Layout.row_major(given.dtype, state.shape) for state in states)
 
 
 def like(tensor: torch.Tensor) -> Layout:
@@ -63,3 +96,7 @@ def _joined(tensors: Sequence[torch.Tensor], axis: int = 0) -> Layout | None:
         return None
     size = sum(tensor.shape[axis] for tensor in tensors)
     return Layout.row_major(first.dtype, (*first.shape[:axis], size, *first.shape[axis + 1 :]))
+
+
+def _fits(shape: Sequence[int], target: Sequence[int]) -> bool:
+    return len(shape) <= len(target) and all(a in (1, b) for a, b in zip(shape[::-1], target[::-1], strict=False))

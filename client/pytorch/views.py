@@ -29,10 +29,18 @@ def _set(
     layout = Layout(tensor.dtype, tuple(shape), tuple(strides)) if strides else Layout.row_major(tensor.dtype, shape)
     nbytes = layout.nbytes and layout.nbytes + offset * tensor.itemsize
     if nbytes > storage.nbytes() and hasattr(storage, "handle"):
-        # A storage here cannot grow. The new one has the same handle, so earlier views still share the memory.
-        call_helper("grow", None, storage.handle, nbytes)
-        storage = new_storage(storage.handle, storage.device, nbytes)
+        storage = _grown(storage, nbytes)
     return _set_on_cpu(tensor, storage, offset, layout.shape, layout.strides)
+
+
+def _grown(storage: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
+    call_helper("grow", None, storage.handle, nbytes)
+    larger = new_storage(storage.handle, storage.device, nbytes)
+    if not hasattr(storage, "_swap_data_ptr_"):  # Torch 2.11. The handle is the same, so earlier views still alias.
+        return larger
+    storage._swap_data_ptr_(new_storage(storage.handle, storage.device, 0))  # Unequal sizes need one to be zero.
+    storage._swap_data_ptr_(larger)
+    return storage
 
 
 def _set_to_storage(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:

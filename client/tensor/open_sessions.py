@@ -36,12 +36,16 @@ def claim_grpc() -> None:
     """
     global _process_with_grpc
     _process_with_grpc = _process_with_grpc or os.getpid()
-    if _process_with_grpc != os.getpid():
+    if is_forked_from_session():
         raise FailedPreconditionError(
             "This process was forked from one that had opened a session, and gRPC does not survive a fork. Start it "
             'with multiprocessing.get_context("spawn"), or fork before the first session.'
         )
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+
+def is_forked_from_session() -> bool:
+    return _process_with_grpc not in (None, os.getpid())
 
 
 def evaluator_for(device: DeviceLike | None) -> Eager[Any]:

@@ -9,6 +9,8 @@ import torch
 
 from teletensor.common.errors import NotFoundError
 
+OBSERVER = "_fused_moving_avg_obs_fq_helper"  # It resizes its statistics, if they are empty.
+
 _SEQUENCES = (list, tuple)
 _NAME = re.compile(r"aten::(\w+)(?:\.(\w+))?", re.ASCII)
 
@@ -45,7 +47,7 @@ class Schema:
         self.positions = {parameter.name: position for position, parameter in enumerate(self.parameters)}
         aliases = {at: given.alias_info for at, given in enumerate(self.parameters) if given.alias_info}
         self.written = [at for at, alias in aliases.items() if alias.is_write]
-        self.outs = [at for at in self.written if self.parameters[at].is_out]
+        self.outs = [at for at in self.written if self.parameters[at].is_out or self.base_name == OBSERVER]
         self.sources = [_source_of(returned.alias_info, aliases) for returned in self.returns]
         self.is_view = len(self.written) < len(aliases) or torch.Tag.inplace_view in overload.tags
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags or "generator" in self.positions

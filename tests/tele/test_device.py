@@ -1,6 +1,7 @@
 """What is particular to the device: waits, several workers, generators, autocast, and the session's own tensors."""
 
 import copy
+import itertools
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import teletensor as tt
 from teletensor import array_api as xp
-from teletensor.client.pytorch import autocast, fused
+from teletensor.client.pytorch import fused
 from teletensor.torch import from_tensor, load, to_tensor
 from tests.tele.comparing import ON_GPU, assert_same
 
@@ -28,7 +29,7 @@ def test_a_training_step_waits_for_nothing(tele):
         optimizer.step()
         optimizer.zero_grad()
         waits.append(tele.stats().round_trips)
-    assert waits == [1, 1, 1]  # For what batch normalization saves on this device.
+    assert waits == [0, 0, 0]
 
 
 def test_views_are_no_ops_and_printing_downloads_only_the_edges(tele):
@@ -111,20 +112,13 @@ def test_the_state_of_a_generator_can_be_saved(tele):
 
 
 def test_autocast_has_a_policy_for_the_operators_that_cudas_has():
-    names = [name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names()]
-    known = {
-        it
-        for it in names
-        if "::" not in it and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{it}", "AutocastCUDA")
-    }
-    cuda_only = {
-        "cudnn_convolution",
-        "cudnn_convolution_transpose",
-        "_cudnn_rnn",
-        "_scaled_dot_product_flash_attention",
-    }
-    known = {name for name in known if "name" not in name.lower()}  # Older versions have overloads for named tensors.
-    assert known - cuda_only == set(autocast.KERNELS) - set(fused.RECURRENT)
+    def having(key):
+        names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+        names = [name for name in names if "name" not in name.lower()]  # Older versions have named tensors.
+        return {name[6:] for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)}
+
+    cuda_only = {name for name in having("AutocastCUDA") if "cudnn" in name or "flash" in name}
+    assert having("AutocastCUDA") - cuda_only == having("AutocastPrivateUse1") - set(fused.RECURRENT)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -194,3 +188,16 @@ def test_memory_figures_and_profiles_show_operators(tele):
     free, total = torch.tele.mem_get_info()
     assert 0 < free < total == torch.tele.get_device_properties(0).total_memory
     assert torch.tele.device_count() == 2
+
+
+def test_no_two_storages_share_an_address(tele):
+    tensors = [torch.zeros(size, device="tele") for size in (128, 64, 1, 1000, 3)]
+    spans = sorted((tensor.data_ptr(), tensor[-1:].data_ptr()) for tensor in tensors)
+    assert all(last < first for (_, last), (first, _) in itertools.pairwise(spans))
+
+
+def test_common_draws_and_gradients_wait_for_nothing(tele):
+    given = torch.rand(5, device="tele", requires_grad=True)
+    beta = torch.distributions.Beta(given + 1, given + 2, validate_args=False)
+    (beta.rsample().amax() + given.masked_fill(given > 0.5, torch.tensor(2.0)).sum()).backward()
+    assert tele.stats().round_trips == 0

@@ -69,6 +69,8 @@ def test_a_failure_names_its_line_and_reaches_only_its_dependents(tele):
     with pytest.raises(RuntimeError, match="uniform_"):
         target.cpu()
     assert target.copy_(healthy).sum().item() == 6
+    torch._foreach_zero_([healthy, target.add_(bad)])
+    assert not target.any()
 
 
 def test_a_failure_that_nothing_reads_is_raised_by_synchronize(tele):

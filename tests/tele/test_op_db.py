@@ -55,7 +55,11 @@ def test_an_operator_agrees_with_the_cpu(op, tele, exact):
             continue
         assert_same(actual, expected, **tolerances)
         if op.supports_out and isinstance(result := expected[0], torch.Tensor):
-            assert_same(*(_out_of(op, device, sample, result.dtype) for device in ("tele:0", "cpu")), **tolerances)
+            try:
+                out = _out_of(op, "cpu", sample, result.dtype)
+            except RuntimeError:  # A few of torch's kernels refuse an `out` that they would have to resize.
+                continue
+            assert_same(_out_of(op, "tele:0", sample, result.dtype), out, **tolerances)
 
 
 @torch.no_grad()

@@ -45,6 +45,9 @@ with torch.cuda.device(1):
     assert torch.ones(1).cuda().device.index == torch.cuda.FloatTensor([1]).to(1).device.index == 1
 with torch.device("cuda"):
     assert nn.Linear(1, 1).weight.is_cuda and torch.ones(1, device="cpu").type(torch.cuda.LongTensor).is_cuda
+    assert torch.get_default_device() == loss.device == torch.Generator(loss.device).device
+assert torch.load(sys.argv[2], map_location=lambda storage, _: storage.cuda(1))["module.0.bias"].device.index == 1
+torch.ones(1, pin_memory=True).cuda().record_stream(torch.cuda.current_stream())
 
 @torch.jit.script
 def padded(given):
@@ -126,3 +129,29 @@ def test_the_clients_memory_stays_flat_over_a_thousand_steps(workers):
     """
     with script(code, workers) as child:
         assert int(child.communicate()[0]) < 2 << 20
+
+
+def test_ctrl_c_and_errors_in_hooks_are_raised_and_the_exit_is_clean():
+    code = """
+        import random, signal, torch, teletensor.torch
+        model, given = torch.nn.Linear(4, 4).to("tele"), torch.ones(2, 4, device="tele")
+        (result := model(given)).register_hook(lambda _: 1 / 0)
+        try:
+            result.sum().backward()
+        except ZeroDivisionError:
+            print("raised")
+        model(given).relu().sum().backward()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        random.seed(0)
+        for _ in range(200):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(0.0001, 0.003))
+                while True:
+                    model(given).relu().sum().backward()
+            except KeyboardInterrupt:
+                pass
+        print(model.bias.grad.isfinite().all().item())
+        unread = given * 2
+    """
+    with script(code, stderr=subprocess.STDOUT) as child:
+        assert child.communicate()[0] == "raised\nTrue\n"

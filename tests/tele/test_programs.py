@@ -90,6 +90,7 @@ def indices_and_scalars_may_be_on_the_cpu(device):
 def equal_numbers_of_other_types_stay_apart(device):
     ones = torch.ones(2, dtype=torch.bool, device=device)
     zeros = [(ones * zero).signbit() for zero in (0.0, -0.0)]
+    zeros += [(ones / 0).nan_to_num(posinf=zero).signbit() for zero in (0.0, -0.0)]
     ranges = [torch.arange(end, device=device) for end in (3, 3.0, 4)]
     return [ones * one for one in (True, 1, 1.0, 1j, 2**62)], zeros, ranges
 
@@ -111,7 +112,7 @@ def every_dtype_travels(device):
 def memory_formats_are_kept(device):
     images = torch.randn(2, 3, 5, 5).to(device, memory_format=torch.channels_last)
     result = nn.Conv2d(3, 4, 3).to(device, memory_format=torch.channels_last)(images).relu()
-    return result, images.stride(), images.cpu().stride(), (images + 1).stride()
+    return result, result.stride(), images.stride(), images.cpu().stride(), (images + 1).stride()
 
 
 @program
@@ -119,7 +120,9 @@ def the_default_dtype_and_device_apply(device):
     torch.set_default_dtype(torch.float64)
     try:
         with torch.device(device):
-            return torch.arange(4) / 3, torch.arange(3).sin(), torch.linspace(0, 1, 7), torch.ones(2) + 1e-12
+            large = torch.arange(1, 4) + 2**25
+            promoted = large == 2.0**25 + 1, torch._foreach_div([large], 3)
+            return promoted, torch.arange(4) / 3, torch.arange(3).sin(), torch.linspace(0, 1, 7), torch.ones(2) + 1e-12
     finally:
         torch.set_default_dtype(torch.float32)
 
@@ -191,6 +194,14 @@ def moving_a_module_keeps_its_parameters(device):
     with torch.no_grad():
         inferred = model.train()(tokens.to(device)), model.eval()(tokens.to(device))
     return kept, inferred, model[1].weight is model[0].weight, list(model.cpu().state_dict().values())
+
+
+@program
+def an_observer_resizes_its_statistics(device):
+    quantization = torch.ao.quantization
+    options = {"qscheme": torch.per_channel_affine, "ch_axis": 0}
+    observer = quantization.FusedMovingAvgObsFakeQuantize(quantization.MovingAveragePerChannelMinMaxObserver, **options)
+    return [observer.to(device)(randn(4, 3, device=device)) for _ in range(2)], observer.scale
 
 
 @program
@@ -278,9 +289,13 @@ def test_random_programs_of_views_and_writes(seed, tele):
     assert_same(run("tele:0"), run("cpu"), rtol=1e-3, atol=1e-3)
 
 
-def test_checkpointing_repeats_the_random_draws_and_never_waits(tele):
+def test_offloading_and_checkpointing_repeat_the_random_draws(tele):
     layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.3, batch_first=True).to("tele:1")
     given, found = torch.randn(2, 5, 16, device="tele:1", requires_grad=True), []
+    torch.manual_seed(1)
+    with torch.autograd.graph.save_on_cpu():
+        found.append(torch.autograd.grad(layer(given).pow(3).sum(), [given, layer.linear1.weight]))
+    found[0] = [gradient.cpu() for gradient in found[0]]
     for wrap in (None, True, False):
         torch.manual_seed(1)
         before = tele.stats().round_trips

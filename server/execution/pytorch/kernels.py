@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from teletensor.common.errors import FailedPreconditionError, PermissionDeniedError
 from teletensor.common.pytorch.schemas import Schema, schema_of, tensors_in
@@ -16,8 +17,8 @@ from teletensor.server.execution.pytorch.helpers import HELPERS, HELPERS_WITH_CO
 
 _Function = Callable[..., Any]
 
-# They set every element of their first argument, whatever it held.
-_OVERWRITING = frozenset({"copy_", "zero_", "fill_"})
+# They set every element of what they write to, whatever it held.
+_OVERWRITING = frozenset({"copy_", "zero_", "fill_", "_foreach_copy_", "_foreach_zero_"})
 
 
 class Kernel(NamedTuple):
@@ -82,7 +83,7 @@ def _with_keywords(function: _Function, keywords: Sequence[str], fixed: dict[str
 
 
 def _promoted(function: _Function, dtype: torch.dtype, *values: Any) -> Any:
-    return function(*(value.to(dtype) if isinstance(value, torch.Tensor) else value for value in values))
+    return function(*tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype), values))
 
 
 def _zeroed(function: _Function, *values: Any) -> torch.Tensor:

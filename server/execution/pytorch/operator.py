@@ -47,7 +47,7 @@ class PreparedOperator:
         self._context = context
         self._operands: list[Operand] = []
         self._targets: list[int] = []  # The positions of the inputs that it writes to.
-        self._overwritten_bytes: int | None = None  # Of its first input, if it sets all that its layout spans.
+        self._overwritten_bytes: dict[int, int] = {}  # For the inputs of which it sets all that their layout spans.
         self._cost: int | None = None  # What a run pays in place of being metered, once it has shown itself small.
         try:
             self._validate(message)
@@ -129,18 +129,15 @@ class PreparedOperator:
         return outs
 
     def _recovers(self, inputs: list[Entry]) -> bool:
-        """Deals with inputs that are pending or have failed. True if the only failed one is about to be replaced."""
+        """Deals with inputs that are pending or have failed. True if the failed ones are about to be overwritten."""
         if any(type(value) is Pending for value, _ in inputs):
             return False
-        first = inputs[0][0]
-        heals = type(first) is Buffer and first.nbytes == self._overwritten_bytes
-        failed = {
-            position: value if spec is None else value.failure
-            for position, (value, spec) in enumerate(inputs)
-            if (spec is None or (type(value) is Buffer and value.failure)) and (position or not heals)
-        }
+        failed = {at: value for at, (value, spec) in enumerate(inputs) if spec is None}
+        spoiled = {at: value for at, (value, _) in enumerate(inputs) if type(value) is Buffer and value.failure}
+        failed |= {at: it.failure for at, it in spoiled.items() if it.nbytes != self._overwritten_bytes.get(at)}
         if not failed:
-            first.failure = None
+            for buffer in spoiled.values():
+                buffer.failure = None
             return True
         self._spoil(inputs, min(failed.values(), key=lambda failure: failure.op_id))
         for position, failure in failed.items():  # So that the scheduler passes it on to the outputs.
@@ -173,7 +170,6 @@ class PreparedOperator:
         self._kernel = kernel_for(message.name, call, device.xp.device, self._context)
         written = [operand for operand in self._operands if operand.argument in self._kernel.written]
         self._targets = [0] if message.name == _GROW else [operand.input for operand in written]
-        if self._kernel.overwrites and written:
-            layout = written[0].layout
+        for _, position, _, layout in written if self._kernel.overwrites else ():
             if layout.nbytes == math.prod(layout.shape) * layout.dtype.itemsize and all(layout.strides):
-                self._overwritten_bytes = layout.nbytes
+                self._overwritten_bytes[position] = layout.nbytes
