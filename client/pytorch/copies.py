@@ -16,6 +16,7 @@ from teletensor.common import dtypes
 from teletensor.common.errors import UnimplementedError
 from teletensor.common.pytorch.schemas import schema_of
 from teletensor.common.pytorch.values import Layout
+from teletensor.common.transport import INLINE_BYTES
 
 _copy_there, _convert_there, _index_there, _index_put_there = (
     Operator(schema_of(f"aten::{name}")).run for name in ("copy_", "_to_copy", "index.Tensor", "index_put_")
@@ -28,14 +29,21 @@ def stand_in(handle: Handle, dtype: torch.dtype, shape: Sequence[int], device: T
 
 
 def _readable_on(device: TeleDevice, tensor: torch.Tensor) -> torch.Tensor:
-    home = device_of(tensor) if is_tele(tensor) else None
-    if home is device:
+    if is_tele(tensor) and device_of(tensor) is device:
         return tensor
-    if home is None or home.session is not device.session:
-        handle = device.put(bytes_of(tensor))
-    else:
-        handle = device.dispatcher.copy(_exported(tensor, copy=True), device.device, explicit=True)
-    return stand_in(handle, tensor.dtype, tensor.size(), device)  # A lazy module's weight refuses `.shape`.
+    return stand_in(_bytes_on(device, tensor), tensor.dtype, tensor.shape, device)
+
+
+def _moved(device: TeleDevice, tensor: torch.Tensor) -> torch.Tensor:
+    """The bytes that arrive become its buffer, so that the device needs room for it only once."""
+    layout = Layout.row_major(tensor.dtype, tensor.size())  # A lazy module's weight refuses `.shape`.
+    return call_helper("adopt", layout, _bytes_on(device, tensor), layout.dtype, layout.shape)
+
+
+def _bytes_on(device: TeleDevice, tensor: torch.Tensor) -> Handle:
+    if is_tele(tensor) and device_of(tensor).session is device.session:
+        return device.dispatcher.copy(_exported(tensor, copy=True), device.device, explicit=True)
+    return device.put(bytes_of(tensor))
 
 
 def _exported(tensor: torch.Tensor, copy: bool) -> Handle:
@@ -46,7 +54,9 @@ def _exported(tensor: torch.Tensor, copy: bool) -> Handle:
 
 def _downloaded(tensor: torch.Tensor) -> torch.Tensor:
     content = torch.from_numpy(device_of(tensor).fetch(_exported(tensor, copy=False)))
-    # The copy can be resized, like any tensor that torch allocates.
+    if len(content) > INLINE_BYTES:
+        return content.view(tensor.dtype).view(tensor.shape).detach()
+    # Unlike NumPy's memory, a copy can be resized.
     result = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     result.as_strided((result.numel(),), (1,)).view(torch.uint8).copy_(content)
     return result
@@ -74,7 +84,7 @@ def _to_copy(
         return _convert_there(source, dtype=dtype, memory_format=memory_format)
     if source.is_contiguous() and memory_format in (None, torch.preserve_format):
         if device.type == NAME:
-            return _convert_there(_readable_on(device_at(device.index), source), dtype=dtype)
+            return _moved(device_at(device.index), source).to(dtype or source.dtype)
         if device.type == "cpu":
             return _downloaded(source).to(dtype or source.dtype)
     return torch.empty_like(source, dtype=dtype, device=device, memory_format=memory_format).copy_(source)

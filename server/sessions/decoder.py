@@ -114,7 +114,7 @@ class Decoder:
             raise FailedPreconditionError("this worker does not run PyTorch's operators. Start it with --pytorch")
         from teletensor.server.execution.pytorch.operator import PreparedOperator  # Other workers may have no torch.
 
-        return cast(Prepared, PreparedOperator(message, self._context))
+        return cast(Prepared, PreparedOperator(message, self._context, self._executor.scheduler.strands))
 
     def _put(self, message: Put) -> Step:
         executor, context, op_id = self._executor, self._context, message.op_id

@@ -182,12 +182,22 @@ def test_a_worker_loads_a_state_dict(flag, tmp_path):
 def test_memory_figures_and_profiles_show_operators(tele):
     with tele.profile() as profile:
         kept = torch.ones(1 << 20, device="tele").exp()[:3]
-    assert "aten::exp" in profile.summary()
+        for _ in range(3):
+            kept.sin()
+    assert {"aten::exp": 1, "aten::sin": 3}.items() <= {total.op_type: total.calls for total in profile.ops}.items()
     assert torch.tele.memory_allocated() == tele.stats().workers[0].bytes == kept.untyped_storage().nbytes() == 4 << 20
     assert torch.tele.memory_allocated("tele:1") == 0
     free, total = torch.tele.mem_get_info()
     assert 0 < free < total == torch.tele.get_device_properties(0).total_memory
     assert torch.tele.device_count() == 2
+
+
+def test_an_upload_is_a_copy_of_its_own(tele):
+    for local in torch.zeros(()), torch.zeros(3), torch.zeros(1 << 19), torch.zeros(0, 2):
+        first, second = local.to("tele"), local.to("tele")
+        third = first.to("tele:1")
+        first += 1
+        assert not any(tensor.any() for tensor in (local, second, third, local.to("tele")))
 
 
 def test_no_two_storages_share_an_address(tele):

@@ -45,8 +45,9 @@ def typed(error: Exception, device: torch.device) -> Error:
         return ResourceExhaustedError(
             f"{device} has no memory left{wanted}. Drop tensors you no longer need, or work on smaller parts"
         )
-    is_broken = (device.type == "cuda" or isinstance(error, torch.AcceleratorError)) and _is_broken(device)
-    remedy = ". Its CUDA context is broken, so the worker exits, to be restarted" if is_broken else ""
+    remedy = ". If this repeats, restart the worker" if isinstance(error, torch.AcceleratorError) else ""
+    if (remedy or device.type == "cuda") and _is_broken(device):
+        remedy = ". Its CUDA context is broken, so the worker exits, to be restarted"
     first_line, _, _ = text.partition("\n")
     return InternalError(f"torch failed on {device}: {first_line}{remedy}")
 

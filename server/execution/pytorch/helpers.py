@@ -7,6 +7,7 @@ import torch
 
 from teletensor.common.errors import InvalidArgumentError
 from teletensor.server.devices.numpy.buffers import owners_of
+from teletensor.server.devices.pytorch.arrays import TorchArray
 from teletensor.server.execution.context import SessionContext
 from teletensor.server.execution.pytorch.buffers import Buffer, Graph, RandomState, with_autograd
 from teletensor.server.execution.pytorch.results import Report
@@ -17,6 +18,12 @@ T = TypeVar("T")
 def export(tensor: torch.Tensor, as_bytes: bool, copy: bool) -> torch.Tensor:
     dense = tensor.resolve_conj().resolve_neg().to(memory_format=torch.contiguous_format, copy=copy).contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8) if as_bytes else dense
+
+
+def adopt(content: Any, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
+    tensor = _checked(content, TorchArray).tensor
+    tensor = tensor if content.is_exclusive else tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.view(dtype).view(shape) if tensor.numel() else tensor.new_empty(shape, dtype=dtype)
 
 
 def grow(context: SessionContext, buffer: Any, nbytes: int) -> None:
@@ -87,6 +94,7 @@ def _checked(value: Any, kind: type[T]) -> T:
 HELPERS: dict[str, Callable[..., Any]] = {
     f"teletensor::{function.__name__}": function
     for function in (
+        adopt,
         export,
         unpack,
         gradients,

@@ -1,7 +1,7 @@
 """A `PytorchCall` validated once, so that a repeat costs little more than its kernel."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,11 +21,11 @@ from teletensor.server.execution.pytorch.arguments import Arguments, Operand
 from teletensor.server.execution.pytorch.buffers import Buffer, RandomState, set_autograd
 from teletensor.server.execution.pytorch.kernels import kernel_for
 from teletensor.server.execution.pytorch.results import Predictions, report_of
-from teletensor.server.execution.shortcuts import Shortcuts
+from teletensor.server.execution.pytorch.shortcuts import Shortcut
 from teletensor.server.memory.budget import LARGE_BYTES, TENSOR_OVERHEAD
 from teletensor.server.memory.meter import Demand
 
-_GROW, _UNPACK = "teletensor::grow", "teletensor::unpack"
+_ADOPT, _GROW, _UNPACK = "teletensor::adopt", "teletensor::grow", "teletensor::unpack"
 
 
 class PreparedOperator:
@@ -36,14 +36,15 @@ class PreparedOperator:
 
     is_direct = is_ordered = True
     reads_peers = consumes_input = is_elementwise = False
+    indirect = ()
 
-    def __init__(self, message: Operation, context: SessionContext) -> None:
+    def __init__(self, message: Operation, context: SessionContext, strands: Collection[Hashable]) -> None:
         self.op_type = message.name[:80]
         self.device_name = message.device[:200]
         self.failure: Failure | None = None
         self.output_count = 1
         self.layouts_start = FIRST_OPERAND + len(message.op_inputs)
-        self.shortcuts = Shortcuts(context.allowance, [])
+        self.shortcuts = Shortcut(context.allowance, strands, len(message.op_inputs))
         self._context = context
         self._operands: list[Operand] = []
         self._targets: list[int] = []  # The positions of the inputs that it writes to.
@@ -108,13 +109,15 @@ class PreparedOperator:
         set_autograd(False)
         context, predictions = self._context, self._predictions
         host_bytes = predictions.nbytes if predictions and self._device.xp.device.type == "cpu" else 0
-        demand = Demand(entries=self.output_count, unasked=host_bytes, is_numpy=False)
+        demand = Demand(entries=self.output_count, unasked=0 if self.op_type == _ADOPT else host_bytes, is_numpy=False)
         outputs = context.meter.run(partial(self._call, inputs), (), demand)
         if predictions is None or self.op_type == _GROW:
             for position in self._targets:  # It may have grown.
                 context.memory.admit(inputs[position][0])
         elif self.op_type != _UNPACK and max(host_bytes, context.meter.allocated) < LARGE_BYTES:
             self._cost = host_bytes + TENSOR_OVERHEAD * self.output_count
+            if predictions.exact and not (self._targets or self._draws or self._kernel.results_in):
+                self.shortcuts.open(self._kernel.function, self._arguments, predictions.exact, self._cost)
         return outputs
 
     def _settle_outs(self, inputs: Sequence[Entry], values: list[Any]) -> list[torch.Tensor]:

@@ -1,7 +1,7 @@
 """Turns what an operator returns into outputs: as the client has predicted them, or as a report for it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,12 +25,21 @@ class Report(np.ndarray[Any, Any]):
     buffers: list[Buffer]
 
 
+class Exact(NamedTuple):
+    """An operator's one result, which was new memory and needed no change. `strides` are the kernel's own."""
+
+    layout: Layout
+    strides: tuple[int, ...]
+    spec: TensorSpec
+
+
 class Predictions:
     """The client has already made tensors with these layouts, so the results are made to fit them.
 
     Attributes:
         count: The number of outputs.
         nbytes: The size of their memory.
+        exact: Set once a run has given such a result.
     """
 
     def __init__(self, messages: Sequence[PytorchValue], device: Device) -> None:
@@ -38,14 +47,11 @@ class Predictions:
         self._buffer_spec = spec_of(dtypes.RESOURCE, (), str(device.name))
         self._expected = [self._decode(message) for message in _leaves(messages)]
         self._is_flat = not any(message.HasField("list") for message in messages)
-        self._only: Layout | None = None  # That of the one result, once a run has given it as a new buffer.
-        self._strides: tuple[int, ...] = ()
+        self.exact: Exact | None = None
         self.count = sum(expected is not None for expected in self._expected)
         self.nbytes = sum(expected.nbytes for expected in self._expected if expected is not None)
 
     def outputs(self, results: Sequence[Any], arguments: Sequence[Any]) -> list[Entry]:
-        if (layout := self._only) and (result := results[0]).shape == layout.shape and result.stride() == self._strides:
-            return [(Buffer(result, layout), self._buffer_spec)]
         results = results if self._is_flat else [leaf for result in results for leaf in _flat(result)]
         if len(results) != len(self._expected):
             raise InternalError(f"it gave {len(results)} results, where the client expected {len(self._expected)}")
@@ -55,7 +61,7 @@ class Predictions:
             if isinstance(expected, Layout):
                 tensor = self._tensor(result, expected, taken)
                 if tensor is result and self._is_flat and len(results) == 1:
-                    self._only, self._strides = expected, result.stride()
+                    self.exact = Exact(expected, result.stride(), self._buffer_spec)
                 outputs.append((Buffer(tensor, expected), self._buffer_spec))
             elif expected is self._buffer_spec:
                 outputs.append((result, expected))
