@@ -21,7 +21,7 @@ from teletensor.common.sizes import DEFAULT_MEMORY_PERCENT, parse_size
 from teletensor.common.tls import Tls
 from teletensor.server.devices.device import Device, open_devices
 from teletensor.server.logs import FORMATS, log_to_stderr
-from teletensor.server.memory.process import prepare_to_be_shared
+from teletensor.server.memory.process import keep_freed_memory, prepare_to_be_shared
 from teletensor.server.services.status import VERSION
 from teletensor.server.sessions.allowed_peers import AllowedPeers
 from teletensor.server.sessions.settings import DEFAULT_CLIENT_TIMEOUT_SECONDS, DEFAULT_LEASE_SECONDS, Settings
@@ -191,6 +191,8 @@ def worker_command(
     """
     log_to_stderr((log_level or ("warning" if supervised else "info")).upper(), log_format)
     prepare_to_be_shared()
+    if flags["pytorch"]:
+        keep_freed_memory()
     stop_requests: queue.SimpleQueue[object] = queue.SimpleQueue()  # Unlike an Event, safe in a signal handler.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: stop_requests.put(received))

@@ -29,9 +29,8 @@ _DEVICE_DEPENDENT_IN_HALF = ("native_layer_norm", "native_group_norm", "_weight_
 def predict(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Prediction:
     if schema.base_name == "_assert_async":
         return Prediction(())
-    if not (schema.written or any("Tensor" in str(it.type) for it in schema.returns)) or depends_on_device(
-        schema, args
-    ):
+    gives_tensors = schema.written or any("Tensor" in str(it.type) for it in schema.returns)
+    if not gives_tensors or depends_on_device(schema, args):
         return ASK
     if schema.base_name == OBSERVER and not all(out.numel() for out in schema.tensors_at(schema.outs, args, kwargs)):
         return ASK
@@ -64,7 +63,7 @@ def depends_on_device(schema: Schema, args: Sequence[Any]) -> bool:
 
 
 def _follow_channels_last(args: Sequence[Any], results: list[Any]) -> list[Any]:
-    """A convolution's results do on real devices."""
+    """On real devices, a convolution's results are channels-last if its input or weight is."""
     images = [tensor for tensor in tensors_in(args) if tensor.ndim in _CHANNELS_LAST and not tensor.is_contiguous()]
     if not any(image.is_contiguous(memory_format=_CHANNELS_LAST[image.ndim]) for image in images):
         return results

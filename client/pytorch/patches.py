@@ -1,4 +1,4 @@
-"""Torch's Python code, where it has no hook for a device that is written in Python. Other devices see no change."""
+"""Changes to torch's Python code, where it has no hook for a device that is written in Python."""
 
 import contextlib
 import functools
@@ -139,9 +139,8 @@ def _run_backward_on_the_calling_thread() -> None:
             return getattr(engine, name)
 
         def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-            with torch.autograd.set_multithreading_enabled(
-                torch._C._is_multithreading_enabled() and not devices_in_use()
-            ):
+            is_threaded = torch._C._is_multithreading_enabled() and not devices_in_use()
+            with torch.autograd.set_multithreading_enabled(is_threaded):
                 return engine.run_backward(*args, **kwargs)
 
     torch.autograd.Variable._execution_engine = Engine()

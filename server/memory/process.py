@@ -9,6 +9,8 @@ import sys
 _SWITCH_SECONDS = 0.0005
 _FIRST_FREED_BYTES = 4 << 20
 _M_ARENA_MAX, _ARENAS = -8, 2
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_KEPT_FOR_REUSE = {_M_TRIM_THRESHOLD: 128 << 20, _M_TOP_PAD: 64 << 20, _M_MMAP_THRESHOLD: 32 << 20}
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
@@ -27,6 +29,13 @@ def prepare_to_be_shared() -> None:
     # glibc keeps twice the largest block that it has seen freed. Until that is a few MiB, a loop over mid-sized tensors
     # gives its pages back and faults them in again on every turn, which can double its time.
     bytes(_FIRST_FREED_BYTES)
+
+
+def keep_freed_memory() -> None:
+    """A training step frees all its activations at once. Faulting their pages in again costs a tenth of the next."""
+    if _GLIBC is not None:
+        for parameter, value in _KEPT_FOR_REUSE.items():
+            _GLIBC.mallopt(parameter, value)
 
 
 def give_back_free_memory() -> None:
