@@ -1,5 +1,6 @@
 """`teletensor run`."""
 
+import os
 import runpy
 import sys
 from collections.abc import Sequence
@@ -12,11 +13,11 @@ from teletensor.client.clusters.cluster_spec import cluster_from_environment
 from teletensor.client.session import EagerSession
 from teletensor.client.support.requirements import require_torch
 from teletensor.common.errors import Error
-from teletensor.common.flags import client_tls_flags, tls_from, token_flag
+from teletensor.common.flags import client_tls_flags, flag, tls_from, token_flag
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
-@click.option("--cluster", metavar="HOST:PORT,...", help="The workers.  [default: TELETENSOR_CLUSTER]")
+@flag("--cluster", metavar="HOST:PORT,...", help="The workers, in any form that TELETENSOR_CLUSTER takes.")
 @token_flag
 @client_tls_flags
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
@@ -32,7 +33,9 @@ def run_command(cluster: str | None, token: str | None, script: str, arguments: 
 
         registration.register()
         as_cuda.apply()
-        if workers := cluster or cluster_from_environment():
+        if cluster:
+            os.environ["TELETENSOR_CLUSTER"] = cluster
+        if workers := cluster_from_environment():
             EagerSession(workers, token=token, tls=tls_from(**flags))
         else:
             click.echo("No --cluster or TELETENSOR_CLUSTER is set, so the script runs on this machine's CPU.", err=True)

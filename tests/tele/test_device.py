@@ -16,7 +16,7 @@ import teletensor as tt
 from teletensor import array_api as xp
 from teletensor.client.pytorch import fused
 from teletensor.torch import from_tensor, load, to_tensor
-from tests.tele.comparing import ON_GPU, assert_same
+from tests.support.torch_comparing import ON_GPU, assert_same
 
 
 def test_a_training_step_waits_for_nothing(tele):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.helpers import ROOT, environment, process
-from tests.tele.comparing import ON_GPU, assert_same
+from tests.support.torch_comparing import ON_GPU, assert_same
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("tqdm").tqdm.monitor_interval = 0  # Otherwise it leaves a thread behind.

@@ -8,8 +8,7 @@ import torch
 from torch.testing._internal.common_modules import module_db
 from torch.testing._internal.common_optimizers import optim_db
 
-from tests.tele.comparing import ON_GPU, assert_same, copied_to, gradients_of, sampled
-from tests.tele.test_op_db import SAMPLES
+from tests.support.torch_comparing import ON_GPU, SAMPLES, assert_same, copied_to, gradients_of, sampled
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -7,11 +7,10 @@ import pytest
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
-from tests.tele.comparing import ON_GPU, assert_same, copied_to, gradients_of, sampled, tensors_of
+from tests.support.torch_comparing import ON_GPU, SAMPLES, assert_same, copied_to, gradients_of, sampled, tensors_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-SAMPLES = int(os.environ.get("TELE_SAMPLES", "3"))
 DTYPE = getattr(torch, os.environ.get("TELE_DTYPE", "float32"))
 UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 # docs/pytorch.md explains these.

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
-from tests.tele.comparing import ON_GPU, assert_same, gradients_of
+from tests.support.torch_comparing import ON_GPU, assert_same, gradients_of
 
 PROGRAMS = []
 

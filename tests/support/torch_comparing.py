@@ -1,11 +1,14 @@
 """Runs the same code on the CPU and on a worker, and compares values and gradients."""
 
+import os
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from teletensor.common.pytorch.values import Layout
 
+SAMPLES = int(os.environ.get("TELE_SAMPLES", "3"))
 ON_GPU = {"rtol": 2e-3, "atol": 2e-3}
 
 
