@@ -1,4 +1,4 @@
-"""Real models from the hub through unmodified transformers, on a worker and on the CPU. `--sample` runs the first."""
+"""Real models from the hub through unmodified transformers, on a worker and on the CPU."""
 
 import copy
 import subprocess
@@ -9,16 +9,20 @@ import torch
 from tests.support.helpers import ROOT, environment, process
 from tests.support.torch_comparing import ON_GPU, assert_same
 
-transformers = pytest.importorskip("transformers")
-pytest.importorskip("tqdm").tqdm.monitor_interval = 0  # Otherwise it leaves a thread behind.
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(400), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.unsampled, pytest.mark.timeout(400), pytest.mark.filterwarnings("ignore")]
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILBERT = "distilbert/distilbert-base-uncased"
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-def test_generate_gives_the_same_tokens(tele, exact):
+@pytest.fixture
+def transformers():
+    pytest.importorskip("tqdm").tqdm.monitor_interval = 0  # Otherwise it leaves a thread behind.
+    return pytest.importorskip("transformers")
+
+
+def test_generate_gives_the_same_tokens(transformers, tele, exact):
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL, padding_side="left")
     prompts = tokenizer(["Gravity is", "The capital of France is"], return_tensors="pt", padding=True)
@@ -31,8 +35,7 @@ def test_generate_gives_the_same_tokens(tele, exact):
     assert generate("cpu") == generate("tele:0")
 
 
-@pytest.mark.unsampled
-def test_the_chat_example_gives_the_answer_of_a_local_pipeline(workers):
+def test_the_chat_example_gives_the_answer_of_a_local_pipeline(transformers, workers):
     chat = transformers.pipeline("text-generation", SMOL, device="cpu", dtype="float32")
     expected = chat(CHAT, max_new_tokens=40, do_sample=False)[0]["generated_text"][-1]["content"]
     with process(ROOT / "examples/torch_chat.py", env=environment(workers), stderr=subprocess.DEVNULL) as child:
@@ -40,8 +43,7 @@ def test_the_chat_example_gives_the_answer_of_a_local_pipeline(workers):
     assert "Paris" in expected
 
 
-@pytest.mark.unsampled
-def test_fine_tuning_gives_the_same_losses(tele, exact, tmp_path):
+def test_fine_tuning_gives_the_same_losses(transformers, tele, exact, tmp_path):
     dropout = {} if exact else {"dropout": 0, "attention_dropout": 0, "seq_classif_dropout": 0}
     start = transformers.AutoModelForSequenceClassification.from_pretrained(DISTILBERT, **dropout)
     texts = ["A fine film.", "Dull from start to end.", "I loved every minute of it!", "Awful."]
@@ -66,8 +68,7 @@ def test_fine_tuning_gives_the_same_losses(tele, exact, tmp_path):
     assert expected[0][-1] < expected[0][0]
 
 
-@pytest.mark.unsampled
-def test_whisper_gives_the_same_tokens(tele):
+def test_whisper_gives_the_same_tokens(transformers, tele):
     model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
     extractor = transformers.AutoFeatureExtractor.from_pretrained("openai/whisper-tiny")
     chirp = torch.linspace(0, 150, 32000).square().sin().numpy()
@@ -76,8 +77,7 @@ def test_whisper_gives_the_same_tokens(tele):
     assert model.to("tele:0").generate(features.to("tele:0"), max_new_tokens=12).tolist() == expected
 
 
-@pytest.mark.unsampled
-def test_a_resnet_gives_the_same_logits_and_gradients(tele):
+def test_a_resnet_gives_the_same_logits_and_gradients(transformers, tele):
     start, images = (
         transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"),
         torch.rand(2, 3, 96, 96),

@@ -23,7 +23,7 @@ def _evaluate(module, device, sample):
     return results, gradients_of(results, [args, kwargs, list(module.parameters())]), list(module.buffers())
 
 
-@pytest.mark.parametrize("info", sampled(module_db, 8, lambda info: info.formatted_name))
+@pytest.mark.parametrize("info", sampled(module_db, 12, lambda info: info.formatted_name))
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 def test_a_module_agrees_with_the_cpu(info, training, tele, exact):
     torch.manual_seed(0)
@@ -59,7 +59,7 @@ def _train(info, options, device):
     return [parameter.detach() for parameter in model.parameters()]
 
 
-@pytest.mark.parametrize("info", sampled(optim_db, 3, lambda info: info.name))
+@pytest.mark.parametrize("info", sampled(optim_db, 5, lambda info: info.name))
 def test_an_optimizer_agrees_with_the_cpu(info, tele):
     ways = [{}, *({name: True} for name in info.supported_impls if name != "differentiable")]
     ways += [{"foreach": False}] * ("foreach" in info.supported_impls)

@@ -33,7 +33,7 @@ def _evaluate(function, device, sample, with_gradients):
     return results, gradients_of(results, given) if with_gradients else [], tensors_of(given)
 
 
-@pytest.mark.parametrize("op", sampled([op for op in op_db if _dtype_for(op)], 12, lambda op: op.full_name))
+@pytest.mark.parametrize("op", sampled([op for op in op_db if _dtype_for(op)], 16, lambda op: op.full_name))
 def test_an_operator_agrees_with_the_cpu(op, tele, exact):
     if op.full_name in UNSUPPORTED:
         pytest.skip(UNSUPPORTED[op.full_name])
