@@ -131,8 +131,9 @@ def test_the_device_is_off_without_the_flag(flag):
         # The worker refuses too, whatever a client believes.
         opened = (session := tt.EagerSession(cluster)).devices[0].link.stream.opened
         opened.pytorch_devices.append(session.devices[0].name)
-        with pytest.raises(tt.errors.Error, match="Start it with --pytorch"), session:
-            torch.ones(1, device="tele").item()
+        torch.ones(1, device="tele")  # A second op might reopen the session, and so learn the truth by itself.
+        with pytest.raises(tt.errors.Error, match="Start it with --pytorch"):
+            session.close()
     assert "Add --device cuda:0 or torch:cpu" in refusal("--pytorch")
 
 
