@@ -15,7 +15,7 @@ from teletensor.client.pytorch.signatures import bytes_of
 from teletensor.common import dtypes
 from teletensor.common.errors import UnimplementedError
 from teletensor.common.pytorch.schemas import schema_of
-from teletensor.common.pytorch.values import Layout
+from teletensor.common.pytorch.values import Layout, bytes_in
 from teletensor.common.transport import INLINE_BYTES
 
 _copy_there, _convert_there, _index_there, _index_put_there = (
@@ -58,7 +58,7 @@ def _downloaded(tensor: torch.Tensor) -> torch.Tensor:
         return content.view(tensor.dtype).view(tensor.shape).detach()
     # Unlike NumPy's memory, a copy can be resized.
     result = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    result.as_strided((result.numel(),), (1,)).view(torch.uint8).copy_(content)
+    bytes_in(result).copy_(content)
     return result
 
 

@@ -14,7 +14,7 @@ from teletensor.client.dispatch.handles import Handle
 from teletensor.client.pytorch.devices import TeleDevice, device_at, device_for
 from teletensor.client.pytorch.mirrors import handle_of
 from teletensor.common.errors import OperatorError
-from teletensor.common.pytorch.values import INT64_RANGE, Layout, encode_constant, encode_list, name_of
+from teletensor.common.pytorch.values import INT64_RANGE, Layout, bytes_in, encode_constant, encode_list, name_of
 from teletensor.protos.pytorch_pb2 import PytorchValue
 
 Description: TypeAlias = tuple[Any, ...]
@@ -97,8 +97,7 @@ def on_two_devices(first: object, second: object) -> OperatorError:
 
 def bytes_of(tensor: torch.Tensor) -> Any:
     """The elements of a tensor that is not on a worker, in row-major order, as a NumPy vector of bytes."""
-    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+    return bytes_in(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()).numpy()
 
 
 def _describe_local(tensor: torch.Tensor, numbers: list[Any]) -> Description:

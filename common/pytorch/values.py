@@ -69,6 +69,11 @@ class Layout(NamedTuple):
         return tensor
 
 
+def bytes_in(dense: torch.Tensor) -> torch.Tensor:
+    """A view of a contiguous tensor as a vector of bytes. `view(-1)` may keep an odd stride for a single element."""
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
 def name_of(constant: Any) -> str:
     return str(constant).removeprefix("torch.")
 

@@ -19,9 +19,10 @@ MAX_MIRRORED_BYTES = 16 << 10
 
 def owner_of_storage(storage: torch.UntypedStorage) -> Allocation | HostArray:
     """A storage that an operator has resized gets a new one."""
-    owner: Allocation | HostArray | None = vars(storage).get("owner")
-    if owner is None or owner.nbytes != storage.nbytes():
-        owner = storage.owner = Allocation(storage.nbytes(), storage.device.type == "cpu")
+    allocation = Allocation(storage.nbytes(), storage.device.type == "cpu")
+    owner: Allocation | HostArray = vars(storage).setdefault("owner", allocation)  # A census may ask at the same time.
+    if owner.nbytes != allocation.nbytes:
+        owner = storage.owner = allocation
     return owner
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from teletensor.common.errors import InvalidArgumentError
+from teletensor.common.pytorch.values import bytes_in
 from teletensor.server.devices.numpy.buffers import owners_of
 from teletensor.server.devices.pytorch.arrays import TorchArray
 from teletensor.server.execution.context import SessionContext
@@ -17,7 +18,7 @@ T = TypeVar("T")
 
 def export(tensor: torch.Tensor, as_bytes: bool, copy: bool) -> torch.Tensor:
     dense = tensor.resolve_conj().resolve_neg().to(memory_format=torch.contiguous_format, copy=copy).contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8) if as_bytes else dense
+    return bytes_in(dense) if as_bytes else dense
 
 
 def adopt(content: Any, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:

@@ -35,9 +35,8 @@ class Shortcut:
             if type(buffer := (entry := table[key])[0]) is not Buffer or buffer.failure:
                 return None
             inputs.append(entry)
-        if self._strands or self._allowance.left < self._cost:
+        if self._strands or not self._allowance.spend(self._cost):
             return None
-        self._allowance.left -= self._cost
         try:
             tensor = self._function(*self._build(inputs, record))
         except Exception:
