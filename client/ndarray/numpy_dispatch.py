@@ -2,14 +2,17 @@
 
 import functools
 import inspect
+import sys
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from teletensor import array_api as xp
+from teletensor.client.ndarray import functions  # noqa: F401 - It fills the table.
 from teletensor.client.ndarray.methods import written
-from teletensor.client.ndarray.numpy_functions import counterpart
+from teletensor.client.ndarray.table import FUNCTIONS
 from teletensor.client.tensor.operand import Operand, apply_ufunc, evaluator_of
 from teletensor.client.tensor.rearrangements import Broadcast
 from teletensor.client.tensor.ufuncs import FUNCTIONS as UFUNCS
@@ -17,6 +20,15 @@ from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import InvalidTypeError, UnimplementedError
 
 _NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default
+
+
+def counterpart(function: Any) -> Callable[..., Any] | None:
+    """What stands for a function on workers. Whoever holds one of SciPy's ufuncs has imported SciPy already."""
+    if function in FUNCTIONS:
+        return FUNCTIONS[function]
+    name = getattr(function, "__name__", "")
+    is_scipys = function is getattr(sys.modules.get("scipy.special"), name, None)
+    return getattr(xp.special, name, None) if is_scipys else None
 
 
 def array_function(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from teletensor.client.ndarray.numpy_functions import FUNCTIONS
+from teletensor.client.ndarray.table import FUNCTIONS
 from teletensor.client.tensor.ufuncs import FUNCTIONS as UFUNCS
 from tests.support.comparing import compare_all, lines
 from tests.support.expressions import DTYPES

@@ -1,11 +1,6 @@
-"""Which of NumPy's functions run on workers, and as what.
-
-An entry takes a leading part of NumPy's positional parameters, in NumPy's order, and each keyword that it shares with
-NumPy means the same. Any call that does not fit it is left to NumPy.
-"""
+"""NumPy's functions that a method, or a function of the array API, already is."""
 
 import functools
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -16,21 +11,9 @@ from teletensor import array_api as xp
 from teletensor.client.arrays.arguments import array_like
 from teletensor.client.arrays.calls import call, operand
 from teletensor.client.arrays.einsum import einsum
-from teletensor.client.ndarray import recipes
 from teletensor.client.ndarray.methods import NumpyMethods, dot
+from teletensor.client.ndarray.table import FUNCTIONS, Table
 from teletensor.client.tensor.operand import Operand
-from teletensor.client.tensor.ufuncs import FUNCTIONS as UFUNCS
-
-Table = dict[Any, Callable[..., Any]]
-
-_REDUCTIONS: dict[np.ufunc, str] = {
-    np.add: "sum",
-    np.multiply: "prod",
-    np.maximum: "max",
-    np.minimum: "min",
-    np.logical_and: "all",
-    np.logical_or: "any",
-}
 
 
 def _namesakes(numpy: ModuleType, ours: Any, names: str) -> Table:
@@ -49,19 +32,11 @@ def _as_function(method: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def _along_first_axis(reduction: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(reduction)
-    def function(x: Any, /, *, axis: Any = 0, **options: Any) -> Any:
-        return reduction(x, axis=axis, **options)
-
-    return function
-
-
 def _by_dtype(question: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: question(*(np.empty(0, x.dtype) if isinstance(x, Operand) else x for x in args))
 
 
-FUNCTIONS: Table = {
+FUNCTIONS |= {
     **_methods(
         """all any argmax argmin argsort cumprod cumsum diagonal max mean min nonzero prod ravel repeat round
         searchsorted squeeze std sum swapaxes take trace var"""
@@ -91,17 +66,7 @@ FUNCTIONS: Table = {
         xp.fft,
         "fft fft2 fftn fftshift hfft ifft ifft2 ifftn ifftshift ihfft irfft irfft2 irfftn rfft rfft2 rfftn",
     ),
-    **_namesakes(
-        np,
-        recipes,
-        """allclose append array_equal array_split atleast_1d atleast_2d column_stack copyto diag fill_diagonal hstack
-        inner isclose nan_to_num outer pad reshape shares_memory sort split unique vdot vstack""",
-    ),
     **{question: _by_dtype(question) for question in (np.can_cast, np.iscomplexobj, np.isrealobj, np.result_type)},
-    **{ufunc.reduce: _along_first_axis(getattr(xp, name)) for ufunc, name in _REDUCTIONS.items()},
-    **{it.outer: functools.partial(recipes.ufunc_outer, it) for it in UFUNCS if it.nin == 2 and not it.signature},
-    np.add.accumulate: _along_first_axis(xp.cumulative_sum),
-    np.multiply.accumulate: _along_first_axis(xp.cumulative_prod),
     np.amax: _as_function(NumpyMethods.max),
     np.amin: _as_function(NumpyMethods.min),
     np.argwhere: lambda a: call("Where", a),
@@ -118,8 +83,6 @@ FUNCTIONS: Table = {
     np.flipud: lambda m: xp.flip(m, axis=0),
     np.imag: lambda val: val.imag,
     np.linalg.pinv: lambda a, rcond=None: xp.linalg.pinv(a, rtol=1e-15 if rcond is None else rcond),
-    np.linalg.qr: recipes.qr,
-    np.may_share_memory: recipes.shares_memory,
     np.ndim: lambda a: a.ndim,
     np.ptp: lambda a, axis=None, *, keepdims=False: a.max(axis, None, keepdims) - a.min(axis, None, keepdims),
     np.radians: lambda x: np.deg2rad(x),
@@ -135,12 +98,3 @@ FUNCTIONS: Table = {
     np.vecdot: xp.vecdot,
     np.where: xp.where,
 }
-
-
-def counterpart(function: Any) -> Callable[..., Any] | None:
-    """What stands for a function on workers. Whoever holds one of SciPy's ufuncs has imported SciPy already."""
-    if function in FUNCTIONS:
-        return FUNCTIONS[function]
-    name = getattr(function, "__name__", "")
-    is_scipys = function is getattr(sys.modules.get("scipy.special"), name, None)
-    return getattr(xp.special, name, None) if is_scipys else None

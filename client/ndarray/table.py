@@ -1,0 +1,27 @@
+"""The one table of NumPy's functions that run on workers. NumPy's dispatch and `teletensor.numpy` both read it.
+
+An entry takes a leading part of NumPy's positional parameters, in NumPy's order, and each keyword that it shares with
+NumPy means the same. One that lacks `out` has its result written there. A call that does not fit the entry is left to
+NumPy, on downloads, and so is one for which the entry raises `UnimplementedError` or `InvalidTypeError`.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+Table: TypeAlias = dict[Any, Callable[..., Any]]
+
+FUNCTIONS: Table = {}
+# These make far more data than they take, so `teletensor.numpy` runs them on a worker even if no argument is a tensor.
+CREATORS: set[Any] = set()
+
+
+def implements(*functions: Any, creates: bool = False) -> Callable[[F], F]:
+    """Enters the decorated function in the table, for each of NumPy's `functions`."""
+
+    def enter(ours: F) -> F:
+        FUNCTIONS.update(dict.fromkeys(functions, ours))
+        CREATORS.update(functions if creates else ())
+        return ours
+
+    return enter
