@@ -12,6 +12,7 @@ from teletensor.common.device_names import DeviceName
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.ops.attrs import Attrs
 from teletensor.common.ops.registry import Op
+from teletensor.common.ops.state import ANONYMOUS
 from teletensor.common.packed import RELEASE_RECORD, RELEASE_SLOT, split_key
 from teletensor.common.specs import PartialShape, Shape, TensorSpec, check_shape, spec_of
 from teletensor.protos.tensor_pb2 import RemoteTensorHandle
@@ -74,8 +75,11 @@ class TypesByRank(dict[int | None, TensorType]):
 
 
 class ResourceSpec(NamedTuple):
+    """`name` is the container and shared name, if the variable has one."""
+
     dtype: DType
     shape: PartialShape
+    name: tuple[str, str] | None = None
 
 
 class Handle:
@@ -147,5 +151,6 @@ class Handle:
 def resource_made_by(op: Op, attrs: Attrs, first_input: ResourceSpec | None) -> ResourceSpec | None:
     """The declaration of the variable behind an op's first output, if there is one."""
     if op.name == "VarHandleOp":
-        return ResourceSpec(attrs["dtype"], attrs["shape"])
+        name = None if attrs["shared_name"] == ANONYMOUS else (attrs["container"], attrs["shared_name"])
+        return ResourceSpec(attrs["dtype"], attrs["shape"], name)
     return first_input if op.name == "Identity" else None

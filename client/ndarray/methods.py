@@ -28,7 +28,7 @@ class NumpyMethods:
 
     def __round__(self: Any, ndigits: int | None = None) -> Any:
         """As for NumPy's scalars, which is what a reduction gives there."""
-        return round(self.item()) if ndigits is None else self.round(ndigits)
+        return round(self._number()) if ndigits is None else self.round(ndigits)
 
     @property
     def itemsize(self: Any) -> int:

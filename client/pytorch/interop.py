@@ -16,6 +16,7 @@ from teletensor.client.state import checkpoints
 from teletensor.client.tensor.interpreter import refuse_in_trace
 from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.tensor.storage import Storage
+from teletensor.client.tensor.tape import note_escape
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.pytorch.values import NUMPY_DTYPES
 
@@ -25,6 +26,7 @@ def from_tensor(tensor: Tensor) -> torch.Tensor:
     refuse_in_trace("make a torch tensor", "Convert the function's results instead")
     if not isinstance(tensor, Tensor):
         raise InvalidTypeError(f"from_tensor() takes a tt.Tensor, not a {type(tensor).__name__}.")
+    note_escape(tensor.root, "hands PyTorch")
     dtype, shape, handle = getattr(torch, tensor.dtype.name), tensor.shape, tensor.snapshot().handle
     return stand_in(handle, dtype, shape, device_for(handle.device)).clone()
 

@@ -1,12 +1,18 @@
 """The user's line that issued an op, as one integer that travels with the op and comes back with its failure."""
 
+import functools
+import os
+import site
 import sys
+import sysconfig
 import threading
+import traceback
 import warnings
 from types import FrameType
 
 _LINE_BITS = 24
 _LIBRARIES = ("teletensor", "numpy", "torch")  # NumPy's and torch's functions call ours on the user's behalf.
+_ARRAY_LIBRARIES = ("teletensor", "numpy", "scipy", "sklearn", "joblib")
 
 _lock = threading.RLock()
 _files = ["<unknown>"]
@@ -39,8 +45,25 @@ def warn(warning: Warning) -> None:
     warnings.warn(warning, stacklevel=level)
 
 
-def _is_library(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
+def user_frame() -> tuple[FrameType, int]:
+    """The innermost frame that is not installed code, or in an installed program, not an array library's.
+
+    It comes with its `stacklevel`, for a warning by the calling function.
+    """
+    frames = [(frame, level) for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), start=1)]
+    outside = [it for it in frames if not _is_library(it[0], _ARRAY_LIBRARIES)]
+    own = [it for it in outside if not it[0].f_code.co_filename.startswith(_installed_prefixes())]
+    return (own or outside or frames)[0]
+
+
+@functools.cache
+def _installed_prefixes() -> tuple[str, ...]:
+    folders = (*site.getsitepackages(), site.getusersitepackages(), *map(sysconfig.get_path, ("stdlib", "scripts")))
+    return ("<frozen", *(folder + os.sep for folder in folders))
+
+
+def _is_library(frame: FrameType, libraries: tuple[str, ...] = _LIBRARIES) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in libraries
 
 
 def _learn(frame: FrameType) -> int:

@@ -7,7 +7,7 @@ only the values that its gradient asks for by name, and a closed tape has no ent
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -16,6 +16,7 @@ import numpy as np
 
 from teletensor.client.dispatch.handles import Device, Handle
 from teletensor.client.support import callsite
+from teletensor.client.tensor.escapes import Escapes
 from teletensor.client.tensor.interpreter import RECORDERS, Recorder
 from teletensor.client.tensor.storage import Input, Storage, Tracked
 from teletensor.common import dtypes
@@ -24,11 +25,12 @@ from teletensor.common.ops import OPS
 from teletensor.common.ops.binding import BoundOp, bind_flat
 from teletensor.common.specs import Shape
 
-StandIns: TypeAlias = dict[Handle, Storage]
+StandIns: TypeAlias = dict[Hashable, Storage]
 
 _INEXACT = frozenset(dtypes.INEXACT)
+_STORING_OPS = frozenset({"Stage", "ArrayFileWrite"})
 
-# Inside `grad`, a variable's resource has a stand-in, by its handle, so that each thread tracks it on its own.
+# Inside `grad`, a variable's resource has a stand-in, by its identity, so that each thread tracks it on its own.
 STAND_INS: ContextVar[StandIns | None] = ContextVar("teletensor_stand_ins", default=None)
 
 
@@ -36,7 +38,7 @@ class Tape(Recorder):
     """The ops of one call of `grad`.
 
     Attributes:
-        variables: The handles of the variables that it differentiates by.
+        variables: The identities of the variables that it differentiates by.
         elsewhere: Marks what other threads compute from those variables. They may have nothing to do with this call,
             so nothing is recorded, but the call's result must not depend on it.
     """
@@ -44,7 +46,8 @@ class Tape(Recorder):
     def __init__(self, stand_ins: StandIns) -> None:
         self.entries: list[Entry] = []
         self.stand_ins = stand_ins
-        self.variables: set[Handle] = set()
+        self.variables: set[Hashable] = set()
+        self.escapes = Escapes()
         self.elsewhere = Recorder()
 
 
@@ -68,6 +71,14 @@ class Entry:
     partials: list[Partial] | None
     saved: dict[str, Any]
 
+    def takes_constant(self, tape: Tape) -> bool:
+        """Whether a float that `tape` does not follow went into the op."""
+        inputs = zip(self.inputs, self.bound.input_dtypes, strict=True)
+        return any(
+            (dtype in _INEXACT or dtype is dtypes.RESOURCE) and not (given and tape in given.tapes)
+            for given, dtype in inputs
+        ) or any(isinstance(value, float) for value in self.bound.attrs.values())
+
 
 def is_marked(storage: Storage) -> bool:
     """Whether ops on this value have to go through `record`."""
@@ -81,15 +92,28 @@ def is_tracked(storage: Storage) -> bool:
     )
 
 
+def note_escape(storage: Storage, action: str) -> None:
+    """Tells the open tapes that follow a value that it is going where they cannot. `action` is a verb for a warning."""
+    for tape in storage.tracked.tapes if storage.tracked else ():
+        if type(tape) is Tape and tape in RECORDERS:
+            tape.escapes.add(len(tape.entries), action)
+
+
+def identity_of(variable: Handle) -> Hashable:
+    """The same for all handles to one named variable."""
+    name = variable.resource and variable.resource.name
+    return (variable.device, name) if name else variable
+
+
 def tapes_by(variable: Handle) -> list[Tape]:
     """The open tapes that differentiate by a variable."""
-    return [tape for tape in RECORDERS.copy() if type(tape) is Tape and variable in tape.variables]
+    return [tape for tape in RECORDERS.copy() if type(tape) is Tape and identity_of(variable) in tape.variables]
 
 
 def stand_in(resource: Storage) -> Storage:
     """What an op on a variable takes as its resource while tapes are open."""
-    own, handle = STAND_INS.get(), resource.handle
-    resource = resource.read() if own is None else own.get(handle) or own.setdefault(handle, resource.read())
+    own, handle, key = STAND_INS.get(), resource.handle, identity_of(resource.handle)
+    resource = resource.read() if own is None else own.get(key) or own.setdefault(key, resource.read())
     if marks := [tape.elsewhere for tape in tapes_by(handle) if tape.stand_ins is not own]:
         if resource.tracked is None:
             resource.tracked = tracking(resource, tuple(marks))
@@ -102,6 +126,11 @@ def record(bound: BoundOp, device: Device, inputs: Sequence[Input], outputs: Seq
     """Notes an op that has been issued. The remote inputs that its gradient needs must be snapshots."""
     nodes = [given.tracked if type(given) is Storage and is_marked(given) else None for given in inputs]
     if not any(nodes):
+        return
+    if bound.op.name in _STORING_OPS:
+        for given in inputs:
+            if type(given) is Storage:
+                note_escape(given, "stores")
         return
     if not outputs and bound.input_dtypes[0] is dtypes.RESOURCE:
         # What an update gives is the next value of each of its variables.

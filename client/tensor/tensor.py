@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 
@@ -14,10 +14,12 @@ from teletensor.client.dispatch.plans import COPY
 from teletensor.client.support.deadline import NEVER, Deadline
 from teletensor.client.tensor.assignment import assign, update_in_steps
 from teletensor.client.tensor.eager import Remote
+from teletensor.client.tensor.escapes import is_formatting
 from teletensor.client.tensor.implicit import download_implicitly
-from teletensor.client.tensor.interpreter import TRACE, adopted, is_tracing, refuse_in_trace
+from teletensor.client.tensor.interpreter import RECORDERS, TRACE, adopted, is_tracing, refuse_in_trace
 from teletensor.client.tensor.rearrangements import Diagonal, Rearrangement, Reshape
 from teletensor.client.tensor.storage import View
+from teletensor.client.tensor.tape import note_escape
 from teletensor.client.tensor.ufuncs import UPDATES
 from teletensor.client.tensor.views import MAX_PENDING_DEPTH, PendingView, view_after
 from teletensor.common.dtypes import HostArray
@@ -56,6 +58,11 @@ class TensorBase(Remote):
 
     def numpy(self, timeout: float | None = None) -> HostArray:
         """Waits for the value and downloads it, as a private, writable array."""
+        note_escape(self.root, "reads")
+        return self._download(timeout)
+
+    def _download(self, timeout: float | None = None) -> HostArray:
+        """Like `_number`, this is for uses that lose no gradient: text, truth values and integers."""
         refuse_in_trace("read a tensor's value", "Return the tensor, or choose by value with `where`")
         deadline = NEVER if timeout is None else Deadline(timeout)
         return self.evaluator.dispatcher.fetch(self.snapshot().handle, deadline)
@@ -70,12 +77,16 @@ class TensorBase(Remote):
 
     def item(self) -> Any:
         """The one element as a Python number. It waits for the worker, unless the client knows the value."""
+        note_escape(self.root, "reads")
+        return self._number()
+
+    def _number(self) -> Any:
         if (known := self.evaluator.known_number(self.region)) is not None:
             return known
-        array = self.numpy() if self.known_shape is None else None  # One round trip gives value and shape.
+        array = self._download() if self.known_shape is None else None  # One round trip gives value and shape.
         if self.size != 1:
             raise InvalidTypeError(f"Only a tensor with one element is a number, but the shape is {self.shape}.")
-        return (self.numpy() if array is None else array).item()
+        return (self._download() if array is None else array).item()
 
     def copy(self) -> Self:
         """A tensor of its own. A copy of a whole tensor shares its memory until either is written to."""
@@ -135,7 +146,7 @@ class TensorBase(Remote):
         return tensor_html("Tensor", self.dtype, self.known_shape, self.root.handle, is_closed)
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else repr(self)
+        return format(self._number(), spec) if spec else repr(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is False:
@@ -143,13 +154,19 @@ class TensorBase(Remote):
         return np.asarray(download_implicitly(self.resolved().storage, self.numpy), dtype)
 
     def __bool__(self) -> bool:
-        return bool(self.item())
+        return bool(self._number())
 
     def __int__(self) -> int:
-        return int(self.item())
+        return int(self._number())
+
+    def __floor__(self) -> int:
+        return math.floor(cast(float, self._number()))
+
+    def __ceil__(self) -> int:
+        return math.ceil(cast(float, self._number()))
 
     def __float__(self) -> float:
-        return float(self.item())
+        return float(self._number() if RECORDERS and is_formatting() else self.item())
 
     def __complex__(self) -> complex:
         return complex(self.item())

@@ -21,7 +21,7 @@ from teletensor.client.support import callsite, trees
 from teletensor.client.tensor.assignment import overwrite
 from teletensor.client.tensor.interpreter import RECORDERS, Untraceable, is_tracing
 from teletensor.client.tensor.storage import Storage, Tracked
-from teletensor.client.tensor.tape import STAND_INS, Entry, Tape, is_marked, listed, record_copy, tracking
+from teletensor.client.tensor.tape import STAND_INS, Entry, Tape, identity_of, is_marked, listed, record_copy, tracking
 from teletensor.common import dtypes
 from teletensor.common.errors import (
     FailedPreconditionError,
@@ -91,14 +91,14 @@ def _watch(leaf: Any, tape: Tape) -> tuple[Any, Tracked]:
     """Returns what `f` gets in place of the leaf. Other references to a tensor stay constants."""
     if isinstance(leaf, Variable):
         storage = leaf.as_input(leaf.evaluator, True).root
-        tape.variables.add(storage.handle)
+        tape.variables.add(identity_of(storage.handle))
     elif isinstance(leaf := operand(leaf), Tensor):
         leaf = Tensor(storage := leaf.snapshot(), leaf.evaluator)
     else:
         raise InvalidTypeError(f"grad differentiates by tensors and variables, not {leaf!r:.80}. See tt.function.")
     if is_marked(storage):
         record_copy(storage.read(), storage)  # Outer tapes see a copy, which this one starts from.
-    else:
+    if not is_marked(storage):  # Another thread's tape can close at any moment, and then the copy has no mark.
         storage.tracked = tracking(storage, ())
     if (tracked := storage.tracked) is None:
         raise InvalidTypeError(f"A gradient needs floats or complex numbers, but got {leaf!r}. Convert with astype().")
@@ -133,21 +133,28 @@ class _Backward:
     def __init__(self, value: Tensor) -> None:
         self._evaluator = value.evaluator
         self._sums: dict[Tracked, Tensor] = {}
+        self._result = value.root.tracked
         if tracked := value.root.tracked:
             self._sums[tracked] = self._evaluator.put(np.ones((), value.dtype), value.device)
 
     def gradients(self, tape: Tape, leaves: Sequence[Tracked]) -> list[Tensor]:
         kept = set(leaves)
+        if not (self._result and tape in self._result.tapes):
+            tape.escapes.warn_up_to(len(tape.entries))
+        may_warn = bool(tape.escapes)
         with np.errstate(all="ignore"):  # For NumPy arithmetic that gradient functions do on host scalars.
             while tape.entries:
-                self._pass_back(tape, tape.entries.pop(), kept)
+                entry = tape.entries.pop()
+                if not any(reached := [output in self._sums for output in entry.outputs]):
+                    continue
+                if may_warn and entry.takes_constant(tape):  # The last one that may bring an escaped value back.
+                    tape.escapes.warn_up_to(len(tape.entries))
+                    may_warn = False
+                self._pass_back(tape, entry, reached, kept)
         sums = [self._sums[leaf] if leaf in self._sums else self._zeros(leaf) for leaf in leaves]
         return [call("Conj", total, device=total.device) if total.dtype.kind == "c" else total for total in sums]
 
-    def _pass_back(self, tape: Tape, entry: Entry, kept: set[Tracked]) -> None:
-        reached = [output in self._sums for output in entry.outputs]
-        if not any(reached):
-            return
+    def _pass_back(self, tape: Tape, entry: Entry, reached: list[bool], kept: set[Tracked]) -> None:
         if is_tracing() and any(it and isinstance(it.shape, Storage) for it in (*entry.inputs, *entry.outputs)):
             raise Untraceable
         if entry.partials is None:

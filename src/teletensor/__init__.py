@@ -14,6 +14,7 @@ from teletensor.client.session import EagerSession
 from teletensor.client.state.checkpoints import load, save
 from teletensor.client.state.staging_area import StagingArea
 from teletensor.client.state.variable import Variable
+from teletensor.client.tensor.escapes import GradientWarning
 from teletensor.client.tensor.implicit import DownloadWarning
 from teletensor.client.transforms.autodiff import grad, stop_gradient, value_and_grad
 from teletensor.client.transforms.function import function
@@ -27,6 +28,7 @@ __all__ = [
     "DownloadWarning",
     "EagerSession",
     "ExecutionEnvironment",
+    "GradientWarning",
     "Graph",
     "LocalCluster",
     "NamedResource",

@@ -101,7 +101,7 @@ def test_other_references_to_the_argument_are_constants(session):
     x = session.put(3.0)
     assert tt.grad(lambda y: y * x)(x).item() == 3
     assert [g.item() for g in tt.grad(lambda pair: pair[0] * 2 + pair[1])([x, x])] == [2, 1]
-    assert tt.grad(lambda y: y * tt.stop_gradient(y) + float(y))(x).item() == 3
+    assert tt.grad(lambda y: y * tt.stop_gradient(y) + float(tt.stop_gradient(y)))(x).item() == 3
 
 
 def test_a_later_write_does_not_reach_the_tape(session):
