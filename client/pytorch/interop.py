@@ -1,7 +1,7 @@
 """Between a session's own tensors and torch's, on the worker."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.tensor.storage import Storage
 from teletensor.client.tensor.tape import note_escape
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
-from teletensor.common.pytorch.values import NUMPY_DTYPES
+from teletensor.common.pytorch.values import NUMPY_DTYPES, Layout
 
 
 def from_tensor(tensor: Tensor) -> torch.Tensor:
@@ -43,12 +43,34 @@ def to_tensor(tensor: torch.Tensor) -> Tensor:
 
 
 def load(
-    path: str | os.PathLike[str], device: torch.device | str | int = NAME, *, names: Iterable[str] | None = None
+    path: str | os.PathLike[str],
+    device: torch.device | str | int = NAME,
+    *,
+    names: Iterable[str] | None = None,
+    dtype: Any = None,
+    index: Any = None,
 ) -> Any:
-    """Has a worker read a safetensors file in its `--data-dir` into a state dict, or an .npy file into a tensor."""
+    """Has a worker read a checkpoint in its `--data-dir` into a state dict, or an .npy file into a tensor.
+
+    The other arguments are those of `tt.load`, and `dtype` may give torch's dtypes.
+    """
     if (device := torch.device(device)).type != NAME:
         raise InvalidArgumentError(f"load() reads onto a {NAME} device, not {device}.")
-    loaded = checkpoints.load(path, device_at(device.index).device, names=names)
+    loaded = checkpoints.load(path, device_at(device.index).device, names=names, dtype=_as_numpy(dtype), index=index)
     if isinstance(loaded, Tensor):
-        return from_tensor(loaded)
-    return {name: from_tensor(loaded.pop(name)) for name in list(loaded)}  # Only one is held twice at a time.
+        return _adopted(loaded)
+    return {name: _adopted(loaded.pop(name)) for name in list(loaded)}
+
+
+def _as_numpy(dtype: Any) -> Any:
+    if isinstance(dtype, Mapping):
+        return {name: _as_numpy(value) for name, value in dtype.items()}
+    if callable(dtype) and not isinstance(dtype, type):
+        return lambda name: _as_numpy(dtype(name))
+    return NUMPY_DTYPES.get(dtype, dtype) if isinstance(dtype, torch.dtype) else dtype
+
+
+def _adopted(tensor: Tensor) -> torch.Tensor:
+    """Takes over the memory of a tensor that nothing else will use, where `from_tensor` would copy it."""
+    layout = Layout.row_major(getattr(torch, tensor.dtype.name), tensor.shape)
+    return call_helper("adopt", layout, tensor.snapshot().handle, layout.dtype, layout.shape)

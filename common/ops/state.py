@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import numpy as np
 
 from teletensor.common.device_arrays import is_exclusive
-from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.dtypes import DType
 from teletensor.common.ops.registry import Array, Namespace
 from teletensor.common.references import count_references
 from teletensor.common.specs import Shape, TensorSpec
@@ -18,6 +18,9 @@ ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 
 # A kernel's outputs, or a future of them if it has to wait. Cancelling the future withdraws the request.
 Outcome: TypeAlias = list[Array] | Future[list[Array]]
+
+# A part of a stored tensor: the positions to take along each of its axes.
+Part: TypeAlias = tuple[range, ...]
 
 
 class VariableCell:
@@ -76,9 +79,13 @@ class Area(Protocol):
 
 @runtime_checkable
 class FileReader(Protocol):
-    def index(self) -> bytes: ...
+    def contents(self) -> dict[str, Any]:
+        """What version 1 of `ArrayFileOpen` reports. It is equal for equal files."""
 
-    def read(self, name: str, dtype: DType, shape: Shape) -> HostArray: ...
+    def details(self) -> dict[str, Any]: ...
+
+    def read(self, name: str, dtype: DType, shape: Shape, part: Part | None, xp: Namespace) -> Array:
+        """`shape` may differ from the part's by axes of size 1."""
 
 
 @runtime_checkable
@@ -95,6 +102,10 @@ class KernelState(Protocol):
     def client(self) -> Any:
         """Who takes from a staging area."""
 
+    @property
+    def capacity(self) -> int:
+        """The most bytes that the device can hold."""
+
     def generator(self, seed: int, seed2: int) -> np.random.Generator:
         """The session's stream for this op type and seeds. Two zeros mean fresh entropy."""
 
@@ -105,6 +116,9 @@ class KernelState(Protocol):
 
     def delete_staging_area(self, container: str, shared_name: str) -> None: ...
 
-    def open_file(self, path: str) -> FileReader: ...
+    def open_file(self, path: str, finds_model: bool = False) -> FileReader:
+        """With `finds_model`, `path` may also be a model's folder or an index of shards."""
 
-    def create_file(self, path: str, specs: Mapping[str, TensorSpec]) -> FileWriter: ...
+    def create_file(
+        self, path: str, specs: Mapping[str, TensorSpec], format: str, metadata: Mapping[str, str]
+    ) -> FileWriter: ...

@@ -114,6 +114,11 @@ class OpState:
     def client(self) -> Presence:
         return self.session.presence
 
+    @property
+    def capacity(self) -> int:
+        own = self.device.memory()
+        return own[1] if own else self.session.memory.limit
+
     def generator(self, seed: int, seed2: int) -> np.random.Generator:
         streams = self.session.generators
         key = (self.op_type, self.device.name, seed, seed2)
@@ -136,11 +141,13 @@ class OpState:
     def delete_staging_area(self, container: str, shared_name: str) -> None:
         self.session.resources.delete_staging_area(self._name(container, shared_name))
 
-    def open_file(self, path: str) -> Reader:
-        return self._file(lambda: Reader(self.session.data_dir, path))
+    def open_file(self, path: str, finds_model: bool = False) -> Reader:
+        return self._file(lambda: Reader(self.session.data_dir, path, finds_model))
 
-    def create_file(self, path: str, specs: Mapping[str, TensorSpec]) -> Writer:
-        return self._file(lambda: Writer(self.session.data_dir, path, specs))
+    def create_file(
+        self, path: str, specs: Mapping[str, TensorSpec], format: str, metadata: Mapping[str, str]
+    ) -> Writer:
+        return self._file(lambda: Writer(self.session.data_dir, path, specs, format, metadata))
 
     def _file(self, open_it: Callable[[], F]) -> F:
         if len(self.session.files) >= MAX_OPEN_FILES:

@@ -11,7 +11,7 @@ from teletensor.client.monitoring.resources import NamedResource
 from teletensor.client.monitoring.stats import SessionStats, WorkerStats
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.session import EagerSession
-from teletensor.client.state.checkpoints import load, save
+from teletensor.client.state.checkpoints import load, load_metadata, save
 from teletensor.client.state.staging_area import StagingArea
 from teletensor.client.state.variable import Variable
 from teletensor.client.tensor.escapes import GradientWarning
@@ -51,6 +51,7 @@ __all__ = [
     "function",
     "grad",
     "load",
+    "load_metadata",
     "save",
     "stop_gradient",
     "value_and_grad",

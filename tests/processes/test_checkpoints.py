@@ -222,6 +222,7 @@ def test_a_header_that_promises_terabytes_allocates_nothing(session, folder):
 
 def test_what_is_no_file_raises_what_python_would(session, folder, file):
     os.mkfifo(folder / "pipe")
+    (folder / "empty").mkdir()
     (folder / "loop").symlink_to("loop")
     with pytest.raises(FileNotFoundError, match=r"absent'.*No such file") as caught:
         tt.load(folder / "absent")
@@ -229,7 +230,7 @@ def test_what_is_no_file_raises_what_python_would(session, folder, file):
     assert caught.value.errno == errno.ENOENT
     for use in (tt.load, lambda path: tt.save(WEIGHTS, path)):
         for path, kind, cause in [
-            (folder, IsADirectoryError, "Is a directory"),
+            (folder / "empty", IsADirectoryError, "Is a directory"),
             ("", IsADirectoryError, "Is a directory"),
             (folder / "pipe", ValueError, "FIFO"),
             (folder / "loop", OSError, "symbolic links"),
@@ -285,7 +286,7 @@ def test_a_refused_save_leaves_the_old_file_and_no_draft(session, folder, file):
     for tensors, cause in [
         (x, "takes a dict"),
         ({1: x}, "name is a string"),
-        ({"layer": {"w": x}}, "'layer' is a dict"),
+        ({"layer": {"w": x}, "layer.w": x}, "Two tensors are named 'layer.w'"),
         ({"z": x * 1j}, "'z' is complex128"),
         ({"note": "text"}, "Cannot save 'note'"),
         ({"__metadata__": x}, "reserves"),
@@ -294,7 +295,7 @@ def test_a_refused_save_leaves_the_old_file_and_no_draft(session, folder, file):
     ]:
         with pytest.raises(errors.InvalidArgumentError, match=cause):
             tt.save(tensors, file)
-    with pytest.raises(errors.InvalidArgumentError, match="writes safetensors"):
+    with pytest.raises(errors.InvalidArgumentError, match="can hold one tensor"):
         tt.save({"x": x}, folder / "x.npy")
     eventually(lambda: list(folder.iterdir()) == [file], "the draft was deleted")
     assert file.read_bytes() == old

@@ -177,6 +177,10 @@ def test_a_worker_loads_a_state_dict(flag, tmp_path):
         loaded = load("model.safetensors", "tele:0")
         assert session.stats().bytes_sent + session.stats().bytes_received < 600  # The header.
         assert_same([loaded[name] for name in state], list(state.values()))
+        for dtype in (torch.float64, lambda _: torch.float64, {"weight": torch.float64}):
+            assert_same(load(".", names="weight", dtype=dtype, index=slice(9))["weight"], state["weight"][:9].double())
+        tt.save(np.arange(20_000, dtype="uint16"), "x.npy")
+        assert_same(load("x.npy"), torch.arange(20_000).to(torch.uint16))
 
 
 def test_memory_figures_and_profiles_show_operators(tele):

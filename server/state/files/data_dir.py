@@ -49,6 +49,17 @@ class DataDir:
         finally:
             os.close(folder)
 
+    def names_in(self, path: str) -> list[str] | None:
+        """The sorted names in a folder, without hidden ones. None if `path` is not a folder."""
+        steps = self._steps_to(path)
+        if not os.path.isdir(self._absolute(path)):
+            return None
+        folder = self._descend(steps, create=False)
+        try:
+            return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+        finally:
+            os.close(folder)
+
     def open_parent(self, path: str) -> tuple[int, str]:
         """Opens the folder of `path`, creating it if necessary. Returns its descriptor and the file's name in it."""
         self._steps_to(path)

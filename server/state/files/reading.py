@@ -1,63 +1,128 @@
 """Reads tensors into their own memory. With mmap, a change to the file would alter them or crash the worker."""
 
+import contextlib
+import functools
 import hashlib
-import json
+import math
 import os
 import weakref
+from typing import Any
 
 import numpy as np
 
-from teletensor.common import dtypes
-from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.chunks import CHUNK_BYTES
+from teletensor.common.dtypes import DType
 from teletensor.common.errors import DataLossError, InvalidArgumentError
+from teletensor.common.ops.registry import Array, Namespace
+from teletensor.common.ops.state import Part
 from teletensor.common.specs import Shape
+from teletensor.server.devices.numpy import NUMPY
+from teletensor.server.state.files import headers, hub, parts
+from teletensor.server.state.files.archives import Archive
 from teletensor.server.state.files.data_dir import DataDir
-from teletensor.server.state.files.headers import read_header
+from teletensor.server.state.files.headers import Stored
 
 _SAMPLED_TENSORS = 1024
 _SAMPLE_BYTES = 1024
-_MAX_READ_BYTES = 1 << 30  # Systems cap one read at about 2 GiB.
 
 
 class Reader:
-    """Keeps the file open, so a save that replaces the file does not affect a load in progress."""
+    """Keeps the file open, so a save that replaces the file does not affect a load in progress.
+
+    An index of shards has no tensors. The client opens the shards that it needs, each on the workers that need it.
+    """
 
     nbytes = 0
 
-    def __init__(self, data_dir: DataDir, path: str) -> None:
+    def __init__(self, data_dir: DataDir, path: str, finds_model: bool = False) -> None:
         self._data_dir = data_dir
-        self._path = path
+        self._archive: Archive | None = None
+        self._stored: dict[str, Stored] = {}
+        self._shards: dict[str, str] = {}
+        self._metadata: dict[str, str] = {}
         with data_dir.explaining("load", path):
-            self._file = data_dir.open_to_read(path)
+            self._path = hub.find_weights(data_dir, path) if finds_model else path
+        with data_dir.explaining("load", self._path):
+            self._file = data_dir.open_to_read(self._path)
             weakref.finalize(self, os.close, self._file)
             self._version = self._current_version()
-            self._format, self._stored = read_header(self._file)
+            head, size = os.pread(self._file, headers.PEEK_BYTES, 0), self._version[0]
+            self._format = headers.format_of(head, self._path)
+            if self._format == "npy":
+                self._stored = {"": headers.read_lone_npy(head, size)}
+            elif self._format == "npz":
+                self._archive = Archive(self._file)
+                self._stored = self._archive.arrays
+            elif self._format == "safetensors":
+                self._stored, self._metadata = headers.read_safetensors(self._file, head, size)
+            elif finds_model:
+                self._shards, self._metadata = hub.read_index(self._file)
+            else:
+                raise InvalidArgumentError("it is JSON. To read an index of shards, upgrade the client")
 
-    def index(self) -> bytes:
+    def contents(self) -> dict[str, Any]:
         tensors = {name: [str(stored.dtype), stored.shape] for name, stored in self._stored.items()}
-        digest = hashlib.sha256()
         with self._data_dir.explaining("load", self._path):
-            for stored in list(self._stored.values())[:: len(tensors) // _SAMPLED_TENSORS + 1]:
-                for start in (stored.start, (stored.start + stored.end) // 2):
-                    digest.update(os.pread(self._file, min(_SAMPLE_BYTES, stored.end - start), start))
-        return json.dumps({"format": self._format, "tensors": tensors, "sample": digest.hexdigest()}).encode()
+            sample = self._archive.checksums() if self._archive else self._sample()
+        return {"format": self._format, "tensors": tensors, "sample": hashlib.sha256(sample).hexdigest()}
 
-    def read(self, name: str, dtype: DType, shape: Shape) -> HostArray:
+    def details(self) -> dict[str, Any]:
+        return {"path": self._path, "shards": self._shards, "metadata": self._metadata}
+
+    def read(self, name: str, dtype: DType, shape: Shape, part: Part | None = None, xp: Namespace = NUMPY) -> Array:
         with self._data_dir.explaining("load", self._path):
             stored = self._stored.get(name)
-            if stored is None or isinstance(stored.dtype, str) or (stored.dtype, stored.shape) != (dtype, shape):
-                raise InvalidArgumentError(f"it has no {dtype}{list(shape)} tensor named {name!r:.200}")
-            array = np.empty(shape, dtype, "F" if stored.is_column_major else "C")
-            content = array.ravel("K").view(np.uint8)
-            filled = 0
-            while count := os.preadv(self._file, [content[filled:][:_MAX_READ_BYTES].data], stored.start + filled):
-                filled += count
-            if filled < content.size or self._current_version() != self._version:
-                raise DataLossError("it was changed while it was being read")
-        if dtype == dtypes.BOOL:
-            np.minimum(content, 1, out=content)  # NumPy computes nonsense with any other byte.
-        return array.byteswap(inplace=True) if stored.is_swapped else array
+            if stored is None or not _can_give(stored, dtype, shape, part):
+                raise InvalidArgumentError(f"it has no tensor {name!r:.200} that gives {dtype}{list(shape)}")
+            plain = contextlib.nullcontext(functools.partial(headers.read_into, self._file))
+            try:
+                with self._archive.source(name) if self._archive else plain as source:
+                    return _read(xp, source, stored, dtype, shape, part)
+            finally:
+                if self._current_version() != self._version:  # Then that is the cause of any other failure too.
+                    raise DataLossError("it was changed while it was being read")
+
+    def _sample(self) -> bytes:
+        return b"".join(
+            os.pread(self._file, min(_SAMPLE_BYTES, stored.end - start), start)
+            for stored in list(self._stored.values())[:: len(self._stored) // _SAMPLED_TENSORS + 1]
+            for start in (stored.start, (stored.start + stored.end) // 2)
+        )
 
     def _current_version(self) -> tuple[int, int]:
         status = os.fstat(self._file)
         return status.st_size, status.st_mtime_ns
+
+
+def _can_give(stored: Stored, dtype: DType, shape: Shape, part: Part | None) -> bool:
+    if not stored.is_readable or (stored.element.kind == "c" and dtype.kind != "c"):
+        return False
+    if part is not None and not _lies_within(part, stored.shape):
+        return False
+    counts = stored.shape if part is None else map(len, part)
+    return [count for count in counts if count != 1] == [size for size in shape if size != 1]
+
+
+def _lies_within(part: Part, shape: Shape) -> bool:
+    return len(part) == len(shape) and all(
+        not taken or (0 <= taken[0] < size and 0 <= taken[-1] < size) for taken, size in zip(part, shape, strict=True)
+    )
+
+
+def _read(xp: Namespace, source: parts.Source, stored: Stored, dtype: DType, shape: Shape, part: Part | None) -> Array:
+    is_whole = part is None and dtype == stored.element
+    part = tuple(map(range, stored.shape)) if part is None else part
+    counts = tuple(map(len, part))
+    if xp is NUMPY or math.prod(shape) * dtype.itemsize <= CHUNK_BYTES:
+        order: Any = "F" if stored.is_column_major else "C"
+        result = np.empty(shape, dtype, order)
+        target = result.reshape(counts, order=order)
+    else:  # A large tensor goes to its device block by block, and is never on the host as a whole.
+        result, is_whole = xp.empty(shape, dtype), False
+        target = xp.reshape(result, counts)
+    if is_whole:
+        parts.read_whole(source, stored, result)
+    elif 0 not in shape:
+        for place, block in parts.read_blocks(source, stored, part):
+            target[place] = NUMPY.astype(block, dtype, copy=False)
+    return xp.asarray(result)

@@ -1,4 +1,4 @@
-"""Writes a safetensors file as a draft beside its target, and renames it once it is complete and on disk.
+"""Writes a file as a draft beside its target, and renames it once it is complete and on disk.
 
 A writer holds a lock on its draft for as long as it lives. So a draft that can be locked was left by a killed worker,
 and the next save in that folder deletes it.
@@ -10,14 +10,15 @@ import os
 import re
 import secrets
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from teletensor.common import chunks
 from teletensor.common.errors import FailedPreconditionError, InvalidArgumentError
 from teletensor.common.ops.registry import Array
 from teletensor.common.specs import TensorSpec
+from teletensor.server.state.files import headers
+from teletensor.server.state.files.archives import ArchiveEncoder
 from teletensor.server.state.files.data_dir import DataDir, sync_folder
-from teletensor.server.state.files.headers import lay_out
 
 _DRAFT_NAME = re.compile(r"\.teletensor-[0-9a-f]{16}\.tmp")
 
@@ -27,19 +28,21 @@ class Writer:
 
     nbytes = 0
 
-    def __init__(self, data_dir: DataDir, path: str, specs: Mapping[str, TensorSpec]) -> None:
+    def __init__(
+        self, data_dir: DataDir, path: str, specs: Mapping[str, TensorSpec], format: str, metadata: Mapping[str, str]
+    ) -> None:
         self._data_dir = data_dir
         self._path = path
         self._missing = dict(specs)
         with data_dir.explaining("save", path), contextlib.ExitStack() as cleanup:
-            header, self._starts = lay_out(specs)
+            self._encoder = _encoder_for(specs, format, metadata)
             self._folder, self._name = data_dir.open_parent(path)
             cleanup.callback(os.close, self._folder)
             _delete_abandoned_drafts(self._folder)
             self._file, self._draft = cleanup.enter_context(_new_draft(self._folder))
             with contextlib.suppress(OSError):  # There may be no old file, or no permissions on this file system.
                 os.fchmod(self._file, os.stat(self._name, dir_fd=self._folder).st_mode & 0o777)
-            _write_all(self._file, memoryview(header), 0)
+            cleanup.enter_context(self._encoder.writing_to(self._file))
             self._close = weakref.finalize(self, cleanup.pop_all().close)
 
     def write(self, name: str, array: Array) -> None:
@@ -47,15 +50,13 @@ class Writer:
             spec = self._missing.pop(name, None)
             if spec is None or (spec.dtype, spec.shape) != (array.dtype, array.shape):
                 raise InvalidArgumentError(f"it awaits no {array.dtype}{list(array.shape)} tensor named {name!r:.200}")
-            position = self._starts[name]
-            for piece in chunks.pieces(array, spec.dtype):
-                _write_all(self._file, piece, position)
-                position += len(piece)
+            self._encoder.write(name, spec, chunks.pieces(array, spec.dtype))
 
     def commit(self) -> None:
         with self._step():
             if self._missing:
                 raise FailedPreconditionError(f"the tensor {next(iter(self._missing))!r:.200} has not been written")
+            self._encoder.finish()
             os.fsync(self._file)
             os.replace(self._draft, self._name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
             sync_folder(self._folder)
@@ -71,6 +72,39 @@ class Writer:
             except BaseException:
                 self._close()
                 raise
+
+
+class _FlatEncoder:
+    """For a file that is one header, and then each tensor at a position that is known beforehand."""
+
+    def __init__(self, header: bytes, starts: Mapping[str, int]) -> None:
+        self._header, self._starts = header, starts
+
+    @contextlib.contextmanager
+    def writing_to(self, file: int) -> Iterator[None]:
+        self._file = file
+        _write_all(file, memoryview(self._header), 0)
+        yield
+
+    def write(self, name: str, spec: TensorSpec, pieces: Iterable[memoryview]) -> None:
+        position = self._starts[name]
+        for piece in pieces:
+            _write_all(self._file, piece, position)
+            position += len(piece)
+
+    def finish(self) -> None:
+        pass
+
+
+def _encoder_for(
+    specs: Mapping[str, TensorSpec], format: str, metadata: Mapping[str, str]
+) -> _FlatEncoder | ArchiveEncoder:
+    if format == "npz":
+        return ArchiveEncoder(specs)
+    if format == "npy":
+        ((name, spec),) = specs.items()
+        return _FlatEncoder(header := headers.npy_header(spec), {name: len(header)})
+    return _FlatEncoder(*headers.lay_out(specs, metadata))
 
 
 @contextlib.contextmanager

@@ -41,7 +41,7 @@ def file_calls(draw, op):
     save_file(tensors, Path(FOLDER.name, "old"))
     state = state_with_files()
     return {
-        "ArrayFileOpen": Call([], {"path": "old"}, state),
+        "ArrayFileOpen": Call([], {"path": "old", "version": draw(st.integers(1, 2))}, state),
         "ArrayFileRead": Call([Resource(lambda: state.open_file("old"))], declared(tensors)),
         "ArrayFileCreate": Call([], {"path": "new", **declared(tensors)}, state),
         "ArrayFileWrite": Call([Resource(lambda: new_writer(tensors)), list(tensors.values())], {"names": names}),
