@@ -27,8 +27,10 @@ from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.support.deadline import Deadline
 from teletensor.client.support.waits import waiting
 from teletensor.client.tensor.eager import Eager
+from teletensor.client.tensor.implicit import DownloadPolicy, ImplicitDownloads
 from teletensor.client.tensor.interpreter import refuse_in_trace
 from teletensor.client.tensor.open_sessions import AFTER_CLOSE, OPEN_SESSIONS, OpenSession, claim_grpc
+from teletensor.client.tensor.scalars import scalar_if
 from teletensor.client.tensor.storage import Storage
 from teletensor.client.transport.connection import Connection
 from teletensor.client.transport.grpc_transport import GrpcTransport
@@ -64,6 +66,8 @@ class EagerSession(ExecutionEnvironment):
         token: The workers' token. By default the cluster's own, else `TELETENSOR_TOKEN`.
         tls: The certificates with which to encrypt connections. True trusts the public authorities.
         connect_timeout: How many seconds to wait for workers that are not up yet.
+        implicit_downloads: What happens when NumPy or another library turns a tensor into an array: "warn" once they
+            add up to 8 MiB, "error" or "allow". Single numbers, `numpy()`, `tolist()` and printing do not count.
     """
 
     def __init__(
@@ -75,6 +79,7 @@ class EagerSession(ExecutionEnvironment):
         token: str | None = None,
         tls: Tls | bool | None = None,
         connect_timeout: float | None = 30,
+        implicit_downloads: DownloadPolicy = "warn",
     ) -> None:
         if not isinstance(tls, Tls | bool | None):
             raise InvalidTypeError(f"`tls` is a tt.Tls, True or None, not a {type(tls).__name__}.")
@@ -82,6 +87,7 @@ class EagerSession(ExecutionEnvironment):
         if not isinstance(placement_policy, DevicePlacementPolicy):
             choices = ", ".join(map(str, DevicePlacementPolicy))
             raise InvalidArgumentError(f"{placement_policy!r} is not a placement policy. Use one of: {choices}.")
+        downloads = ImplicitDownloads(implicit_downloads)
         claim_grpc()
         cluster = cluster_from_environment() if cluster is None else cluster
         self._own_cluster = LocalCluster() if cluster is None else None
@@ -109,7 +115,7 @@ class EagerSession(ExecutionEnvironment):
         self._placer = Placer(self._devices)
         self._dispatcher = Dispatcher(self._connection, self._placer, placement_policy, asynchronous)
         self._closing = threading.RLock()
-        self._evaluator = Eager(self._dispatcher, Tensor)
+        self._evaluator = Eager(self._dispatcher, Tensor, downloads)
         OPEN_SESSIONS[self] = OpenSession(self._evaluator, self._close, self._disown)
 
     @property
@@ -131,7 +137,7 @@ class EagerSession(ExecutionEnvironment):
     def execute(self, op_type: str, /, *inputs: Any, device: DeviceLike | None = None, **attrs: Any) -> list[Tensor]:
         """Runs one op and returns its outputs, flat. An input that is a list of tensors is a Python list."""
         op = find_op(op_type)
-        return self._evaluator.run(op, inputs, _cacheable(op, attrs), device)
+        return _as_arrays(self._evaluator.run(op, inputs, _cacheable(op, attrs), device))
 
     def run(
         self, graph: Graph, fetches: Any, feeds: Mapping[Any, Any] | None = None, targets: Any = ()
@@ -220,7 +226,8 @@ class EagerSession(ExecutionEnvironment):
         call, operands = evaluator.checked(op, request.inputs, _cacheable(op, request.attrs), len(controls), True)
         device = None if request.device is None else self._placer.requested(request.device)
         outputs, done = evaluator.interpret(call, evaluator.inputs_of(operands), device, controls)
-        return Operation(request.name or op.name, op.name, list(map(evaluator.tensor, outputs)), done and done.read())
+        tensors = _as_arrays(list(map(evaluator.tensor, outputs)))
+        return Operation(request.name or op.name, op.name, tensors, done and done.read())
 
     def _close(self, finish_work: bool) -> Error | None:
         with self._closing:
@@ -259,6 +266,11 @@ def _cacheable(op: Op, attrs: Mapping[str, Any]) -> Mapping[str, Any]:
             with naming(op.name):
                 return convert_attrs(op, attrs)
     return cacheable
+
+
+def _as_arrays(outputs: list[Tensor]) -> list[Tensor]:
+    """Ops that are asked for by name follow TensorFlow, which has no scalars."""
+    return [scalar_if(False, output) for output in outputs]
 
 
 def _control_of(given: Any) -> Storage:

@@ -8,9 +8,11 @@ from teletensor.client.arrays.arguments import Array, placed
 from teletensor.client.arrays.calls import call, cast_together, operand
 from teletensor.client.arrays.data_types import result_type
 from teletensor.client.dispatch.placer import DeviceLike
+from teletensor.client.tensor.eager import Remote
 from teletensor.client.tensor.interpreter import noted
 from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.scalars import is_scalar, scalar_if
 from teletensor.client.tensor.values import host_array
 from teletensor.common.dlpack import import_bfloat16
 from teletensor.common.dtypes import DType, HostArray, as_dtype
@@ -27,12 +29,12 @@ def asarray(obj: Any, /, *, dtype: Any = None, device: DeviceLike | None = None,
         if dtype is not None and dtype != obj.dtype:
             with placed(device):
                 result = result.astype(dtype)
-        if result is obj and copy:
+        if result is obj and (copy or (copy is None and isinstance(obj, Remote) and is_scalar(obj.resolved()))):
             with placed(device):
-                return obj.copy()
+                result = obj.copy()
         if result is not obj and copy is False:
             raise InvalidArgumentError(f"{obj!r} cannot change its dtype or device without a copy.")
-        return result
+        return result if result is obj else scalar_if(False, result)
     if copy is False:
         raise InvalidArgumentError("A value on the client cannot reach a worker without a copy.")
     if holds_operands(obj):
@@ -42,6 +44,8 @@ def asarray(obj: Any, /, *, dtype: Any = None, device: DeviceLike | None = None,
 
 
 def astype(x: Array, dtype: Any, /, *, copy: bool = True, device: DeviceLike | None = None) -> Array:
+    if device is None:
+        return operand(x).astype(dtype, copy=copy)
     return asarray(operand(x), dtype=as_dtype(dtype), device=device, copy=copy or None)
 
 

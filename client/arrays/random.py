@@ -13,6 +13,7 @@ from teletensor.client.arrays.searching import take
 from teletensor.client.arrays.seeds import Seed, SeedStream
 from teletensor.client.dispatch.placer import DeviceLike
 from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.scalars import scalar_if
 from teletensor.client.tensor.tensor import TensorBase
 from teletensor.client.tensor.values import WEAK_TYPES
 from teletensor.common import dtypes
@@ -224,8 +225,9 @@ def _scale(scale: Array) -> Array:
 
 def _stretched(standard: Array, loc: Array, scale: Array) -> Array:
     """Scales and shifts draws by ops, so gradients reach `loc` and `scale`. In place, to keep dtype and device."""
+    standard = scalar_if(False, standard)
     if not (type(scale) in WEAK_TYPES and scale == 1):
         standard *= scale
     if not (type(loc) in WEAK_TYPES and loc == 0):
         standard += loc
-    return standard
+    return scalar_if(True, standard)

@@ -21,6 +21,7 @@ from teletensor.client.arrays.elementwise import sqrt
 from teletensor.client.arrays.manipulation import concat
 from teletensor.client.tensor.operand import Operand
 from teletensor.client.tensor.rearrangements import Broadcast
+from teletensor.client.tensor.scalars import of_rank_0
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError
 
@@ -42,7 +43,7 @@ def mean(x: Array, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = 
 def var(x: Array, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Array:
     x = _inexact(x)
     lost = array_like(correction).astype(dtypes.FLOAT64, copy=False)
-    return call("ArrayVariance", x, reduced_axes(x, axis), lost, keep_dims=bool(keepdims), Tout=finfo(x).dtype)
+    return _reduce("ArrayVariance", x, axis, keepdims, lost, Tout=finfo(x).dtype)
 
 
 def std(x: Array, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Array:
@@ -109,8 +110,9 @@ def _inexact(x: Array) -> Array:
     return x.astype(dtypes.FLOAT64) if x.dtype.kind in "biu" else x
 
 
-def _reduce(op_type: str, x: Array, axis: Axes, keepdims: bool, **attrs: Any) -> Array:
-    return call(op_type, x, reduced_axes(x, axis), keep_dims=bool(keepdims), **attrs)
+def _reduce(op_type: str, x: Array, axis: Axes, keepdims: bool, *inputs: Any, **attrs: Any) -> Array:
+    result = call(op_type, x, reduced_axes(x, axis), *inputs, keep_dims=bool(keepdims), **attrs)
+    return of_rank_0(result) if axis is None and not keepdims else result
 
 
 def _extreme(op_type: str, for_bools: str, x: Array, axis: Axes, keepdims: bool) -> Array:

@@ -1,8 +1,9 @@
-"""How sessions and tensors show in a notebook. As with `repr`, nothing here waits or downloads."""
+"""How sessions and tensors show in a notebook."""
 
+import html
 from collections.abc import Sequence
 
-from teletensor.client.dispatch.handles import Device, Handle
+from teletensor.client.dispatch.handles import Device
 from teletensor.client.support.tables import Table, as_html
 from teletensor.common.dtypes import DType, name_of
 from teletensor.common.sizes import show_size
@@ -17,20 +18,13 @@ def session_html(devices: Sequence[Device], policy: str, is_closed: bool) -> str
     return as_html([Table("EagerSession", headings, rows, f"Placement policy: {policy}")])
 
 
-def tensor_html(kind: str, dtype: DType, shape: Shape | None, handle: Handle, is_closed: bool) -> str | None:
-    """`handle` holds the value, or its base. For a traced value this returns None, so the notebook uses `repr`."""
-    if type(handle) is not Handle:
-        return None
-    device = handle.device
+def tensor_html(kind: str, dtype: DType, shape: Shape | None, device: Device, value: str | None) -> str:
+    """`value` is None if it is not ready."""
     sizes = ("not known yet", "") if shape is None else (shape, show_size(spec_of(dtype, shape, "").nbytes))
-    if is_closed:
-        note = "Its session is closed, so its value is gone."
-    elif device.link.stream.failure or handle.key < device.link.first_key:
-        note = "Its worker was lost, so its value is gone."
-    else:
-        note = "The value is on the worker. numpy() downloads it."
     row = name_of(dtype), *sizes, device, device.link.address
-    return as_html([Table(kind, ["Dtype", "Shape", ">Size", "Device", "Worker"], [row], note)])
+    note = "The value is not ready yet. print() waits for it." if value is None else ""
+    table = as_html([Table(kind, ["Dtype", "Shape", ">Size", "Device", "Worker"], [row], note)])
+    return table if value is None else f"{table}<pre>{html.escape(value)}</pre>"
 
 
 def _state(device: Device) -> str:

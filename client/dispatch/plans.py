@@ -88,6 +88,7 @@ class Plan:
     is_ready: bool
     is_direct: bool
     takes_two_handles: bool
+    gives_scalars: bool
     fold: Kernel | None
 
 
@@ -150,6 +151,7 @@ def make_plan(
         not (conversions or warnings) and all(map(_is_as_given, inputs, given)),
         is_direct and dtypes.RESOURCE not in bound.output_dtypes,
         wire_forms == ("", "") and not call.controls,
+        op.gives_scalars,
         _fold_of(call, bound, inputs),
     )
 

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from typing import Any, NoReturn, Self
 
 from teletensor.client.dispatch.handles import Device
-from teletensor.client.dispatch.notebooks import tensor_html
 from teletensor.client.dispatch.placer import DeviceLike
 from teletensor.client.dispatch.plans import call_of
 from teletensor.client.ndarray.protocols import NumpyProtocols
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.tensor import tape
 from teletensor.client.tensor.eager import Eager
-from teletensor.client.tensor.interpreter import RECORDERS, refuse_in_trace
+from teletensor.client.tensor.interpreter import RECORDERS, is_tracing, refuse_in_trace
 from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.tensor.operand import Evaluator, Operand, run_op
+from teletensor.client.tensor.printing import html_of
 from teletensor.client.tensor.rearrangements import Broadcast, Rearrangement
 from teletensor.client.tensor.values import fitted, host_array, is_python_value
 from teletensor.common.dtypes import DType, HostArray, as_dtype
@@ -134,7 +134,13 @@ class Variable(Operand, NumpyProtocols):
         return iter(self.read_value())
 
     def __format__(self, spec: str) -> str:
-        return format(self.read_value(), spec) if spec else repr(self)
+        return format(self.read_value(), spec) if spec or self._has_value() else repr(self)
+
+    def __str__(self) -> str:
+        return str(self.read_value()) if self._has_value() else repr(self)
+
+    def _has_value(self) -> bool:
+        return not is_tracing() and self.evaluator.dispatcher.connection.ended is None
 
     def __reduce__(self) -> NoReturn:
         raise InvalidTypeError("A variable lives on its worker and cannot be pickled or copied. Give it a shared_name.")
@@ -143,8 +149,7 @@ class Variable(Operand, NumpyProtocols):
         return f"<Variable {self._dtype}{list(self._shape)} on {self.device}>"
 
     def _repr_html_(self) -> str | None:
-        is_closed = self.evaluator.dispatcher.connection.ended is not None
-        return tensor_html("Variable", self._dtype, self._shape, self.resource_tensor.root.handle, is_closed)
+        return html_of("Variable", self.read_value()) if self._has_value() else None
 
     @property
     def known_shape(self) -> Shape:

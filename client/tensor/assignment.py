@@ -21,6 +21,7 @@ from teletensor.client.tensor.rearrangements import Index
 from teletensor.client.tensor.storage import Region, Storage, View
 from teletensor.client.tensor.ufuncs import CALLS
 from teletensor.client.tensor.values import WEAK_TYPES, host_array
+from teletensor.client.tensor.views import PendingView, Pick
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
@@ -63,6 +64,13 @@ def assign(x: Remote, index: Any, value: Any) -> None:
 
 def update_in_steps(x: Remote, ufunc: np.ufunc, other: Any) -> Any:
     """`x = ufunc(x, other)` as an op and a write, keeping dtype, shape and device. Returns `x` or NotImplemented."""
+    if is_tracing() and not x.root.is_real and (picked := _picked_from(x)):  # The layout would need a value.
+        parent, items = picked
+        if (result := _updated(x, ufunc, other)) is NotImplemented:
+            return result
+        assign(parent, items, result)
+        x.region = parent[items].region
+        return x
     target = _standing_for(x)
     if not isinstance(target.region, Storage):
         target.resolved(settle=True)  # The write would wait for this, where it must not.
@@ -79,6 +87,16 @@ def update_in_steps(x: Remote, ufunc: np.ufunc, other: Any) -> Any:
                 if before() is root.handle:  # Otherwise a signal handler has written to it meanwhile.
                     replace(target, result)
                     return x
+
+
+def _picked_from(x: Remote) -> tuple[Remote, tuple[Any, ...]] | None:
+    """`parent` and `items`, if `x` is `parent[items]` and those are surely scalars."""
+    if not (isinstance(x.region, PendingView) and isinstance(x.region.origin, tuple)):
+        return None
+    parent, step = x.region.origin
+    if isinstance(step, Pick) and all(it.settled_as_scalar() for it in step.items if isinstance(it, Remote)):
+        return type(x)(parent, x.evaluator), step.items
+    return None
 
 
 def _updated(x: Remote, ufunc: np.ufunc, other: Any) -> Any:
@@ -124,6 +142,8 @@ def _standing_for(x: Remote) -> Remote:
 def _selected(x: Remote, index: Any) -> tuple[View, list[IndexArray], int]:
     """The view to write to, the index arrays within it, and their first axis."""
     items, is_basic = items_of(index)
+    if x.settled_as_scalar():  # Indexing it would give a copy.
+        x = type(x)(View(x.root, (), (), 0), x.evaluator)
     if is_basic:
         return x.rearranged(Index(items)).region, [], 0
     for item in () if is_tracing() else items:

@@ -21,9 +21,10 @@ from teletensor.client.dispatch.plans import (
     call_of,
 )
 from teletensor.client.support import callsite
-from teletensor.client.tensor import tape
+from teletensor.client.tensor import scalars, tape
+from teletensor.client.tensor.implicit import ImplicitDownloads
 from teletensor.client.tensor.inputs import constant_value, flatten_inputs
-from teletensor.client.tensor.interpreter import RECORDERS, TRACE, adopted, is_tracing
+from teletensor.client.tensor.interpreter import RECORDERS, TRACE, Untraceable, adopted, is_tracing
 from teletensor.client.tensor.operand import Operand, as_operand, cast, evaluator_of, lower_and_run, suits_operators
 from teletensor.client.tensor.planner import Planner, host_key, lowered
 from teletensor.client.tensor.storage import Input, Region, Storage, View
@@ -105,6 +106,15 @@ class Remote(Operand):
             self.evaluator.learn_shape(region)
         return region
 
+    def settled_as_scalar(self) -> bool:
+        """Whether NumPy would have a scalar here. If that depends on data, this waits for the shape."""
+        region = self.resolved()
+        if (answer := scalars.is_scalar(region)) is not None:
+            return answer
+        if is_tracing() and not region.storage.is_real:
+            raise Untraceable("it updates in place a result that may be a scalar or an array, depending on data")
+        return not self.shape
+
     def snapshot(self) -> Storage:
         """The value now, which later writes do not reach."""
         return self.evaluator.read(self.resolved())
@@ -122,8 +132,9 @@ class Eager(Generic[T]):
 
     defers = False
 
-    def __init__(self, dispatcher: Dispatcher, tensor_class: type[T]) -> None:
+    def __init__(self, dispatcher: Dispatcher, tensor_class: type[T], downloads: ImplicitDownloads) -> None:
         self.dispatcher = dispatcher
+        self.implicit_downloads = downloads
         self.placer = dispatcher.placer
         self._tensor_class = tensor_class
         self._planner = Planner(dispatcher)
@@ -171,7 +182,9 @@ class Eager(Generic[T]):
             with (storage := target.storage).lock:
                 storage.write(plan, inputs)
             return operands[0]
-        storage = Storage(plan.outputs[0][None if shape is None else len(shape)], shape)
+        storage = Storage(
+            plan.outputs[0][None if shape is None else len(shape)], shape, shape == () and plan.gives_scalars
+        )
         storage.write(plan, inputs)
         return tensor_class(storage, self)
 
@@ -240,6 +253,7 @@ class Eager(Generic[T]):
                 call.function, inputs, call.attrs, device, controls, self.placer.first
             )
             results = outputs if bound.output_dtypes else []
+            _classify(results, bound.op, inputs)
             tape.record(bound, device, inputs, results)
             if writes:
                 first.rebind(outputs[0])
@@ -292,7 +306,7 @@ class Eager(Generic[T]):
             (tensor,) = self.checked(OPS["Identity"], [value], {})[1]
             self.placer.check_own(tensor.root)
             result: T = tensor.copy() if target in (None, tensor.root.device) else self.move(tensor, target)
-            return result
+            return scalars.scalar_if(False, result)
         with naming("put"):
             array = host_array(value)
         if is_tracing():
@@ -349,6 +363,8 @@ class Eager(Generic[T]):
         if ufunc and not self._need_no_conversion(operands, WEAK_TYPES):
             evaluator = evaluator_of(operands) or self
             if not all(map(suits_operators, operands)) or (call.updates and evaluator.defers):
+                return NotImplemented
+            if _repeats_sequence(ufunc, operands):
                 return NotImplemented
             return evaluator.apply(call, [as_operand(item, evaluator) for item in operands], device)
         inputs = self.inputs_of(operands)
@@ -422,6 +438,7 @@ class Eager(Generic[T]):
             outputs = [target]
         else:
             outputs = [Storage(types.of(shape), shape) for types, shape in zip(plan.outputs, shapes, strict=False)]
+            _classify(outputs, bound.op, inputs)
         first = outputs[0] if outputs else Storage(plan.device.types(dtypes.BOOL)[0], ())
         first.write(plan, inputs_and_controls, outputs[1:])
         if first.type.dtype is dtypes.RESOURCE:
@@ -436,6 +453,18 @@ class Eager(Generic[T]):
 
 _DTYPES = frozenset(dtypes.ALL)
 _NO_LOCK = contextlib.nullcontext()
+
+
+def _classify(outputs: list[Storage], op: Op, inputs: Sequence[Any]) -> None:
+    for output in outputs:
+        output.is_scalar = scalars.predict(op, inputs) if output.shape is None else op.gives_scalars
+
+
+def _repeats_sequence(ufunc: np.ufunc, operands: Sequence[Any]) -> bool:
+    """`[0] * n` is a list if `n` is one of NumPy's integers."""
+    if ufunc is not np.multiply or not any(isinstance(item, list | tuple) for item in operands):
+        return False
+    return any(isinstance(it, Remote) and it.dtype.kind in "iu" and it.settled_as_scalar() for it in operands)
 
 
 def _flattened(op: Op, inputs: Sequence[Any]) -> list[Any] | None:

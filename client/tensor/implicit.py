@@ -1,28 +1,66 @@
 """Downloads that NumPy makes although the user did not ask for one."""
 
+import math
 import warnings
-import weakref
 from collections.abc import Callable
+from typing import Literal, TypeAlias, get_args
 
 from teletensor.client.support import callsite
 from teletensor.client.tensor import tape
 from teletensor.client.tensor.interpreter import RECORDERS, adopted
-from teletensor.client.tensor.storage import Storage
+from teletensor.client.tensor.storage import Region
 from teletensor.common.dtypes import HostArray
-from teletensor.common.errors import InvalidTypeError
+from teletensor.common.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
+from teletensor.common.sizes import show_size
+from teletensor.common.specs import Shape
 
-LARGE_BYTES = 8 << 20
+DownloadPolicy: TypeAlias = Literal["warn", "error", "allow"]
 
-_warned: weakref.WeakSet[object] = weakref.WeakSet()
+_QUIET_BYTES = 8 << 20
+_REMEDY = "Use teletensor.numpy to keep the work on the worker, or .numpy() if you mean to download."
 
 
 class DownloadWarning(UserWarning):
-    """A large tensor was turned into a NumPy array, so the work on it goes on in this process."""
+    """Tensors were turned into NumPy arrays, so the work on them goes on in this process."""
 
 
-def download_implicitly(storage: Storage, download: Callable[[], HostArray]) -> HostArray:
-    """Refuses to lose a gradient, and warns of the session's first large download."""
-    if RECORDERS and tape.is_marked(current := adopted(storage).storage):
+class ImplicitDownloads:
+    """One session's policy, and what it has let through."""
+
+    def __init__(self, policy: DownloadPolicy) -> None:
+        if not isinstance(policy, str) or policy not in get_args(DownloadPolicy):
+            raise InvalidArgumentError(f'`implicit_downloads` is "warn", "error" or "allow", not {policy!r:.80}.')
+        self._policy = policy
+        self._count = self._bytes = 0
+
+    def run(self, region: Region, learn_shape: Callable[[], Shape], download: Callable[[], HostArray]) -> HostArray:
+        """A single number does not count, whatever the policy."""
+        _protect_gradient(region)
+        if self._policy == "error" and math.prod(shape := learn_shape()) > 1:
+            raise FailedPreconditionError(
+                f"This line would download a tensor of shape {shape}, to convert it to a NumPy array, and the session "
+                f'has implicit_downloads="error". {_REMEDY}'
+            )
+        array = download()
+        if self._policy == "warn" and array.size > 1:
+            self._count += 1
+            self._bytes += array.nbytes
+            if self._bytes >= _QUIET_BYTES:
+                self._warn(array)
+        return array
+
+    def _warn(self, array: HostArray) -> None:
+        total = f" That makes {show_size(self._bytes)} in {self._count:,} such downloads." if self._count > 1 else ""
+        message = (
+            f"This line downloaded a tensor of shape {array.shape} ({show_size(array.nbytes)}), because it was "
+            f"converted to a NumPy array.{total} {_REMEDY} This session will not warn again."
+        )
+        warnings.warn(DownloadWarning(message), stacklevel=callsite.user_frame()[1])
+        self._policy = "allow"  # After the warning, so that a filter which makes it an error refuses every download.
+
+
+def _protect_gradient(region: Region) -> None:
+    if RECORDERS and tape.is_marked(current := adopted(region).storage):
         if tape.is_tracked(current):
             raise InvalidTypeError(
                 "NumPy is about to download a tensor that is being differentiated, which would lose its gradient. "
@@ -30,13 +68,3 @@ def download_implicitly(storage: Storage, download: Callable[[], HostArray]) -> 
             )
         message = "Another thread is differentiating by a variable behind this download, which counts as a constant."
         warnings.warn(DownloadWarning(f"{message} Call numpy() if that is meant."), stacklevel=callsite.user_frame()[1])
-    array, session = download(), storage.device.session
-    if array.nbytes >= LARGE_BYTES and session not in _warned:
-        message = (
-            f"This line downloaded a tensor of shape {array.shape} ({array.nbytes / 2**20:,.0f} MiB), because it was "
-            "converted to a NumPy array. Use teletensor.array_api to keep the work on the worker, or .numpy() if "
-            "you mean to download. This session will not warn again."
-        )
-        warnings.warn(DownloadWarning(message), stacklevel=callsite.user_frame()[1])
-        _warned.add(session)  # Set after the warning, so that a filter which makes it an error refuses every download.
-    return array

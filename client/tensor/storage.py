@@ -76,16 +76,18 @@ class Storage(_Described):
         shape: None until it is known. Then `refresh` picks it up.
         strides: Those of the row-major layout, once `layout` has been asked for.
         tracked: What gradient tapes know of the current value.
+        is_scalar: Whether a shape of `()` means NumPy's scalar and not an array. Ask through `scalars.py`.
     """
 
-    __slots__ = ("_lock", "_readers", "handle", "shape", "strides", "tracked", "type")
+    __slots__ = ("__weakref__", "_lock", "_readers", "handle", "is_scalar", "shape", "strides", "tracked", "type")
     is_writable = True
     offset = 0
 
-    def __init__(self, type: TensorType, shape: Shape | None) -> None:
+    def __init__(self, type: TensorType, shape: Shape | None, is_scalar: bool | None = False) -> None:
         """The storage has no value until its first `write`."""
         self.type = type
         self.shape = shape
+        self.is_scalar = is_scalar
         self.handle: Handle = _NO_VALUE
         self.strides: Shape | None = None
         self.tracked: Tracked | None = None
@@ -150,7 +152,9 @@ class Storage(_Described):
             # If this is a signal handler, the write that it interrupted must count references again.
             issuer.last_id += 1
             handle, tracked = self.handle, self.tracked
-        return Storage.of(handle, tracked)
+        snapshot = Storage.of(handle, tracked)
+        snapshot.is_scalar = self.is_scalar
+        return snapshot
 
     def write(self, plan: Plan, inputs: Sequence[Any], others: "Sequence[Storage]" = ()) -> None:
         """Issues an op, and binds this storage to its first output and `others` to the rest.
@@ -218,6 +222,7 @@ class View(_Described):
 
     __slots__ = ("__weakref__", "is_writable", "offset", "shape", "storage", "strides", "taken", "type")
     shape: Shape
+    is_scalar = False
 
     def __init__(self, storage: Storage, shape: Shape, strides: Shape, offset: int, is_writable: bool = True) -> None:
         self.storage = storage

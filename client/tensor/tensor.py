@@ -8,23 +8,25 @@ from typing import Any, NoReturn, Self, cast
 import numpy as np
 
 from teletensor.client.dispatch.handles import Device
-from teletensor.client.dispatch.notebooks import tensor_html
 from teletensor.client.dispatch.placer import DeviceLike
 from teletensor.client.dispatch.plans import COPY
 from teletensor.client.support.deadline import NEVER, Deadline
 from teletensor.client.tensor.assignment import assign, update_in_steps
 from teletensor.client.tensor.eager import Remote
+from teletensor.client.tensor.elements import elements_of, prefetched
 from teletensor.client.tensor.escapes import is_formatting
-from teletensor.client.tensor.implicit import download_implicitly
+from teletensor.client.tensor.indexing import items_of
 from teletensor.client.tensor.interpreter import RECORDERS, TRACE, adopted, is_tracing, refuse_in_trace
-from teletensor.client.tensor.rearrangements import Diagonal, Rearrangement, Reshape
-from teletensor.client.tensor.storage import View
+from teletensor.client.tensor.printing import html_of, text_if_ready, text_of
+from teletensor.client.tensor.rearrangements import Diagonal, Index, Rearrangement, Reshape
+from teletensor.client.tensor.scalars import is_scalar, scalar_if
+from teletensor.client.tensor.storage import Storage, View
 from teletensor.client.tensor.tape import note_escape
-from teletensor.client.tensor.ufuncs import UPDATES
-from teletensor.client.tensor.views import MAX_PENDING_DEPTH, PendingView, view_after
-from teletensor.common.dtypes import HostArray
+from teletensor.client.tensor.ufuncs import CALLS, UPDATES
+from teletensor.client.tensor.views import MAX_PENDING_DEPTH, PendingView, Pick, view_after
+from teletensor.common.dtypes import RESOURCE, HostArray
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
-from teletensor.common.layout import indexed, joins_axes
+from teletensor.common.layout import BASIC_TYPES, indexed, joins_axes
 from teletensor.common.specs import spec_of
 from teletensor.protos.tensor_pb2 import RemoteTensorHandle
 
@@ -34,11 +36,26 @@ def _in_place(ufunc: np.ufunc) -> Callable[["TensorBase", Any], Any]:
 
     def update(self: "TensorBase", other: Any) -> Any:
         region = self.region
+        if not region.shape and _rebinds(self):
+            return self.evaluator.apply(CALLS[ufunc], (self, other))
         if region.is_writable and self.evaluator.apply(call, (self, other), region.type.device) is self:
             return self
         return update_in_steps(self, ufunc, other)
 
     return update
+
+
+def _rebinds(tensor: Remote) -> bool:
+    """Whether `+=` gives a new tensor. A trace runs once, so a scalar that it captures can only change in place."""
+    return not (is_tracing() and tensor.root.is_real) and tensor.settled_as_scalar()
+
+
+def _may_be_scalar(item: Any) -> bool:
+    return isinstance(item, Remote) and item.dtype.kind in "iu" and is_scalar(item.resolved()) is not False
+
+
+def _may_give_element(step: Rearrangement) -> bool:
+    return type(step) is Index and step.copies_element and all(type(item) is int for item in step.items)
 
 
 class TensorBase(Remote):
@@ -73,7 +90,7 @@ class TensorBase(Remote):
             raise InvalidArgumentError("Workers order their own work, so `stream` must be None.")
         self.evaluator.dispatcher.connection.check()
         moved: Self = self.evaluator.move(self, self.evaluator.placer.requested(device))
-        return moved
+        return self._of_same_kind(moved)
 
     def item(self) -> Any:
         """The one element as a Python number. It waits for the worker, unless the client knows the value."""
@@ -83,6 +100,8 @@ class TensorBase(Remote):
     def _number(self) -> Any:
         if (known := self.evaluator.known_number(self.region)) is not None:
             return known
+        if (value := prefetched(self)) is not None:
+            return value.item()
         array = self._download() if self.known_shape is None else None  # One round trip gives value and shape.
         if self.size != 1:
             raise InvalidTypeError(f"Only a tensor with one element is a number, but the shape is {self.shape}.")
@@ -92,16 +111,28 @@ class TensorBase(Remote):
         """A tensor of its own. A copy of a whole tensor shares its memory until either is written to."""
         if isinstance(self.resolved(), View):
             copy: Self = self.evaluator.apply(COPY, (self,), self.device)
-            return copy
+            return scalar_if(False, copy)
         return self.evaluator.tensor(self.snapshot())
+
+    def astype(self, dtype: Any, copy: bool = True) -> Any:
+        return self._of_same_kind(super().astype(dtype, copy))
+
+    def _of_same_kind(self, result: Self) -> Self:
+        """A scalar's copy is a scalar, and an array's is an array."""
+        if result is not self and type(result.region) is Storage:
+            result.region.is_scalar = self.resolved().is_scalar
+        return result
 
     def rearranged(self, step: Rearrangement, device: Device | None = None) -> Any:
         needs_layout = type(step) is Diagonal or (type(step) is Reshape and not step.may_copy and not is_tracing())
         evaluator, region = self.evaluator, self.resolved(settle=needs_layout)
+        if is_scalar(region):  # It has no views: NumPy makes an array of it first.
+            array = scalar_if(False, evaluator.tensor(self.snapshot()))
+            return array.rearranged(step)
         parent = self.region  # If it is pending, `region` is only its value, and a view of that would be cut off.
         if isinstance(parent, PendingView) or (region.shape is None and (region := adopted(region)).shape is None):
             if not (isinstance(parent, PendingView) and parent.depth >= MAX_PENDING_DEPTH and not is_tracing()):
-                value = super().rearranged(step, self.device).region
+                value = scalar_if(_may_give_element(step), super().rearranged(step, self.device)).region
                 return type(self)(PendingView(parent, step, value), evaluator)
             region = self.resolved(settle=True)
         old = region.layout
@@ -111,7 +142,7 @@ class TensorBase(Remote):
         elif layout is None:
             result = super().rearranged(step, self.device)
         else:
-            result = type(self)(View(region.storage, *layout), evaluator).copy()
+            result = scalar_if(True, type(self)(View(region.storage, *layout), evaluator).copy())
         if type(step) is Reshape and (trace := TRACE.get()) and joins_axes(old.shape, result.shape):
             trace.note_reshape(region.storage, result.root)
         return result
@@ -119,15 +150,36 @@ class TensorBase(Remote):
     def __getitem__(self, index: Any) -> Any:
         """`rearranged`, cut down for the indexes that loops use."""
         region = self.region
-        if region.shape is None or not (
+        if not region.shape or not (
             layout := indexed(region.shape, region.strides or region.layout.strides, region.offset, index)
         ):
-            return super().__getitem__(index)
+            return self._select(index)
         shape, strides, offset = layout
         part = type(self)(View(region.storage, shape, strides, offset, region.is_writable), self.evaluator)
         if shape or index is ... or (type(index) is tuple and ... in index):
             return part
-        return self.evaluator.apply(COPY, (part,), region.type.device)
+        element = self.evaluator.apply(COPY, (part,), region.type.device)
+        element.region.is_scalar = True
+        return element
+
+    def _select(self, index: Any) -> Any:
+        """A scalar in an index counts as an integer, and so gives a view."""
+        items, is_basic = items_of(index)
+        if is_basic or not all(type(item) in BASIC_TYPES or _may_be_scalar(item) for item in items):
+            return super().__getitem__(items)
+        known = tuple(it if type(it) in BASIC_TYPES else self.evaluator.known_number(it.region) for it in items)
+        if all(number is not None or item is None for number, item in zip(known, items, strict=True)):
+            return self[known]
+        result = super().__getitem__(items)
+        if type(result) is not type(self):
+            return result
+        if result.known_shape == ():
+            return scalar_if(not any(item is ... for item in items), result)
+        if isinstance(parent := self.region, PendingView) and parent.depth >= MAX_PENDING_DEPTH and not is_tracing():
+            self.resolved(settle=True)
+        parent = self.region if not (is_tracing() and self.root.is_real) else adopted(self.resolved())
+        pick = Pick(tuple(item if type(item) in BASIC_TYPES else item.copy() for item in items))
+        return type(self)(PendingView(parent, pick, result.region), self.evaluator)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         assign(self, index, value)
@@ -142,16 +194,33 @@ class TensorBase(Remote):
         return f"<Tensor {spec_of(self.dtype, self.known_shape, '')} on {self.device}>"
 
     def _repr_html_(self) -> str | None:
-        is_closed = self.evaluator.dispatcher.connection.ended is not None
-        return tensor_html("Tensor", self.dtype, self.known_shape, self.root.handle, is_closed)
+        return html_of("Tensor", self)
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        text = text_if_ready(self)
+        printer.text(repr(self) if text is None or text.startswith("<") else f"{self!r}\n{text}")
+
+    def __str__(self) -> str:
+        return text_of(self)
 
     def __format__(self, spec: str) -> str:
-        return format(self._number(), spec) if spec else repr(self)
+        return format(self._number(), spec) if spec else text_of(self, as_field=True)
+
+    def __hash__(self) -> int:
+        if self.dtype is RESOURCE or not self.settled_as_scalar():
+            return object.__hash__(self)
+        value = self._number()
+        if type(region := self.region) is Storage:  # Hashing comes with `==`, and often more than once.
+            region.handle.constant = self.dtype.type(value)
+        return hash(value) if value == value else object.__hash__(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is False:
             raise InvalidArgumentError("A remote tensor cannot become an array without a copy.")
-        return np.asarray(download_implicitly(self.resolved().storage, self.numpy), dtype)
+        if (value := prefetched(self)) is not None:
+            return np.asarray(value, dtype)
+        downloads, region = self.evaluator.implicit_downloads, self.resolved()
+        return np.asarray(downloads.run(region, lambda: self.shape, self.numpy), dtype)
 
     def __bool__(self) -> bool:
         return bool(self._number())
@@ -182,7 +251,8 @@ class TensorBase(Remote):
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Self]:
-        return map(self.__getitem__, range(len(self)))
+        length = len(self)
+        return elements_of(self) if self.ndim == 1 and not RECORDERS else map(self.__getitem__, range(length))
 
     def __copy__(self) -> Self:
         return self.copy()

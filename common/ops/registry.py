@@ -158,6 +158,11 @@ class Op:
         return len(self.outputs) == 1 and not self.outputs[0].is_list
 
     @functools.cached_property
+    def gives_scalars(self) -> bool:
+        """Whether a result of rank 0 is a scalar in NumPy's terms. Views, stored values and `Fill` are arrays."""
+        return not (self.is_view or self.stateful or self.name == "Fill")
+
+    @functools.cached_property
     def is_simple(self) -> bool:
         """Whether it maps one or more single tensors of data to one output."""
         return bool(self.inputs) and self.has_plain_inputs and self.has_bare_output and not self.has_list_inputs

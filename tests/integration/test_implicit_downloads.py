@@ -35,7 +35,7 @@ def through_scikit_learn(x):
     ],
 )
 def test_a_session_warns_once_at_the_users_line(large, convert, line):
-    with pytest.warns(tt.DownloadWarning, match=r"\(1024, 1024\) \(8 MiB\)") as caught:
+    with pytest.warns(tt.DownloadWarning, match=r"\(1024, 1024\) \(8.0 MiB\)") as caught:
         convert(large())
     (warning,) = caught
     assert warning.filename == __file__
@@ -52,3 +52,22 @@ def test_as_an_error_it_refuses_every_download(large):
     for _ in range(2):
         with pytest.raises(tt.DownloadWarning):
             np.asarray(large())
+
+
+def test_small_downloads_add_up(large):
+    part = large()[:300]
+    for _ in range(3):
+        np.asarray(part)
+    with pytest.warns(tt.DownloadWarning, match="9.4 MiB in 4 such downloads"):
+        np.asarray(part)
+
+
+def test_a_session_can_forbid_or_allow_them(connect):
+    x = connect(implicit_downloads="error").put([1.0, 2.0])
+    for convert in np.asarray, through_scipy, np.array_repr, lambda x: np.array([x, x]):
+        with pytest.raises(tt.errors.FailedPreconditionError, match=r"shape \(2,\)"):
+            convert(x)
+    assert (x.numpy().sum(), x.tolist(), float(x[0]), np.asarray(x[1]), str(x)) == (3, [1, 2], 1, 2, "[1. 2.]")
+    assert np.asarray(connect(implicit_downloads="allow").put(np.ones(1 << 20))).all()
+    with pytest.raises(tt.errors.InvalidArgumentError, match="implicit_downloads"):
+        connect(implicit_downloads=True)

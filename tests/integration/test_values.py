@@ -104,7 +104,7 @@ def test_repr_neither_waits_nor_downloads(session):
     where = session.execute("Where", [True, False])[0]
     before = session.stats().round_trips
     assert repr(where) == "<Tensor int64[?] on /job:worker/replica:0/task:0/device:CPU:0>"
-    assert str(session.put(np.ones((2, 3), "float32"))).startswith("<Tensor float32[2, 3] on ")
+    assert repr(session.put(np.ones((2, 3), "float32"))).startswith("<Tensor float32[2, 3] on ")
     assert session.stats().round_trips == before
 
 
