@@ -1,12 +1,15 @@
 """`RayCluster` on a real Ray, whose nodes are on this machine. Its GPUs are only numbers that Ray hands out."""
 
 import contextlib
+import logging
 import os
+import queue
 import re
 import signal
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from logging.handlers import QueueHandler
 
 import numpy as np
 import psutil
@@ -59,6 +62,21 @@ def ray(nodes):
     eventually(lambda: ray.available_resources().get("CPU") == 4, "Ray has its CPUs back")
 
 
+@pytest.fixture
+def await_log(caplog):
+    """Waits for the next message of the client's log that matches a pattern."""
+    records, log = queue.SimpleQueue(), logging.getLogger("teletensor")
+    caplog.set_level(logging.INFO, log.name)
+    log.addHandler(handler := QueueHandler(records))
+
+    def wait(pattern):
+        while not re.search(pattern, records.get().getMessage()):
+            pass
+
+    yield wait
+    log.removeHandler(handler)
+
+
 def flag_of(pid, name):
     (value,) = [word.partition("=")[2] for word in psutil.Process(pid).cmdline() if word.startswith(f"{name}=")]
     return value
@@ -90,7 +108,9 @@ def test_workers_get_what_was_asked_for_and_give_it_back(ray):
         cluster.wait()
 
 
-def test_ray_restarts_a_killed_worker_and_the_session_follows_it(ray, caplog, tmp_path):
+# Each restart starts two interpreters in turn, which can take over 30 s on a busy machine.
+@pytest.mark.timeout(240)
+def test_ray_restarts_a_killed_worker_and_the_session_follows_it(ray, await_log, tmp_path):
     cluster = tt.RayCluster(2, ray_options={"max_restarts": 2}, data_dir=tmp_path)
     with cluster, tt.EagerSession(cluster) as session:
         kept = session.put(LARGE, "/task:0")
@@ -100,19 +120,20 @@ def test_ray_restarts_a_killed_worker_and_the_session_follows_it(ray, caplog, tm
             os.kill(victim_of(pid), signal.SIGKILL)
             eventually(lambda: is_gone(pid), "the worker went with its actor")  # noqa: B023
             await_loss(lost, address)
-            eventually(lambda: session.stats().workers[1].reachable, "the worker is back")
+            await_log("Ray has restarted worker 1")
             assert cluster.pids[1] != pid
+            eventually(lambda: session.stats().workers[1].reachable, "the session has found the worker")
             assert_same((kept.to_device("/task:1") + 1).to_device("/task:0"), LARGE + 1)
 
         os.kill(cluster.pids[1], signal.SIGKILL)
         with pytest.raises(tt.errors.UnavailableError, match="Ray cannot run worker 1"):
             cluster.wait()
-        eventually(lambda: "Worker 1 will not come back" in caplog.text, "the loss is logged")
+        await_log("Worker 1 will not come back")
         assert_same(kept, LARGE)
 
         tmp_path.rmdir()
         os.kill(cluster.pids[0], signal.SIGKILL)
-        eventually(lambda: re.search("Worker 0 will not come back.*--data-dir", caplog.text), "the refusal is logged")
+        await_log("Worker 0 will not come back.*--data-dir")
 
 
 def test_a_worker_waits_for_a_node_and_moves_when_that_is_lost(ray, nodes, monkeypatch):
