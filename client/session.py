@@ -51,6 +51,7 @@ log = logging.getLogger("teletensor")
 # Attrs of these types are immutable, and equal ones of one type are equally valid. So they can key a cache as they are.
 _PLAIN_ATTRS = (str, bytes, int, float, type, np.dtype, type(None))
 _PLAIN_ITEMS = frozenset({str, int})  # Within a tuple the cache sees no types, so it would take 1.0 or True for 1.
+_opening = threading.RLock()
 
 
 class EagerSession(ExecutionEnvironment):
@@ -247,6 +248,18 @@ class EagerSession(ExecutionEnvironment):
     def _close_own_cluster(self) -> None:
         if self._own_cluster is not None:
             self._own_cluster.close()
+
+
+def current_session(own_cluster: Callable[[], LocalCluster] = LocalCluster) -> EagerSession:
+    """The newest open session. With none, this opens one as `EagerSession()` does, to last until the process exits."""
+    if not OPEN_SESSIONS:
+        with _opening:
+            if not OPEN_SESSIONS:
+                claim_grpc()  # A forked child fails here, before it starts a cluster.
+                EagerSession(cluster_from_environment() or own_cluster())
+    session = list(OPEN_SESSIONS)[-1]
+    assert isinstance(session, EagerSession)
+    return session
 
 
 def _transports(tasks: Mapping[str, Address], dialer: Dialer) -> Callable[[Address], Transport]:

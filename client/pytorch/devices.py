@@ -1,6 +1,5 @@
 """Which of a session's devices "tele:N" is, and the issuing of ops to it."""
 
-import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import SimpleNamespace
@@ -8,12 +7,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from teletensor.client.clusters.cluster_spec import cluster_from_environment
+from teletensor.client import session
 from teletensor.client.clusters.local_cluster import LocalCluster
 from teletensor.client.dispatch.handles import Device, Handle
 from teletensor.client.session import EagerSession
 from teletensor.client.support import callsite
-from teletensor.client.tensor.open_sessions import AFTER_CLOSE, OPEN_SESSIONS, claim_grpc, evaluator_for
+from teletensor.client.tensor.open_sessions import AFTER_CLOSE, OPEN_SESSIONS, evaluator_for
 from teletensor.client.transport.templates import Template
 from teletensor.common import dtypes, errors
 from teletensor.common.dtypes import HostArray
@@ -27,7 +26,6 @@ DEFAULT_INDEX = ContextVar("default_index", default=0)  # What "tele" without an
 ON_FIRST_USE: list[Callable[[], None]] = []  # Called when a session's device is first used.
 
 _NO_OUTPUT: Any = SimpleNamespace(handle=None)
-_opening = threading.RLock()
 _in_use: dict[Device, "TeleDevice"] = {}
 
 
@@ -86,15 +84,7 @@ class TeleDevice:
 
 
 def current_session() -> EagerSession:
-    """The newest open session. Opens one if there is none."""
-    if not OPEN_SESSIONS:
-        with _opening:
-            if not OPEN_SESSIONS:
-                claim_grpc()  # A forked `DataLoader` worker fails here, before it starts a cluster.
-                EagerSession(cluster_from_environment() or LocalCluster(devices=["torch:cpu"], pytorch=True))
-    session: Any = list(OPEN_SESSIONS)[-1]
-    assert isinstance(session, EagerSession)
-    return session
+    return session.current_session(lambda: LocalCluster(devices=["torch:cpu"], pytorch=True))
 
 
 def device_at(index: int | None) -> TeleDevice:

@@ -56,6 +56,10 @@ def user_frame() -> tuple[FrameType, int]:
     return (own or outside or frames)[0]
 
 
+def is_library_code(frame: FrameType) -> bool:
+    return _is_library(frame) or frame.f_code.co_filename.startswith(_installed_prefixes())
+
+
 @functools.cache
 def _installed_prefixes() -> tuple[str, ...]:
     folders = (*site.getsitepackages(), site.getusersitepackages(), *map(sysconfig.get_path, ("stdlib", "scripts")))

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from teletensor.common import dtypes
 from teletensor.common.ops.families import fourier, special
 from teletensor.common.ops.families.distributions import PARAMETER_COUNTS
+from teletensor.common.ops.families.numpy_random import METHODS, pack_state
 from teletensor.common.ops.families.statistics import PICKING_METHODS
 from tests.support.ops.calls.registry import calls_of
 from tests.support.ops.drawing import axes
@@ -127,3 +128,11 @@ def integers(draw, op):
 def choice(draw, op):
     p = draw(st.sampled_from([[], [np.full(16, 1 / 16, draw(allowed(op)))]]))
     return Call([np.array(draw(shapes(max_rank=2)), np.int64), SEED, np.int64(16), p], {"replace": draw(st.booleans())})
+
+
+@calls_of("ArrayNumpyRandom")
+def numpy_random(draw, op):
+    state = pack_state(draw(st.sampled_from([np.random.default_rng, np.random.RandomState]))(1))
+    method = draw(st.sampled_from(["beta", "normal", "random", "weibull"]))
+    parameters = [draw(arrays("float64", (), 0.1, 0.9)) for _ in METHODS[method].parameters]
+    return Call([np.array(draw(shapes()), np.int64), state, parameters], {"method": method, "dtype": "float64"})

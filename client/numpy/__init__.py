@@ -1,0 +1,1 @@
+"""What `teletensor.numpy` is made of."""

@@ -1,0 +1,134 @@
+"""NumPy's functions, changed so that the arrays which they give are tensors.
+
+With a tensor among its arguments, a call is what NumPy's own dispatch makes of it. Without one, a function that creates
+an array runs on a worker. Any other runs here, where its data is, and an array that it returns is uploaded. So
+`np.sqrt(2)` and `np.prod(x.shape)` cost no op, and stay NumPy's scalars.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from teletensor.client.arrays.arguments import home_of
+from teletensor.client.arrays.conversion import asarray, holds_operands
+from teletensor.client.dispatch.plans import Call
+from teletensor.client.ndarray.numpy_dispatch import array_function
+from teletensor.client.ndarray.table import CREATORS, FUNCTIONS
+from teletensor.client.ndarray.tensor import Tensor
+from teletensor.client.session import current_session
+from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.ufuncs import CALLS
+from teletensor.client.tensor.values import WEAK_TYPES
+from teletensor.common import dtypes
+
+_METHODS = ("accumulate", "at", "outer", "reduce", "reduceat")
+
+
+def remote_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    creates, is_in_table = function in CREATORS, function in FUNCTIONS
+
+    @functools.wraps(function)
+    def remote(*args: Any, **kwargs: Any) -> Any:
+        given = (*args, *kwargs.values()) if kwargs else args
+        tensor = _find_operand(given)
+        if not is_in_table or (tensor is None and not creates) or "like" in kwargs or _has_other_arrays(given):
+            result = function(*args, **kwargs)
+        else:
+            if tensor is None:
+                current_session()
+            result = array_function(tensor, function, (), args, kwargs)
+        return result if type(result) is Tensor else uploaded(result, given, tensor)
+
+    return remote
+
+
+class RemoteUfunc:
+    """Stands for a ufunc, which cannot be subclassed, and has its methods and attributes."""
+
+    def __init__(self, ufunc: np.ufunc) -> None:
+        self._ufunc = ufunc
+        self._call: Call | None = CALLS.get(ufunc)
+        self.__doc__ = ufunc.__doc__
+        for method in _METHODS:
+            setattr(self, method, functools.partial(self._run, method))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._call and not kwargs and len(args) == self._ufunc.nin:  # The usual case skips NumPy's dispatch.
+            first, last = args[0], args[-1]
+            if type(first) is Tensor and (type(last) is Tensor or type(last) in WEAK_TYPES):
+                return first.evaluator.apply(self._call, args)
+        return self._run("__call__", *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ufunc, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return np.ufunc
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._ufunc
+
+    def __hash__(self) -> int:
+        return hash(self._ufunc)
+
+    def __repr__(self) -> str:
+        return repr(self._ufunc)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteUfunc, (self._ufunc,)
+
+    def _run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        operands = 1 if method != "__call__" and method != "outer" else self._ufunc.nin
+        args = (*(asarray(it) if holds_operands(it) else it for it in args[:operands]), *args[operands:])
+        result = getattr(self._ufunc, method)(*args, **kwargs)
+        given = (*args, *kwargs.values())
+        return result if type(result) is Tensor else uploaded(result, given, _find_operand(given))
+
+
+def uploaded(result: Any, given: Sequence[Any] = (), beside: Operand | None = None) -> Any:
+    """A function's result, with tensors for its arrays.
+
+    An array stays as it is if tensors lack its dtype, or if a write to it should reach one of the arguments.
+    """
+    if type(result) is np.ndarray:
+        is_alias = any(np.may_share_memory(result, array) or result is array for array in _arrays_in(given))
+        if is_alias or result.dtype.newbyteorder("=") not in dtypes.ALL:
+            return result
+        if beside is None:
+            current_session()
+        return asarray(result, device=None if beside is None else home_of(beside))
+    if isinstance(result, list | tuple) and any(type(item) is np.ndarray for item in result):
+        items = [uploaded(item, given, beside) for item in result]
+        return type(result)(*items) if hasattr(result, "_fields") else type(result)(items)
+    return result
+
+
+def _find_operand(given: Sequence[Any]) -> Operand | None:
+    for item in given:
+        if isinstance(item, Operand):
+            return item
+        if holds_operands(item):
+            return _find_operand(item)
+    return None
+
+
+def _has_other_arrays(given: Sequence[Any]) -> bool:
+    """Whether another library has to be asked first, as for a `DataArray`, a `Series` or a masked array."""
+    for item in given:
+        kinds = set(map(type, item)) if type(item) in (list, tuple) else (type(item),)
+        if any(map(_is_other_array, kinds)):
+            return True
+    return False
+
+
+@functools.lru_cache(maxsize=256)
+def _is_other_array(kind: type) -> bool:
+    return hasattr(kind, "__array_ufunc__") and kind is not np.ndarray and not issubclass(kind, Operand)
+
+
+def _arrays_in(given: Sequence[Any]) -> Iterator[Any]:
+    for item in given:
+        yield from (part for part in (item if type(item) is tuple else (item,)) if isinstance(part, np.ndarray))
