@@ -47,6 +47,11 @@ class Layout(NamedTuple):
             span += (size - 1) * stride
         return True
 
+    @property
+    def may_overlap(self) -> bool:
+        """Whether it may visit an element twice, as a broadcast or a sliding window does."""
+        return 0 not in self.shape and (bool(self.repeated_axes) or not self.is_nested)
+
     def permuted(self, axes: Sequence[int]) -> "Layout":
         shape, strides, offset = self
         return Layout(tuple([shape[axis] for axis in axes]), tuple([strides[axis] for axis in axes]), offset)

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from teletensor.client.arrays.calls import call
+from teletensor.client.arrays.calls import call, holds_operands, stacked
 from teletensor.client.dispatch.handles import Device
 from teletensor.client.dispatch.placer import DeviceLike, Scope
 from teletensor.client.tensor.open_sessions import evaluator_for
@@ -63,7 +63,9 @@ def flattened(x: Array) -> Array:
 
 def array_like(value: Any) -> Array:
     """An operand or a NumPy array. The array is not uploaded yet, so that the op can send it to its own device."""
-    return value if isinstance(value, Operand) else host_array(value)
+    if isinstance(value, Operand):
+        return value
+    return stacked(value) if holds_operands(value) else host_array(value)
 
 
 def truth(x: Array) -> Array:
@@ -79,3 +81,21 @@ def home_of(x: Array) -> DeviceLike | None:
 def placed(device: DeviceLike | None) -> contextlib.AbstractContextManager[Any]:
     """A scope that keeps all the ops of one function on `device`, whatever the enclosing scope says."""
     return contextlib.nullcontext() if device is None else Scope(evaluator_for(device).placer, device)
+
+
+def shared_home(*values: Any) -> DeviceLike | None:
+    """The home of the first tensor among the values."""
+    return next(filter(None, map(home_of, values)), None)
+
+
+def together(*values: Any) -> list[Array]:
+    """The values as operands. Those on the client are uploaded to where the others are."""
+    arrays = list(map(array_like, values))
+    home = shared_home(*arrays)
+    return [x if isinstance(x, Operand) else evaluator_for(home).put(x, home) for x in arrays]
+
+
+def is_on_older_worker(x: Array) -> bool:
+    """Whether `x` is on a worker of the first release or of TensorFlow, which lack the ops that came later."""
+    home = home_of(x)
+    return isinstance(home, Device) and not home.link.takes_views

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from teletensor.client.arrays.data_types import result_type
 from teletensor.client.dispatch.placer import DeviceLike
 from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.tensor.operand import Evaluator, Operand, apply_ufunc, cast_all, evaluator_of, run_op
+from teletensor.client.tensor.values import on_host
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.ops import OPS
 
@@ -33,7 +35,28 @@ def elementwise(ufunc: np.ufunc, *operands: Any) -> Any:
 
 def operand(value: Any) -> Any:
     """`value` if it is a tensor, a variable or a graph's output, and otherwise its upload."""
-    return value if isinstance(value, Operand) else evaluator_for(None).put(value)
+    if isinstance(value, Operand):
+        return value
+    return stacked(value) if holds_operands(value) else evaluator_for(None).put(value)
+
+
+def holds_operands(value: Any) -> bool:
+    """Whether `value` is a list or tuple with a tensor in it, at any depth."""
+    if not isinstance(value, list | tuple):
+        return False
+    kinds = set(map(type, value))
+    if any(issubclass(kind, Operand) for kind in kinds):
+        return True
+    return any(issubclass(kind, list | tuple) for kind in kinds) and any(map(holds_operands, value))
+
+
+def stacked(items: Any, dtype: DType | None = None) -> Any:
+    """Nested lists that hold tensors, as one tensor."""
+    parts = [
+        item if isinstance(item, Operand) else stacked(item, dtype) if holds_operands(item) else on_host(item, dtype)
+        for item in items
+    ]
+    return call("Pack", cast_together("Pack", parts, result_type(*parts) if dtype is None else dtype))
 
 
 def cast_together(op_type: str, operands: Sequence[Any], dtype: DType) -> list[Any]:

@@ -5,18 +5,16 @@ from typing import Any
 import numpy as np
 
 from teletensor.client.arrays.arguments import Array, placed
-from teletensor.client.arrays.calls import call, cast_together, operand
-from teletensor.client.arrays.data_types import result_type
+from teletensor.client.arrays.calls import call, holds_operands, operand, stacked
 from teletensor.client.dispatch.placer import DeviceLike
 from teletensor.client.tensor.eager import Remote
-from teletensor.client.tensor.interpreter import noted
 from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.tensor.operand import Operand
 from teletensor.client.tensor.scalars import is_scalar, scalar_if
-from teletensor.client.tensor.values import host_array
+from teletensor.client.tensor.values import on_host
 from teletensor.common.dlpack import import_bfloat16
-from teletensor.common.dtypes import DType, HostArray, as_dtype
-from teletensor.common.errors import Error, InvalidArgumentError, InvalidTypeError
+from teletensor.common.dtypes import as_dtype
+from teletensor.common.errors import InvalidArgumentError
 
 DLPACK_CPU = (1, 0)
 
@@ -39,7 +37,7 @@ def asarray(obj: Any, /, *, dtype: Any = None, device: DeviceLike | None = None,
         raise InvalidArgumentError("A value on the client cannot reach a worker without a copy.")
     if holds_operands(obj):
         with placed(device):
-            return _stacked(obj, dtype)
+            return stacked(obj, dtype)
     return evaluator_for(device).put(on_host(obj, dtype), device)
 
 
@@ -61,38 +59,7 @@ def from_dlpack(x: Any, /, *, device: DeviceLike | None = None, copy: bool | Non
     return asarray(np.from_dlpack(x) if is_in_memory else np.from_dlpack(x, device="cpu"), device=device)
 
 
-def holds_operands(value: Any) -> bool:
-    """Whether `value` is a list or tuple with a tensor in it, at any depth."""
-    if not isinstance(value, list | tuple):
-        return False
-    kinds = set(map(type, value))
-    if any(issubclass(kind, Operand) for kind in kinds):
-        return True
-    return any(issubclass(kind, list | tuple) for kind in kinds) and any(map(holds_operands, value))
-
-
-def on_host(value: Any, dtype: DType | None) -> HostArray:
-    """NumPy's conversion of a value that is no tensor."""
-    if dtype is None:
-        return host_array(value)
-    try:
-        return np.asarray(noted(value) if isinstance(value, np.ndarray) else value, dtype)
-    except Error:
-        raise
-    except (TypeError, ValueError, OverflowError) as error:
-        kind = InvalidTypeError if isinstance(error, TypeError) else InvalidArgumentError
-        raise kind(f"{value!r:.80} cannot become {dtype}: {error}") from None
-
-
 def _moved(x: Array, device: DeviceLike) -> Array:
     if hasattr(x, "to_device"):
         return x.to_device(device)
     return x if getattr(x, "device", None) is device else call("Identity", x, device=device)
-
-
-def _stacked(items: Any, dtype: DType | None) -> Array:
-    parts = [
-        item if isinstance(item, Operand) else _stacked(item, dtype) if holds_operands(item) else on_host(item, dtype)
-        for item in items
-    ]
-    return call("Pack", cast_together("Pack", parts, result_type(*parts) if dtype is None else dtype))

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from teletensor.client.arrays.arguments import Array, Ints, array_like, home_of, integer, integers, placed
-from teletensor.client.arrays.calls import call, operand
-from teletensor.client.arrays.conversion import asarray, on_host
+from teletensor.client.arrays.calls import call, holds_operands, operand
+from teletensor.client.arrays.conversion import asarray
 from teletensor.client.arrays.data_types import result_type
 from teletensor.client.arrays.elementwise import floor, where
 from teletensor.client.dispatch.placer import DeviceLike
 from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.tensor.operand import Operand
-from teletensor.client.tensor.values import WEAK_TYPES
+from teletensor.client.tensor.values import WEAK_TYPES, on_host
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, as_dtype
 from teletensor.common.errors import InvalidArgumentError
@@ -138,7 +138,8 @@ def meshgrid(*arrays: Array, indexing: str = "xy") -> tuple[Array, ...]:
 
 
 def _filled(shape: Any, value: Any, dtype: DType | None, device: DeviceLike | None) -> Array:
-    value = asarray(value, dtype=dtype, device=device) if isinstance(value, Operand) else on_host(value, dtype)
+    is_remote = isinstance(value, Operand) or holds_operands(value)
+    value = asarray(value, dtype=dtype, device=device) if is_remote else on_host(value, dtype)
     if isinstance(value, Operand) or value.ndim:
         return call("BroadcastTo", value, shape, device=device)
     return call("Fill", shape, value, device=device)

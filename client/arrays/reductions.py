@@ -1,5 +1,6 @@
 """Functions that combine the elements along axes. Sums of 16-bit floats are kept in float32 until the end."""
 
+import builtins
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from teletensor.client.tensor.rearrangements import Broadcast
 from teletensor.client.tensor.scalars import of_rank_0
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError
+
+_FEW_DIFFERENCES = 64  # Taking this many, even of nothing, is quicker than a wait for the shape.
 
 
 def sum(x: Array, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Array:
@@ -92,7 +95,7 @@ def diff(x: Array, /, n: int = 1, axis: int = -1, *, prepend: Array = None, appe
         raise InvalidArgumentError(f"`n` must not be negative, but is {n}.")
     if n and (prepend is not None or append is not None):
         x = concat([_edge(part, x, axis) for part in (prepend, x, append) if part is not None], axis=axis)
-    for _ in range(n):
+    for _ in range(n if n < _FEW_DIFFERENCES else builtins.min(n, x.shape[one_axis(axis, x.ndim)])):
         later, earlier = along(x, axis, slice(1, None)), along(x, axis, slice(-1))
         x = later != earlier if x.dtype == dtypes.BOOL else later - earlier
     return x

@@ -88,24 +88,44 @@ def unique(
 
 
 def take(x: Array, indices: Any, /, *, axis: int | None = None) -> Array:
-    x, indices = operand(x), _indices(indices)
+    x, indices = operand(x), as_indices(indices)
     taken = flattened(x)[indices] if axis is None else along(x, axis, indices)
     return taken if isinstance(indices, Operand) or indices.ndim else taken.copy()
 
 
 def take_along_axis(x: Array, indices: Any, /, *, axis: int = -1) -> Array:
-    x, indices = operand(x), _indices(indices)
+    x, indices = operand(x), as_indices(indices)
     if indices.ndim != x.ndim:
         raise InvalidArgumentError(f"Indices of shape {indices.shape} must have the rank of shape {x.shape}.")
-    axis = one_axis(axis, x.ndim)
-    return x[tuple(indices if other == axis else _positions(x, other) for other in range(x.ndim))]
+    return x[positions_along(x, indices, one_axis(axis, x.ndim))]
+
+
+def take_in_mode(x: Array, indices: Any, axis: int | None, mode: str) -> Array:
+    """`take`, with NumPy's choice of what an index that is out of bounds means."""
+    x = flattened(x) if axis is None or x.known_shape == () else x
+    if mode != "raise":
+        indices = bounded(as_indices(indices), x.shape[one_axis(axis or 0, x.ndim)], mode)
+    return take(x, indices, axis=axis or 0)
+
+
+def bounded(indices: Array, size: int, mode: str) -> Array:
+    """Indices that are wrapped or clipped to an axis. For the mode "raise", that is left to whatever uses them."""
+    if mode not in ("raise", "wrap", "clip"):
+        raise InvalidArgumentError(f"`mode` is 'raise', 'wrap' or 'clip', not {mode!r:.80}.")
+    wide, last = indices.astype(dtypes.INT64, copy=False), max(size - 1, 0)
+    return wide if mode == "raise" else wide % (last + 1) if mode == "wrap" else wide.clip(0, last)
+
+
+def positions_along(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
+    """The index that picks `indices` along one axis, and goes through all of the others."""
+    return tuple(indices if other == axis else _positions(x, other) for other in range(x.ndim))
 
 
 def _positions(x: Array, axis: int) -> Array:
     return arange(x.shape[axis], device=home_of(x))[(..., *[None] * (x.ndim - 1 - axis))]
 
 
-def _indices(value: Any) -> Array:
+def as_indices(value: Any) -> Array:
     indices = array_like(value)
     if indices.dtype.kind in "iu":
         return indices

@@ -7,8 +7,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from teletensor import array_api as xp
+from teletensor.client.arrays.arguments import array_like
+from teletensor.client.arrays.calls import call
+from teletensor.client.arrays.searching import take_in_mode
+from teletensor.client.ndarray.orders import raveled
 from teletensor.client.tensor.rearrangements import Broadcast, Diagonal
-from teletensor.common.errors import InvalidArgumentError, InvalidTypeError, UnimplementedError
+from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -42,9 +46,19 @@ class NumpyMethods:
     def real(self) -> Any:
         return self._part(xp.real(self))
 
+    @real.setter
+    def real(self: Any, value: Any) -> None:
+        self[...] = self._from_parts(value, self.imag) if self.dtype.kind == "c" else value
+
     @property
     def imag(self) -> Any:
         return self._part(xp.imag(self))
+
+    @imag.setter
+    def imag(self: Any, value: Any) -> None:
+        if self.dtype.kind != "c":
+            raise InvalidTypeError(f"A {self.dtype} tensor has no imaginary part to set.")
+        self[...] = self._from_parts(self.real, value)
 
     def tolist(self: Any) -> Any:
         return self.numpy().tolist()
@@ -114,14 +128,10 @@ class NumpyMethods:
     def dot(self, other: Any, /, out: Any = None) -> Any:
         return written(out, dot(self, other))
 
-    def ravel(self: Any, order: str = "C") -> Any:
-        if order not in ("C", "F"):
-            raise UnimplementedError(
-                f"A tensor has no memory order of its own, so `order` is 'C' or 'F', not {order!r}."
-            )
-        return (self.T if order == "F" else self).reshape(-1)
+    def ravel(self: Any, order: Any = "C") -> Any:
+        return raveled(self, order)
 
-    def flatten(self, order: str = "C") -> Any:
+    def flatten(self, order: Any = "C") -> Any:
         return self.ravel(order).copy()
 
     def squeeze(self, axis: Axes = None) -> Any:
@@ -136,8 +146,8 @@ class NumpyMethods:
         is_in_order = (axis1, axis2, self.ndim) == (0, 1, 2)
         return (self if is_in_order else xp.moveaxis(self, (axis1, axis2), (-2, -1))).rearranged(Diagonal(offset))
 
-    def take(self, indices: Any, axis: int | None = None, out: Any = None) -> Any:
-        return written(out, xp.take(self, indices, axis=axis))
+    def take(self, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise") -> Any:
+        return written(out, take_in_mode(self, indices, axis, mode))
 
     def repeat(self, repeats: Any, axis: int | None = None) -> Any:
         return xp.repeat(self, repeats, axis=axis)
@@ -148,12 +158,16 @@ class NumpyMethods:
     def searchsorted(self, v: Any, side: str = "left", sorter: Any = None) -> Any:
         return xp.searchsorted(self, v, side=side, sorter=sorter)
 
-    def argsort(self, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Any:
+    def argsort(
+        self, axis: int | None = -1, kind: str | None = None, order: None = None, *, stable: bool | None = None
+    ) -> Any:
         x, axis = self._with_axis(axis)
-        return xp.argsort(x, axis=axis, stable=is_stable(kind, stable))
+        return xp.argsort(x, axis=axis, stable=is_stable(kind, stable, order))
 
-    def sort(self: Any, axis: int = -1, kind: str | None = None, *, stable: bool | None = None) -> None:
-        self[...] = xp.sort(self, axis=axis, stable=is_stable(kind, stable))
+    def sort(
+        self: Any, axis: int = -1, kind: str | None = None, order: None = None, *, stable: bool | None = None
+    ) -> None:
+        self[...] = xp.sort(self, axis=axis, stable=is_stable(kind, stable, order))
 
     def fill(self: Any, value: Any) -> None:
         if np.ndim(value):
@@ -163,6 +177,10 @@ class NumpyMethods:
     def _part(self, part: Any) -> Any:
         """A read-only view of a copy, since NumPy's users expect a write to `z.imag` to reach `z`."""
         return part if part is self or part.known_shape is None else part.rearranged(Broadcast(part.known_shape))
+
+    def _from_parts(self: Any, real: Any, imag: Any) -> Any:
+        parts = (array_like(part).astype(xp.finfo(self).dtype, copy=False) for part in (real, imag))
+        return call("Complex", *parts, Tout=self.dtype, device=self.device)
 
     def _with_axis(self: Any, axis: int | None) -> tuple[Any, int]:
         """NumPy reads a missing axis as that of the flattened array."""
@@ -194,7 +212,9 @@ def dot(a: Any, b: Any) -> Any:
     return product if product.dtype is a.dtype else product.astype(xp.result_type(a, b), copy=False)
 
 
-def is_stable(kind: str | None, stable: bool | None) -> bool:
+def is_stable(kind: str | None, stable: bool | None, order: None) -> bool:
+    if order is not None:
+        raise InvalidArgumentError("A tensor has no fields to order by.")
     if kind not in (None, "quicksort", "heapsort", "mergesort", "stable"):
         raise InvalidArgumentError(f"{kind!r} is not a kind of sort.")
     return bool(stable) or kind in ("mergesort", "stable")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from teletensor import array_api as xp
+from teletensor.client.arrays.arguments import placed
 from teletensor.client.ndarray import functions  # noqa: F401 - It fills the table.
 from teletensor.client.ndarray.methods import written
 from teletensor.client.ndarray.table import FUNCTIONS
@@ -20,6 +21,12 @@ from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import InvalidTypeError, UnimplementedError
 
 _NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default
+# Only their `like` argument brings these here, and NumPy does not pass it on.
+_TAKE_LIKE = {
+    *(np.arange, np.empty, np.eye, np.fromfunction, np.full, np.identity, np.ones, np.tri, np.zeros),
+    *(np.array, np.asanyarray, np.asarray, np.ascontiguousarray, np.asfortranarray, np.require),
+    *(np.frombuffer, np.fromfile, np.fromiter, np.fromstring, np.genfromtxt, np.loadtxt),
+}
 
 
 def counterpart(function: Any) -> Callable[..., Any] | None:
@@ -39,6 +46,8 @@ def array_function(
         ours = ours if kind is np.ndarray or issubclass(kind, Operand) else None
     if ours:
         try:
+            if function in _TAKE_LIKE:
+                return _like(self, lambda: _on_worker(function, ours, args, kwargs))
             return _on_worker(function, ours, args, kwargs)
         except (UnimplementedError, InvalidTypeError):
             pass  # NumPy has more arguments and dtypes. If it refuses too, its error is the one that callers expect.
@@ -58,6 +67,14 @@ def array_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options
     if "out" in options:
         return _on_downloads(function, inputs, options)
     return array_function(self, function, (), inputs, options)
+
+
+def _like(model: Any, make: Callable[[], Any]) -> Any:
+    """What `make` gives, on the device of the tensor that was passed as `like`."""
+    device = getattr(model, "device", None)
+    with placed(device):
+        made = make()
+    return xp.asarray(made, device=device) if isinstance(made, Operand) else made
 
 
 def _on_downloads(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

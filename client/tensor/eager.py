@@ -311,7 +311,9 @@ class Eager(Generic[T]):
             array = host_array(value)
         if is_tracing():
             return self.run(OPS["Identity"], [array], {}, target)[0]
-        return self._arrived(Storage.of(self.dispatcher.put(array, target or self.placer.first)))
+        storage = Storage.of(self.dispatcher.put(array, target or self.placer.first))
+        storage.has_known_order = array.flags.c_contiguous
+        return self._arrived(storage)
 
     def move(self, tensor: Any, device: Device | None, explicit: bool = True) -> Any:
         """The tensor's value on `device`. No placement policy applies."""

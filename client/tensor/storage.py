@@ -77,9 +77,23 @@ class Storage(_Described):
         strides: Those of the row-major layout, once `layout` has been asked for.
         tracked: What gradient tapes know of the current value.
         is_scalar: Whether a shape of `()` means NumPy's scalar and not an array. Ask through `scalars.py`.
+        has_known_order: Whether NumPy's array would be row-major too. What NumPy computes takes after the inputs.
+        owner: The tensor that is this storage, once a view has been made of it.
     """
 
-    __slots__ = ("__weakref__", "_lock", "_readers", "handle", "is_scalar", "shape", "strides", "tracked", "type")
+    __slots__ = (
+        "__weakref__",
+        "_lock",
+        "_readers",
+        "handle",
+        "has_known_order",
+        "is_scalar",
+        "owner",
+        "shape",
+        "strides",
+        "tracked",
+        "type",
+    )
     is_writable = True
     offset = 0
 
@@ -91,6 +105,8 @@ class Storage(_Described):
         self.handle: Handle = _NO_VALUE
         self.strides: Shape | None = None
         self.tracked: Tracked | None = None
+        self.has_known_order = False
+        self.owner: weakref.ref[Any] | None = None
         self._lock: threading.RLock | None = None
         self._readers: dict[weakref.ref[View], None] | None = None
 
@@ -223,6 +239,7 @@ class View(_Described):
     __slots__ = ("__weakref__", "is_writable", "offset", "shape", "storage", "strides", "taken", "type")
     shape: Shape
     is_scalar = False
+    owner: Any = False  # Only a storage has one.
 
     def __init__(self, storage: Storage, shape: Shape, strides: Shape, offset: int, is_writable: bool = True) -> None:
         self.storage = storage

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self, cast
 
@@ -129,6 +130,8 @@ class TensorBase(Remote):
         if is_scalar(region):  # It has no views: NumPy makes an array of it first.
             array = scalar_if(False, evaluator.tensor(self.snapshot()))
             return array.rearranged(step)
+        if region is self.region and region.owner is None:
+            region.owner = weakref.ref(self)
         parent = self.region  # If it is pending, `region` is only its value, and a view of that would be cut off.
         if isinstance(parent, PendingView) or (region.shape is None and (region := adopted(region)).shape is None):
             if not (isinstance(parent, PendingView) and parent.depth >= MAX_PENDING_DEPTH and not is_tracing()):
@@ -155,6 +158,8 @@ class TensorBase(Remote):
         ):
             return self._select(index)
         shape, strides, offset = layout
+        if region.owner is None:
+            region.owner = weakref.ref(self)
         part = type(self)(View(region.storage, shape, strides, offset, region.is_writable), self.evaluator)
         if shape or index is ... or (type(index) is tuple and ... in index):
             return part
@@ -253,12 +258,6 @@ class TensorBase(Remote):
     def __iter__(self) -> Iterator[Self]:
         length = len(self)
         return elements_of(self) if self.ndim == 1 and not RECORDERS else map(self.__getitem__, range(length))
-
-    def __copy__(self) -> Self:
-        return self.copy()
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self.copy()
 
     def __reduce__(self) -> NoReturn:
         raise InvalidTypeError("A tensor lives in its session and cannot be pickled. Pickle tensor.numpy().")

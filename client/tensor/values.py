@@ -45,6 +45,19 @@ def host_array(value: Any) -> HostArray:
     return noted(array)
 
 
+def on_host(value: Any, dtype: DType | None) -> HostArray:
+    """NumPy's conversion of a value that is no tensor."""
+    if dtype is None:
+        return host_array(value)
+    try:
+        return np.asarray(noted(value) if isinstance(value, np.ndarray) else value, dtype)
+    except Error:
+        raise
+    except (TypeError, ValueError, OverflowError) as error:
+        kind = InvalidTypeError if isinstance(error, TypeError) else InvalidArgumentError
+        raise kind(f"{value!r:.80} cannot become {dtype}: {error}") from None
+
+
 def fitted(value: Any, dtype: DType) -> HostArray | None:
     """A Python value as `dtype`, or None if that would change its kind or overflow an integer."""
     natural = host_array(value)

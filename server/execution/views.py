@@ -77,8 +77,8 @@ class PreparedOnViews(Prepared):
         target = plan.inputs[0]
         if (plan.outputs[0].dtype, plan.outputs[0].shape) != (target.dtype, target.shape):
             raise InvalidArgumentError(f"a {plan.outputs[0]} result does not fit in place of {target}")
-        if 0 in layouts and layouts[0].size and layouts[0].repeated_axes:
-            raise InvalidArgumentError("a broadcast view is read-only")
+        if 0 in layouts and layouts[0].may_overlap:
+            raise InvalidArgumentError("a view that overlaps itself, such as a broadcast, is read-only")
         if is_owned and (into := plan.into):
             self._context.meter.run(lambda *values: [(into(*values, out=values[0]), None)], values, Demand())
             return [whole]

@@ -33,13 +33,21 @@ def test_a_run_across_the_rows_of_a_transposed_base():
 
 @pytest.mark.parametrize(
     ("offset", "shape", "strides"),
-    [(6, [], []), (-1, [], []), (1, [6], [1]), (0, [2], [-1]), (0, [2], [6]), (0, [2, 2], [1, 1]), (0, [1], [2**62])],
+    [(6, [], []), (-1, [], []), (1, [6], [1]), (0, [2], [-1]), (0, [2], [6]), (0, [1], [2**62])],
 )
 def test_a_layout_never_leaves_its_base(offset, shape, strides):
-    with pytest.raises(errors.Error, match=r"outside|interleave"):
+    with pytest.raises(errors.Error, match="outside"):
         evaluate("ArrayView", np.zeros(6), np.int64(offset), shape=shape, strides=strides)
-    with pytest.raises(errors.Error, match=r"outside|interleave"):
+    with pytest.raises(errors.Error, match="outside"):
         evaluate("ArrayWrite", np.zeros(6), np.int64(offset), 1.0, [], shape=shape, strides=strides)
+
+
+def test_windows_that_overlap_can_be_read_but_not_written():
+    layout = {"shape": [2, 2], "strides": [1, 1]}
+    (windows,) = evaluate("ArrayView", np.arange(6), np.int64(3), **layout)
+    np.testing.assert_array_equal(windows, [[3, 4], [4, 5]])
+    with pytest.raises(errors.InvalidArgumentError, match="overlaps"):
+        evaluate("ArrayWrite", np.zeros(6), np.int64(0), 1.0, [], **layout)
 
 
 def test_accumulating_counts_every_repeat():

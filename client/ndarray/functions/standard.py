@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from teletensor import array_api as xp
-from teletensor.client.arrays.arguments import array_like
-from teletensor.client.arrays.calls import call, operand
+from teletensor.client.arrays.calls import operand
 from teletensor.client.arrays.einsum import einsum
 from teletensor.client.ndarray.methods import NumpyMethods, dot
 from teletensor.client.ndarray.table import FUNCTIONS, Table
@@ -38,15 +37,14 @@ def _by_dtype(question: Callable[..., Any]) -> Callable[..., Any]:
 
 FUNCTIONS |= {
     **_methods(
-        """all any argmax argmin argsort cumprod cumsum diagonal max mean min nonzero prod ravel repeat round
-        searchsorted squeeze std sum swapaxes take trace var"""
+        """all any argmax argmin argsort cumprod cumsum diagonal max mean min nonzero prod round squeeze std sum
+        trace var"""
     ),
     **_namesakes(
         np,
         xp,
-        """astype broadcast_arrays broadcast_to count_nonzero cumulative_prod cumulative_sum diff empty_like expand_dims
-        flip full_like isin linspace matrix_transpose meshgrid moveaxis ones_like roll stack tensordot tile
-        tril triu unique_all unique_counts unique_inverse unique_values unstack zeros_like""",
+        """count_nonzero cumulative_prod cumulative_sum diff matrix_transpose tensordot unique_all unique_counts
+        unique_inverse unique_values unstack""",
     ),
     **_namesakes(
         np,
@@ -69,18 +67,12 @@ FUNCTIONS |= {
     **{question: _by_dtype(question) for question in (np.can_cast, np.iscomplexobj, np.isrealobj, np.result_type)},
     np.amax: _as_function(NumpyMethods.max),
     np.amin: _as_function(NumpyMethods.min),
-    np.argwhere: lambda a: call("Where", a),
     np.around: _as_function(NumpyMethods.round),
     np.clip: lambda a, a_min=None, a_max=None: operand(a).clip(a_min, a_max),
-    np.concatenate: lambda arrays, /, axis=0: xp.concat(arrays, axis=axis),
-    np.copy: lambda a: a.copy(),
     np.degrees: lambda x: np.rad2deg(x),
     np.divmod: lambda x1, x2: (np.floor_divide(x1, x2), np.remainder(x1, x2)),
     np.dot: dot,
     np.einsum: einsum,
-    np.flatnonzero: lambda a: a.ravel().nonzero()[0],
-    np.fliplr: lambda m: xp.flip(m, axis=1),
-    np.flipud: lambda m: xp.flip(m, axis=0),
     np.imag: lambda val: val.imag,
     np.linalg.pinv: lambda a, rcond=None: xp.linalg.pinv(a, rtol=1e-15 if rcond is None else rcond),
     np.ndim: lambda a: a.ndim,
@@ -89,12 +81,6 @@ FUNCTIONS |= {
     np.real: lambda val: val.real,
     np.shape: lambda a: a.shape,
     np.size: lambda a, axis=None: np.size(np.broadcast_to(0, a.shape), axis),
-    np.take_along_axis: lambda arr, indices, axis=-1: (
-        xp.take_along_axis(array_like(arr).ravel(), indices)
-        if axis is None
-        else xp.take_along_axis(arr, indices, axis=axis)
-    ),
-    np.transpose: lambda a, axes=None: a.T if axes is None else xp.permute_dims(a, axes),
     np.vecdot: xp.vecdot,
     np.where: xp.where,
 }

@@ -53,6 +53,39 @@ def array_arg_sort(xp: Namespace, x: Array, *, axis: int, descending: bool, stab
     return x.shape[axis] - 1 - indices if descending else indices
 
 
+def check_ranks(kth: HostArray, shape: Shape, axis: int) -> None:
+    """As in NumPy, any rank will do for an empty array."""
+    for extreme in (int(kth.min()), int(kth.max())) if kth.size and 0 not in shape else ():
+        rules.require(-shape[axis] <= extreme < shape[axis], f"kth {extreme} is out of bounds for size {shape[axis]}")
+
+
+def _partition_shape(x: Operand, kth: Operand, *, axis: int) -> Shape:
+    rules.require(kth.ndim < 2, f"kth must be a number or a vector, not of shape {kth.shape}")
+    return _sorted_shape(x, axis=axis)
+
+
+PARTITIONS = FAMILY.having(attrs={"axis": attrs.integer(-1), "T": attrs.dtype()}, shape=_partition_shape, widen=True)
+
+
+def _partition_gradient(xp: Namespace, g: Array, x: Array, y: Array, axis: int) -> Array:
+    """Sorting both `x` and `y` shows which element went where."""
+    return _sort_gradient(xp, xp.take_along_axis(g, xp.argsort(y, axis=axis), axis=axis), x, axis, False)
+
+
+@PARTITIONS.op("ArrayPartition", "x: T, kth: int64 -> y: T", grad={"x": _partition_gradient})
+def array_partition(xp: Namespace, x: Array, kth: Array, *, axis: int) -> Array:
+    """Puts each `kth` smallest element where ArraySort would, with none larger before it and none smaller after."""
+    check_ranks(xp.to_host(kth), x.shape, axis)
+    return xp.partition(x, kth, axis)
+
+
+@PARTITIONS.op("ArrayArgPartition", "x: T, kth: int64 -> indices: int64", grad=ZERO)
+def array_arg_partition(xp: Namespace, x: Array, kth: Array, *, axis: int) -> Array:
+    """Indices that partition an axis, in the sense of ArrayPartition."""
+    check_ranks(xp.to_host(kth), x.shape, axis)
+    return xp.argpartition(x, kth, axis)
+
+
 def _search_shape(ordered: Operand, values: Operand) -> Shape:
     rules.require_rank("sorted", ordered, 1)
     return values.shape

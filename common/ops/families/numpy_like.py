@@ -139,6 +139,20 @@ def require_non_empty(xp: Namespace, x: Array, axes: HostArray) -> Array:
     return x
 
 
+@FAMILY.op(
+    "ArrayRequire",
+    "x: T, condition: bool -> y: T",
+    attrs={"T": attrs.dtype(), "message": attrs.string()},
+    shape=rules.unchanged,
+    grad={"x": lambda xp, g: g},
+    is_view=True,
+)
+def array_require(xp: Namespace, x: Array, condition: Array, *, message: str) -> Array:
+    """The input, if all of `condition` is true. Otherwise it fails with `message`."""
+    rules.require(xp.all(condition), message)
+    return x
+
+
 def _call(xp: Namespace, function: str, dtype: DType, *inputs: Array) -> Array:
     try:
         result = getattr(xp, function)(*inputs)

@@ -40,8 +40,6 @@ def check_layout(x: Operand, layout: Layout) -> None:
             raise InvalidArgumentError(
                 f"strides {layout.strides} take shape {layout.shape} outside of x, of shape {x.shape}"
             )
-        if not layout.is_nested:
-            raise InvalidArgumentError(f"strides {layout.strides} make the axes of shape {layout.shape} interleave")
 
 
 def view_of(xp: Namespace, x: Array, offset: Array, shape: Shape, strides: Shape) -> Array:
@@ -62,6 +60,11 @@ def _view_shape(x: Operand, offset: Operand, *, shape: Shape, strides: Shape) ->
 
 
 def _view_gradient(xp: Namespace, g: Array, x_shape: Shape, offset: Array, shape: Shape, strides: Shape) -> Any:
+    if not Layout(shape, strides, 0).is_nested:  # Windows overlap, and each element gets the sum over them.
+        positions = offset
+        for size, stride in zip(shape, strides, strict=True):
+            positions = positions[..., None] + xp.arange(size) * stride
+        return index_gradients.into_view(xp, g, np.int64(0), [positions], shape=(math.prod(x_shape),), strides=(1,))
     if repeated := Layout(shape, strides, 0).repeated_axes:
         g = xp.op("Sum", g, repeated, keep_dims=True)
     if g.size != math.prod(x_shape):
@@ -202,7 +205,7 @@ def _write_shape(
     layout = Layout(shape, strides, 0)
     rules.require_rank("offset", offset, 0)
     check_layout(x, layout)
-    rules.require(not (layout.size and layout.repeated_axes), "a broadcast view is read-only")
+    rules.require(not layout.may_overlap, "a view that overlaps itself, such as a broadcast, is read-only")
     _check_value(value, _selected_shape(shape, indices, axis))
     _check_imaginary_part(x, value)
     return x.shape

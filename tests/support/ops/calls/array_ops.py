@@ -35,6 +35,14 @@ def sort(draw, op):
     return Call([x], {"axis": draw(axes(x.ndim)), "descending": draw(st.booleans()), "stable": draw(st.booleans())})
 
 
+@calls_of("ArrayPartition", "ArrayArgPartition")
+def partition(draw, op):
+    x = tensor(draw, op, draw(shapes(min_rank=1, min_size=1)))
+    axis = draw(axes(x.ndim))
+    kth = draw(arrays("int64", draw(shapes(max_rank=1)), -x.shape[axis], x.shape[axis] - 1))
+    return Call([x, np.asarray(kth)], {"axis": axis})
+
+
 @calls_of("ArraySearchSorted")
 def search_sorted(draw, op):
     ordered = np.sort(tensor(draw, op, draw(shapes(1, 1))))

@@ -27,3 +27,9 @@ def matmul(draw, op):
 def non_empty(draw, op):
     x = draw(arrays(draw(allowed(op)), draw(shapes(min_size=1))))
     return Call([x, np.arange(draw(st.integers(0, x.ndim)))])
+
+
+@calls_of("ArrayRequire")
+def require(draw, op):
+    x = draw(arrays(draw(allowed(op)), draw(shapes())))
+    return Call([x, np.ones(draw(shapes()), bool)], {"message": "unmet"})
