@@ -7,98 +7,122 @@ from typing import Any
 import numpy as np
 
 from teletensor.client.arrays import reductions
-from teletensor.client.arrays.arguments import Array, Axes, array_like, distinct_axes, flattened, integer, reduced_axes
+from teletensor.client.arrays.arguments import (
+    Array,
+    Axes,
+    array_like,
+    distinct_axes,
+    flattened,
+    integer,
+    integers,
+    reduced_axes,
+    together,
+)
 from teletensor.client.arrays.calls import call, operand
+from teletensor.client.arrays.checks import required
+from teletensor.client.arrays.creation import full_like
 from teletensor.client.arrays.data_types import result_type
-from teletensor.client.arrays.elementwise import abs, clip, conj, isnan, maximum, promoted, real, sqrt, where
+from teletensor.client.arrays.elementwise import clip, conj, isnan, maximum, promoted, real, sqrt, weak_or_array, where
 from teletensor.client.arrays.floating import floating, floating_together
-from teletensor.client.arrays.manipulation import concat, expand_dims, moveaxis, squeeze
+from teletensor.client.arrays.manipulation import broadcast_to, concat, expand_dims, moveaxis, squeeze
+from teletensor.client.arrays.searching import argsort, take_along_axis
 from teletensor.client.tensor.rearrangements import Diagonal
 from teletensor.client.tensor.values import WEAK_TYPES
 from teletensor.common import dtypes
-from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
+from teletensor.common.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
 from teletensor.common.ops.families.statistics import PICKING_METHODS
 
 
-def median(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    return _order_statistic("ArrayMedian", [floating(x)], axis, keepdims)
+def median(x: Array, /, axis: Axes = None, *, overwrite_input: bool = False, keepdims: bool = False) -> Array:
+    return _median(floating(x), axis, keepdims, False)
 
 
-def nanmedian(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    return _order_statistic("ArrayMedian", [floating(x)], axis, keepdims, skip_nan=True)
+def nanmedian(x: Array, /, axis: Axes = None, *, overwrite_input: bool = False, keepdims: bool = False) -> Array:
+    return _median(floating(x), axis, keepdims, True)
 
 
-def quantile(x: Array, /, q: Array, axis: Axes = None, *, method: str = "linear", keepdims: bool = False) -> Array:
-    return _order_statistic("ArrayQuantile", _quantile_inputs(x, q, method), axis, keepdims, method=method)
+def _quantile_function(name: str, whole: int, skip_nan: bool) -> Callable[..., Array]:
+    def function(
+        x: Array,
+        /,
+        q: Array,
+        axis: Axes = None,
+        *,
+        overwrite_input: bool = False,
+        method: str = "linear",
+        keepdims: bool = False,
+        weights: Array = None,
+    ) -> Array:
+        x, q = operand(x), weak_or_array(q) if whole == 1 else weak_or_array(q) / whole
+        if weights is not None:
+            return _weighted_quantile(x, array_like(q), array_like(weights), axis, method, keepdims, skip_nan)
+        if method not in PICKING_METHODS:
+            x = floating(x)
+            x = x if type(q) in WEAK_TYPES else x.astype(result_type(x, q), copy=False)
+        q = array_like(q).astype(dtypes.FLOAT64, copy=False)
+        flat = q.reshape(-1) if q.ndim == 2 else q
+        result = call(
+            "ArrayQuantile", _merged(x, axis), flat, axis=_merged_axis(axis), method=method, skip_nan=skip_nan
+        )
+        return _restored(result.reshape(*q.shape, *result.shape[1:]) if q.ndim == 2 else result, x, axis, keepdims)
+
+    function.__name__ = function.__qualname__ = name
+    return function
 
 
-def nanquantile(x: Array, /, q: Array, axis: Axes = None, *, method: str = "linear", keepdims: bool = False) -> Array:
-    inputs = _quantile_inputs(x, q, method)
-    return _order_statistic("ArrayQuantile", inputs, axis, keepdims, method=method, skip_nan=True)
+quantile = _quantile_function("quantile", 1, False)
+nanquantile = _quantile_function("nanquantile", 1, True)
+percentile = _quantile_function("percentile", 100, False)
+nanpercentile = _quantile_function("nanpercentile", 100, True)
 
 
-def percentile(x: Array, /, q: Array, axis: Axes = None, *, method: str = "linear", keepdims: bool = False) -> Array:
-    return quantile(x, _fraction(q), axis, method=method, keepdims=keepdims)
-
-
-def nanpercentile(x: Array, /, q: Array, axis: Axes = None, *, method: str = "linear", keepdims: bool = False) -> Array:
-    return nanquantile(x, _fraction(q), axis, method=method, keepdims=keepdims)
-
-
-def nansum(x: Array, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
-    return reductions.sum(_without_nan(operand(x), 0), axis=axis, dtype=dtype, keepdims=keepdims)
-
-
-def nanmean(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    x = floating(x)
-    return _nan_average(_without_nan(x, 0), isnan(x), axis, 0, keepdims)
-
-
-def nanvar(x: Array, /, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
-    x = floating(x)
-    missing = isnan(x)
-    deviations = where(missing, 0, x - nanmean(x, axis, keepdims=True))
-    return _nan_average(abs(deviations) ** 2, missing, axis, ddof, keepdims)
-
-
-def nanstd(x: Array, /, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
-    return sqrt(nanvar(x, axis, ddof=ddof, keepdims=keepdims))
-
-
-def nanmin(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    return _nan_extreme(reductions.min, math.inf, operand(x), axis, keepdims)
-
-
-def nanmax(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    return _nan_extreme(reductions.max, -math.inf, operand(x), axis, keepdims)
-
-
-def average(x: Array, /, axis: Axes = None, weights: Array = None, *, keepdims: bool = False) -> Array:
+def average(
+    x: Array, /, axis: Axes = None, weights: Array = None, returned: bool = False, *, keepdims: bool = False
+) -> Any:
     """`weights` has the shape of `x`, or of its `axis`. Weights that sum to zero give an infinity or NaN."""
     if weights is None:
-        return reductions.mean(x, axis=axis, keepdims=keepdims)
-    x, weights = map(operand, floating_together("Mul", x, weights))
-    if weights.shape != x.shape:
-        axes = () if axis is None else distinct_axes(axis, x.ndim)
-        if axis is None or weights.shape != tuple(x.shape[item] for item in axes):
-            raise InvalidArgumentError(f"Weights of shape {weights.shape} do not fit axis {axis} of shape {x.shape}.")
-        weights = moveaxis(weights.reshape(*weights.shape, *[1] * (x.ndim - len(axes))), range(len(axes)), axes)
+        result = reductions.mean(x := operand(x), axis=axis, keepdims=keepdims)
+        return (result, full_like(result, x.size / max(result.size, 1))) if returned else result
+    x, weights = together(*floating_together("Mul", x, weights))
+    weights = _aligned(weights, x, axis)
     total, scale = (reductions.sum(terms, axis=axis, keepdims=keepdims) for terms in (x * weights, weights))
-    return total / scale
+    return (total / scale, broadcast_to(scale, total.shape).copy()) if returned else total / scale
 
 
-def cov(m: Array, y: Array = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> Array:
-    """In double precision, as in NumPy."""
-    parts = [_variables(operand(part), rowvar) for part in (m, y) if part is not None]
-    rows = parts[0] if y is None else concat(parts)
-    rows = rows.astype(result_type(rows, dtypes.FLOAT64), copy=False)
-    centered = rows - reductions.mean(rows, axis=1, keepdims=True)
-    freedom = rows.shape[1] - (int(not bias) if ddof is None else ddof)
-    return squeeze(centered @ conj(centered).mT / max(freedom, 0))
+def cov(
+    m: Array,
+    y: Array = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
+    fweights: Array = None,
+    aweights: Array = None,
+    *,
+    dtype: Any = None,
+) -> Array:
+    """In double precision by default, as in NumPy."""
+    if ddof is not None and ddof != int(ddof):
+        raise InvalidArgumentError(f"`ddof` must be a whole number, but is {ddof}.")
+    lost = int(not bias) if ddof is None else ddof
+    parts = together(m) if y is None else together(m, y)
+    rows = _variables(parts[0], rowvar)
+    # NumPy takes a `y` of one row for one variable, whatever `rowvar` says.
+    rows = rows if y is None else concat([rows, _variables(parts[1], rowvar or parts[1].shape[:1] == (1,))])
+    rows = rows.astype(result_type(rows, dtypes.FLOAT64) if dtype is None else dtype, copy=False)
+    if fweights is None and aweights is None:
+        centered = rows - reductions.mean(rows, axis=1, keepdims=True)
+        return squeeze(centered @ conj(centered).mT / max(rows.shape[1] - lost, 0))
+    counts, importance = (_observation_weights(it, rows.shape[1]) for it in (fweights, aweights))
+    rows = required(rows, counts == counts.round(), "fweights must be whole numbers")
+    weights = counts * importance
+    rows = required(rows, (counts >= 0) & (importance >= 0), "weights cannot be negative")
+    centered = rows - average(rows, 1, weights, keepdims=True).astype(rows.dtype, copy=False)
+    freedom = weights.sum() - lost * (weights * importance).sum() / weights.sum()
+    return squeeze(centered @ conj(centered * weights).mT / np.maximum(freedom, 0))
 
 
-def corrcoef(x: Array, y: Array = None, rowvar: bool = True) -> Array:
-    covariance = cov(x, y, rowvar)
+def corrcoef(x: Array, y: Array = None, rowvar: bool = True, *, dtype: Any = None) -> Array:
+    covariance = cov(x, y, rowvar, dtype=dtype)
     if not covariance.ndim:
         return covariance / covariance
     spread = sqrt(real(covariance.rearranged(Diagonal(0))))
@@ -125,51 +149,76 @@ def convolve(a: Array, v: Array, /, mode: str = "full") -> Array:
     return call("ArrayConvolve", *promoted("ArrayConvolve", vectors), mode=mode)
 
 
-def _order_statistic(op_type: str, inputs: list[Array], axis: Axes, keepdims: bool, **attrs: Any) -> Array:
-    """The ops work along one axis, so several are merged first."""
-    x, *others = inputs
+def _median(x: Array, axis: Axes, keepdims: bool, skip_nan: bool) -> Array:
+    result = call("ArrayMedian", _merged(x, axis), axis=_merged_axis(axis), skip_nan=skip_nan)
+    return _restored(result, x, axis, keepdims)
+
+
+def _merged(x: Array, axis: Axes) -> Array:
+    """The ops work along one axis, so several are merged into a last one."""
     if axis is None:
-        result = call(op_type, flattened(x), *others, **attrs)
-    elif type(axis) is int:
-        result = call(op_type, x, *others, axis=axis, **attrs)
-    else:
-        axes = distinct_axes(axis, x.ndim)
-        kept, moved = x.ndim - len(axes), moveaxis(x, axes, range(-len(axes), 0))
-        result = call(op_type, moved.reshape(*moved.shape[:kept], math.prod(moved.shape[kept:])), *others, **attrs)
+        return flattened(x)
+    if type(axis) is int:
+        return x
+    axes = distinct_axes(axis, x.ndim)
+    kept, moved = x.ndim - len(axes), moveaxis(x, axes, range(-len(axes), 0))
+    return moved.reshape(*moved.shape[:kept], math.prod(moved.shape[kept:]))
+
+
+def _merged_axis(axis: Axes) -> int:
+    return axis if type(axis) is int else -1
+
+
+def _restored(result: Array, x: Array, axis: Axes, keepdims: bool) -> Array:
     if not keepdims:
         return result
     axes = distinct_axes(range(x.ndim) if axis is None else axis, x.ndim)
-    return expand_dims(result, [item - x.ndim for item in axes])  # From the end: the quantiles' own axis comes first.
+    return expand_dims(result, [item - x.ndim for item in axes])  # From the end: the quantiles' own axes come first.
 
 
-def _quantile_inputs(x: Array, q: Array, method: str) -> list[Array]:
-    x = operand(x)
-    if method not in PICKING_METHODS:
-        x = floating(x)
-        x = x if type(q) in WEAK_TYPES else x.astype(result_type(x, array_like(q)), copy=False)
-    return [x, array_like(q).astype(dtypes.FLOAT64, copy=False)]
+def _aligned(weights: Array, x: Array, axis: Axes) -> Array:
+    """Weights that broadcast against `x`."""
+    if weights.shape == x.shape:
+        return weights
+    axes = () if axis is None else distinct_axes(axis, x.ndim)
+    if axis is None or weights.shape != tuple(x.shape[item] for item in axes):
+        kind = InvalidTypeError if axis is None else InvalidArgumentError
+        raise kind(f"Weights of shape {weights.shape} do not fit axis {axis} of shape {x.shape}.")
+    return moveaxis(weights.reshape(*weights.shape, *[1] * (x.ndim - len(axes))), range(len(axes)), axes)
 
 
-def _fraction(percent: Array) -> Array:
-    return (percent if type(percent) in WEAK_TYPES else array_like(percent)) / 100
+def _weighted_quantile(
+    x: Array, q: Array, weights: Array, axis: Axes, method: str, keepdims: bool, skip_nan: bool
+) -> Array:
+    """The first value at which the share of the weight so far reaches `q`."""
+    if method != "inverted_cdf":
+        raise InvalidArgumentError(f"Only the method 'inverted_cdf' takes weights, not {method!r:.80}.")
+    if x.dtype.kind == "c":
+        raise InvalidTypeError("Complex numbers have no quantiles.")
+    x = required(
+        required(x, (q >= 0) & (q <= 1), "quantiles must be from 0 to 1"), weights >= 0, "weights cannot be negative"
+    )
+    weights = broadcast_to(_aligned(together(x, weights)[1], x, axis), x.shape)
+    along = None if axis is None else integers(axis, "axis")
+    values, weights = _merged(x, along), _merged(where(isnan(x), 0, weights) if skip_nan else weights, along)
+    order = argsort(values)
+    values = take_along_axis(values, order)
+    totals = reductions.cumulative_sum(take_along_axis(weights, order), axis=-1, dtype=dtypes.FLOAT64)
+    shares = totals / totals[..., -1:]
+    is_void = isnan(values[..., 0 if skip_nan else -1])
+    values = required(values, is_void | ~isnan(shares[..., -1]), "weights must be finite, and not all zero")
+    shares, spread = shares.astype(result_type(q, 1.0), copy=False), (..., *[None] * values.ndim)
+    passed = reductions.sum((shares < q[spread]) | (shares == 0), axis=-1, keepdims=True)
+    picked = take_along_axis(values[(*[None] * q.ndim, ...)], passed.clip(max=values.shape[-1] - 1))[..., 0]
+    return _restored(where(is_void, math.nan, picked) if x.dtype in dtypes.FLOATS else picked, x, axis, keepdims)
 
 
-def _without_nan(x: Array, filler: float) -> Array:
-    return where(isnan(x), x.dtype.type(filler), x) if x.dtype in dtypes.INEXACT else x
-
-
-def _nan_average(terms: Array, missing: Array, axis: Axes, ddof: float, keepdims: bool) -> Array:
-    wide = result_type(terms, dtypes.FLOAT32)  # A 16-bit float cannot hold a large count.
-    count = reductions.sum(~missing, axis=axis, keepdims=keepdims).astype(dtypes.real_of(wide)) - ddof
-    total = reductions.sum(terms, axis=axis, dtype=wide, keepdims=keepdims)
-    return (total / where(count > 0, count, math.nan)).astype(terms.dtype, copy=False)
-
-
-def _nan_extreme(reduce: Callable[..., Array], filler: float, x: Array, axis: Axes, keepdims: bool) -> Array:
-    result = reduce(_without_nan(x, filler), axis=axis, keepdims=keepdims)
-    if x.dtype not in dtypes.INEXACT:
-        return result
-    return where(reductions.all(isnan(x), axis=axis, keepdims=keepdims), x.dtype.type(math.nan), result)
+def _observation_weights(weights: Array, count: int) -> Array:
+    if weights is None:
+        return np.float64(1)
+    if (weights := array_like(weights)).shape != (count,):
+        raise FailedPreconditionError(f"There are {count} observations, but the weights have shape {weights.shape}.")
+    return weights.astype(dtypes.FLOAT64, copy=False)
 
 
 def _variables(x: Array, rowvar: bool) -> Array:

@@ -7,8 +7,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from teletensor import array_api as xp
+from teletensor.client.arrays import folds
 from teletensor.client.arrays.arguments import array_like
 from teletensor.client.arrays.calls import call
+from teletensor.client.arrays.outputs import written
 from teletensor.client.arrays.searching import take_in_mode
 from teletensor.client.ndarray.orders import raveled
 from teletensor.client.tensor.rearrangements import Broadcast, Diagonal
@@ -63,38 +65,77 @@ class NumpyMethods:
     def tolist(self: Any) -> Any:
         return self.numpy().tolist()
 
-    def sum(self, axis: Axes = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
-        return written(out, xp.sum(self, axis=axis, dtype=dtype, keepdims=keepdims))
+    def sum(
+        self,
+        axis: Axes = None,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Any:
+        return folds.reduce(np.add, self, axis, dtype, out, keepdims, initial, where)
 
-    def prod(self, axis: Axes = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
-        return written(out, xp.prod(self, axis=axis, dtype=dtype, keepdims=keepdims))
+    def prod(
+        self,
+        axis: Axes = None,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Any:
+        return folds.reduce(np.multiply, self, axis, dtype, out, keepdims, initial, where)
 
-    def mean(self, axis: Axes = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
-        return written(out, xp.mean(self, axis=axis, dtype=dtype, keepdims=keepdims))
+    def mean(
+        self, axis: Axes = None, dtype: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
+    ) -> Any:
+        return folds.mean(self, axis, dtype, out, keepdims, where)
 
     def var(
-        self: Any, axis: Axes = None, dtype: Any = None, out: Any = None, ddof: float = 0, keepdims: bool = False
+        self,
+        axis: Axes = None,
+        dtype: Any = None,
+        out: Any = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        *,
+        where: Any = True,
+        mean: Any = None,
+        correction: float | None = None,
     ) -> Any:
-        keeps_dtype = dtype is None or (self.dtype.kind == "c" and np.dtype(dtype).kind != "c")
-        result = xp.var(self if keeps_dtype else self.astype(dtype), axis=axis, correction=ddof, keepdims=keepdims)
-        return written(out, result if dtype is None else result.astype(dtype, copy=False))
+        return folds.var(self, axis, dtype, out, folds.lost_freedom(ddof, correction), keepdims, where, mean, 0)
 
     def std(
-        self, axis: Axes = None, dtype: Any = None, out: Any = None, ddof: float = 0, keepdims: bool = False
+        self,
+        axis: Axes = None,
+        dtype: Any = None,
+        out: Any = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        *,
+        where: Any = True,
+        mean: Any = None,
+        correction: float | None = None,
     ) -> Any:
-        return written(out, xp.sqrt(self.var(axis, dtype, None, ddof, keepdims)))
+        variance = self.var(axis, dtype, out, ddof, keepdims, where=where, mean=mean, correction=correction)
+        return folds.root(variance, out)
 
-    def max(self, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Any:
-        return written(out, xp.max(self, axis=axis, keepdims=keepdims))
+    def max(
+        self, axis: Axes = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> Any:
+        return folds.reduce(np.maximum, self, axis, None, out, keepdims, initial, where)
 
-    def min(self, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Any:
-        return written(out, xp.min(self, axis=axis, keepdims=keepdims))
+    def min(
+        self, axis: Axes = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> Any:
+        return folds.reduce(np.minimum, self, axis, None, out, keepdims, initial, where)
 
-    def all(self, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Any:
-        return written(out, xp.all(self, axis=axis, keepdims=keepdims))
+    def all(self, axis: Axes = None, out: Any = None, keepdims: bool = False, *, where: Any = True) -> Any:
+        return folds.reduce(np.logical_and, self, axis, None, out, keepdims, None, where)
 
-    def any(self, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Any:
-        return written(out, xp.any(self, axis=axis, keepdims=keepdims))
+    def any(self, axis: Axes = None, out: Any = None, keepdims: bool = False, *, where: Any = True) -> Any:
+        return folds.reduce(np.logical_or, self, axis, None, out, keepdims, None, where)
 
     def argmax(self, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Any:
         return written(out, xp.argmax(self, axis=axis, keepdims=keepdims))
@@ -104,11 +145,11 @@ class NumpyMethods:
 
     def cumsum(self, axis: int | None = None, dtype: Any = None, out: Any = None) -> Any:
         x, axis = self._with_axis(axis)
-        return written(out, xp.cumulative_sum(x, axis=axis, dtype=dtype))
+        return folds.accumulate(np.add, x, axis, dtype, out)
 
     def cumprod(self, axis: int | None = None, dtype: Any = None, out: Any = None) -> Any:
         x, axis = self._with_axis(axis)
-        return written(out, xp.cumulative_prod(x, axis=axis, dtype=dtype))
+        return folds.accumulate(np.multiply, x, axis, dtype, out)
 
     def trace(self, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None) -> Any:
         return self.diagonal(offset, axis1, axis2).sum(-1, dtype, out)
@@ -187,18 +228,6 @@ class NumpyMethods:
         if axis is not None:
             return self, axis
         return self if len(self.known_shape or ()) == 1 else self.ravel(), 0
-
-
-def written(out: Any, result: Any) -> Any:
-    """`result`, or `out` if there is one, with the result in it. An `out` that is a NumPy array takes a download."""
-    if out is None:
-        return result
-    if out.shape != result.shape:
-        raise InvalidArgumentError(f"A result of shape {result.shape} does not fit an `out` of shape {out.shape}.")
-    if result.dtype != out.dtype and not np.can_cast(result.dtype, out.dtype, "same_kind"):
-        raise InvalidTypeError(f"A {result.dtype} result does not fit an `out` of {out.dtype}.")
-    out[...] = result
-    return out
 
 
 def dot(a: Any, b: Any) -> Any:

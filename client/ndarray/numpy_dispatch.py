@@ -1,5 +1,6 @@
 """What NumPy's functions do when they meet a tensor: run on its worker if they can, and else on its download."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -11,11 +12,11 @@ import numpy as np
 
 from teletensor import array_api as xp
 from teletensor.client.arrays.arguments import placed
+from teletensor.client.arrays.outputs import written
 from teletensor.client.ndarray import functions  # noqa: F401 - It fills the table.
-from teletensor.client.ndarray.methods import written
 from teletensor.client.ndarray.table import FUNCTIONS
-from teletensor.client.tensor.operand import Operand, apply_ufunc, evaluator_of
-from teletensor.client.tensor.rearrangements import Broadcast
+from teletensor.client.ndarray.ufunc_options import call_with_options
+from teletensor.client.tensor.operand import Operand, apply_ufunc
 from teletensor.client.tensor.ufuncs import FUNCTIONS as UFUNCS
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import InvalidTypeError, UnimplementedError
@@ -57,16 +58,13 @@ def array_function(
 def array_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     if method == "__call__" and not options and ufunc in UFUNCS:
         return apply_ufunc(ufunc, inputs, self.evaluator)
-    function = ufunc if method == "__call__" else getattr(ufunc, method)
-    out, *_ = options.get("out", [None])
-    # `array += tensor` ends on the client, so it is cheaper to bring the tensor than to send the array there and back.
-    if function in UFUNCS and options.keys() == {"out"} and isinstance(out, Operand) and evaluator_of(inputs):
-        result = apply_ufunc(ufunc, inputs, self.evaluator)
-        fits = ufunc.signature or result.shape == out.shape
-        return written(out, result if fits else result.rearranged(Broadcast(out.shape)))
-    if "out" in options:
-        return _on_downloads(function, inputs, options)
-    return array_function(self, function, (), inputs, options)
+    if method != "__call__":
+        options = {name: value[0] if name == "out" and len(value) == 1 else value for name, value in options.items()}
+        return array_function(self, getattr(ufunc, method), (), inputs, options)
+    if plain := ufunc if ufunc in UFUNCS else counterpart(ufunc):
+        with contextlib.suppress(UnimplementedError, InvalidTypeError):
+            return call_with_options(ufunc, plain, inputs, **options) if options else plain(*inputs)
+    return _on_downloads(ufunc, inputs, options)
 
 
 def _like(model: Any, make: Callable[[], Any]) -> Any:
@@ -117,8 +115,12 @@ class _Downloads:
 
 
 def _on_worker(function: Any, ours: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if kwargs:
+        kwargs = {name: value for name, value in kwargs.items() if value is not _NOT_GIVEN}
+        if not args and (first := _parameters_of(function)[:1]) and first[0] in kwargs:
+            args = [kwargs.pop(first[0])]
     names = _keywords_for(function, ours, len(args), tuple(kwargs))
-    for value in (*args, *kwargs.values()):
+    for value in args:
         names = None if value is _NOT_GIVEN else names
     if names is None:
         raise UnimplementedError(f"{function.__name__} does not take these arguments on a worker.")
@@ -126,7 +128,16 @@ def _on_worker(function: Any, ours: Any, args: Sequence[Any], kwargs: Mapping[st
         return ours(*args)
     kept = len(args) - len(names)
     keywords = dict(zip(names, args[kept:], strict=True), **kwargs)
-    return written(keywords.pop("out", None), ours(*args[:kept], **keywords))
+    out = keywords.pop("out") if "out" in keywords and "out" not in _parameters_of(ours) else None
+    return written(out, ours(*args[:kept], **keywords))
+
+
+@functools.cache
+def _parameters_of(function: Any) -> tuple[str, ...]:
+    try:
+        return tuple(inspect.signature(function).parameters)
+    except ValueError:  # Some of NumPy's functions have no signature.
+        return ()
 
 
 @functools.lru_cache(maxsize=1024)

@@ -30,6 +30,7 @@ from teletensor.common.ops import OPS
 from teletensor.common.specs import Shape
 
 _ASSIGN = Call(OPS["ArrayAssign"], updates=True)
+_READ_ONLY = "This view is read-only, as is any of a broadcast, a diagonal or a variable. Use copy()."
 
 
 def assign(x: Remote, index: Any, value: Any) -> None:
@@ -46,9 +47,7 @@ def assign(x: Remote, index: Any, value: Any) -> None:
     else:
         target, indices, axis = _selected(x, index)
     if not target.is_writable:
-        raise InvalidArgumentError(
-            "This view is read-only, as is any of a broadcast, a diagonal or a variable. Use copy()."
-        )
+        raise InvalidArgumentError(_READ_ONLY)
     if type(value) is not type(x):
         value = _source(value, x)
     elif (
@@ -60,6 +59,16 @@ def assign(x: Remote, index: Any, value: Any) -> None:
     evaluator = x.evaluator
     if indices or evaluator.apply(_ASSIGN, (type(x)(target, evaluator), value), target.type.device) is NotImplemented:
         _write_by_op(x, target, value, indices, axis)
+
+
+def add_at(x: Remote, index: Any, value: Any) -> None:
+    """`x[index] += value`, except that an element which the index repeats is added to each time."""
+    x = _standing_for(x) if x.region.shape is None else x
+    x.resolved(settle=True)
+    target, indices, axis = _selected(x, index)
+    if not target.is_writable:
+        raise InvalidArgumentError(_READ_ONLY)
+    _write_by_op(x, target, _source(value, x), indices, axis, accumulate=True)
 
 
 def update_in_steps(x: Remote, ufunc: np.ufunc, other: Any) -> Any:
@@ -153,14 +162,14 @@ def _selected(x: Remote, index: Any) -> tuple[View, list[IndexArray], int]:
     return View(region.storage, *region.layout, region.is_writable), indices, axis
 
 
-def _write_by_op(x: Remote, target: View, value: Any, indices: list[IndexArray], axis: int) -> None:
+def _write_by_op(x: Remote, target: View, value: Any, indices: list[IndexArray], axis: int, **attrs: Any) -> None:
     if isinstance(value, Remote) and adopted(value.root).storage is adopted(target.storage).storage:
         value = value.copy()  # Or the op would have to copy all of the storage.
     shape, strides, offset = target.layout
     if _may_fail_on_worker(shape, axis, value, indices):
         value, indices = _checked_on_worker(x, shape, axis, value, indices)
     whole = type(x)(target.storage, x.evaluator)
-    overwrite("ArrayWrite", whole, np.int64(offset), value, indices, shape=shape, strides=strides, axis=axis)
+    overwrite("ArrayWrite", whole, np.int64(offset), value, indices, shape=shape, strides=strides, axis=axis, **attrs)
 
 
 def _source(value: Any, x: Remote) -> Any:

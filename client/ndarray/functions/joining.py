@@ -10,8 +10,8 @@ from teletensor import array_api as xp
 from teletensor.client.arrays.arguments import Array, along, array_like, integers, one_axis, placed, shared_home
 from teletensor.client.arrays.calls import cast_together, operand
 from teletensor.client.arrays.elementwise import weak_or_array
+from teletensor.client.arrays.outputs import written
 from teletensor.client.ndarray.functions.conversion import native, with_rank
-from teletensor.client.ndarray.methods import written
 from teletensor.client.ndarray.table import implements
 from teletensor.client.tensor.values import WEAK_TYPES
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError, ResourceExhaustedError

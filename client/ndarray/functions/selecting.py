@@ -9,9 +9,9 @@ from teletensor import array_api as xp
 from teletensor.client.arrays.arguments import Array, array_like, flattened, placed, shared_home, truth
 from teletensor.client.arrays.calls import cast_together, operand
 from teletensor.client.arrays.elementwise import weak_or_array
+from teletensor.client.arrays.outputs import written
 from teletensor.client.arrays.searching import as_indices, bounded, take_in_mode
 from teletensor.client.ndarray.functions.coordinates import flatnonzero, within
-from teletensor.client.ndarray.methods import written
 from teletensor.client.ndarray.table import implements
 from teletensor.client.tensor.interpreter import is_tracing
 from teletensor.client.tensor.operand import Operand

@@ -9,7 +9,6 @@ import numpy as np
 
 from teletensor import array_api as xp
 from teletensor.client.arrays.calls import operand
-from teletensor.client.arrays.einsum import einsum
 from teletensor.client.ndarray.methods import NumpyMethods, dot
 from teletensor.client.ndarray.table import FUNCTIONS, Table
 from teletensor.client.tensor.operand import Operand
@@ -43,21 +42,13 @@ FUNCTIONS |= {
     **_namesakes(
         np,
         xp,
-        """count_nonzero cumulative_prod cumulative_sum diff matrix_transpose tensordot unique_all unique_counts
+        """count_nonzero diff matrix_transpose tensordot unique_all unique_counts
         unique_inverse unique_values unstack""",
     ),
     **_namesakes(
-        np,
-        xp,
-        """average bincount convolve corrcoef cov median nanmax nanmean nanmedian nanmin nanpercentile nanquantile
-        nanstd nansum nanvar percentile quantile""",
-    ),
-    # Not `eig` and `eigvals`: NumPy chooses between real and complex results by their values.
-    **_namesakes(
         np.linalg,
         xp.linalg,
-        """cholesky cross det diagonal eigh eigvalsh inv lstsq matmul matrix_norm matrix_power matrix_rank
-        matrix_transpose norm outer slogdet solve svd svdvals tensordot trace vecdot vector_norm""",
+        "cross diagonal matmul matrix_norm matrix_transpose norm outer tensordot trace vecdot vector_norm",
     ),
     **_namesakes(
         np.fft,
@@ -68,19 +59,11 @@ FUNCTIONS |= {
     np.amax: _as_function(NumpyMethods.max),
     np.amin: _as_function(NumpyMethods.min),
     np.around: _as_function(NumpyMethods.round),
-    np.clip: lambda a, a_min=None, a_max=None: operand(a).clip(a_min, a_max),
-    np.degrees: lambda x: np.rad2deg(x),
-    np.divmod: lambda x1, x2: (np.floor_divide(x1, x2), np.remainder(x1, x2)),
     np.dot: dot,
-    np.einsum: einsum,
     np.imag: lambda val: val.imag,
-    np.linalg.pinv: lambda a, rcond=None: xp.linalg.pinv(a, rtol=1e-15 if rcond is None else rcond),
     np.ndim: lambda a: a.ndim,
-    np.ptp: lambda a, axis=None, *, keepdims=False: a.max(axis, None, keepdims) - a.min(axis, None, keepdims),
-    np.radians: lambda x: np.deg2rad(x),
     np.real: lambda val: val.real,
     np.shape: lambda a: a.shape,
     np.size: lambda a, axis=None: np.size(np.broadcast_to(0, a.shape), axis),
-    np.vecdot: xp.vecdot,
     np.where: xp.where,
 }

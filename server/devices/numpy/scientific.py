@@ -6,9 +6,18 @@ import numpy as np
 from numpy import fft  # NumPy loads `fft` on first use, so it is not among its variables.
 
 from teletensor.common.dtypes import HostArray
-from teletensor.common.errors import LinAlgError
+from teletensor.common.errors import InvalidArgumentError, LinAlgError
+from teletensor.server.devices.numpy.blocks import BLOCK
 
-__all__ = ["factorize", "fft", "order_statistic", "special_function", "weighted_counts"]
+__all__ = [
+    "binned_totals",
+    "factorize",
+    "fft",
+    "order_statistic",
+    "special_function",
+    "ufunc_method",
+    "weighted_counts",
+]
 
 # How many leading arguments are counts. SciPy would truncate them itself, but with a warning.
 _LEADING_COUNTS = {"expn": 1, "pdtri": 1, "yn": 1, "nbdtr": 2, "nbdtrc": 2, "nbdtri": 2}
@@ -41,6 +50,39 @@ def weighted_counts(x: HostArray, weights: HostArray, length: int) -> HostArray:
     bins = np.zeros(length, weights.dtype)
     np.add.at(bins, x, weights)
     return bins
+
+
+def binned_totals(x: HostArray, edges: HostArray, weights: HostArray | None = None) -> HostArray:
+    """`histogram` of a vector. NumPy's takes differences of running sums, in which one large weight hides the rest."""
+    count = len(edges) - 1
+    if weights is None or not count:
+        return np.histogram(x, edges)[0]
+    totals = np.zeros(count + 2, weights.dtype)
+    for start in range(0, len(x), BLOCK):
+        np.add.at(totals, _bin_numbers(x[start : start + BLOCK], edges), weights[start : start + BLOCK])
+    return totals[1:-1]
+
+
+def _bin_numbers(x: HostArray, edges: HostArray) -> HostArray:
+    """Counts from 1, with 0 before the first edge. Searches only where a guess that assumes equal widths is wrong."""
+    count, first, last = len(edges) - 1, float(edges[0]), float(edges[-1])
+    guesses = ((x - first) * np.divide(count, last - first)).astype(np.intp).clip(0, count - 1)
+    (missed,) = np.nonzero(~((edges.take(guesses) <= x) & (x < edges[1:].take(guesses))))
+    numbers: HostArray = guesses + 1
+    numbers[missed] = edges.searchsorted(x[missed], "right") - (x[missed] == edges[-1])
+    return numbers
+
+
+def ufunc_method(function: str, method: str, x: HostArray, *inputs: HostArray, **options: Any) -> HostArray:
+    """A method of a binary ufunc, in the dtype of `x`. `at` works on a copy, and returns it."""
+    apply = getattr(getattr(np, function), method)
+    try:
+        if method != "at":
+            return np.asarray(apply(x, *inputs, dtype=x.dtype, **options))
+        apply(result := x.copy(), *inputs)
+    except ValueError as error:
+        raise InvalidArgumentError(str(error)) from None
+    return result
 
 
 def special_function(function: str, *inputs: HostArray) -> HostArray:

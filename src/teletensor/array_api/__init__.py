@@ -110,6 +110,7 @@ from teletensor.client.arrays.manipulation import (
     tile,
     unstack,
 )
+from teletensor.client.arrays.nans import nanmax, nanmean, nanmin, nanstd, nansum, nanvar
 from teletensor.client.arrays.products import matmul, tensordot, vecdot
 from teletensor.client.arrays.reductions import (
     all,
@@ -149,15 +150,9 @@ from teletensor.client.arrays.statistics import (
     corrcoef,
     cov,
     median,
-    nanmax,
-    nanmean,
     nanmedian,
-    nanmin,
     nanpercentile,
     nanquantile,
-    nanstd,
-    nansum,
-    nanvar,
     percentile,
     quantile,
 )
