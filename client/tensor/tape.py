@@ -215,7 +215,7 @@ def _partials_of(bound: BoundOp) -> list[Partial] | None:
 
 @functools.lru_cache(maxsize=4096)
 def _needs_of(function: Callable[..., Any]) -> tuple[str, ...]:
-    parameters = list(inspect.signature(function).parameters.values())[2:]
+    parameters = list(inspect.signature(function).parameters.values())[1:]
     return tuple(parameter.name for parameter in parameters if parameter.default is parameter.empty)
 
 

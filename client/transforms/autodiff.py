@@ -29,6 +29,7 @@ from teletensor.common.errors import (
     InvalidTypeError,
     UnimplementedError,
 )
+from teletensor.common.ops.derivatives import times
 from teletensor.common.ops.gradients import AddInto
 from teletensor.common.specs import Shape
 
@@ -167,11 +168,14 @@ class _Backward:
         with Scope(self._evaluator.placer, entry.device):
             flat = [self._take(output, kept) for output in entry.outputs]
             g = flat[0] if entry.bound.has_bare_output or not entry.bound.op.outputs else flat
+            flowing = {"g": g, "reached": reached}
             for place, function, needs in entry.partials:
                 inputs = [it if it and tape in it.tapes else None for it in listed(entry.inputs[place])]
                 if any(inputs):
-                    named = {name: reached if name == "reached" else self._recall(entry, name) for name in needs}
-                    result = function(_NAMESPACE, g, **named)
+                    named = {name: flowing[name] if name in flowing else self._recall(entry, name) for name in needs}
+                    result = function(_NAMESPACE, **named)
+                    if result is not None and "g" not in named:
+                        result = times(_NAMESPACE, g, result)
                     for given, gradient in zip(inputs, result if isinstance(place, slice) else [result], strict=True):
                         if given is not None and gradient is not None:
                             self._add(given, gradient() if callable(gradient) else gradient)

@@ -1,16 +1,23 @@
 """How an op declares its gradient: one function per differentiable input, under that input's name.
 
-    grad={"x": lambda xp, g, y: g * y, "y": lambda xp, g, x: g * x}
+    grad={"a": lambda xp, g, b: g @ b.mT, "b": lambda xp, g, a: a.mT @ g}
 
 A gradient function runs on the client and issues ops on the forward op's device, so it can itself be differentiated and
-traced. Its parameters are `xp`, then `g`, the gradient of the output (a flat list if the op has several outputs), and
-then any of the following, by name. A tape keeps only what is named.
+traced. Its parameters are `xp` and then any of the following, by name. A tape keeps only what is named.
 
+- `g`, the gradient of the output, or a flat list if the op has several outputs.
 - An input or output, as a tensor. A list argument is a list, and a `const` input is a NumPy array. A scalar
   that came from the host stays a NumPy scalar.
 - `<input>_shape`, a tuple, or a list of them. Use it if the values do not matter.
 - An attr, or `all_attrs` for a mapping of them.
 - `reached`, which says for each output whether any gradient reached it. If none did, its item of `g` is zeros.
+
+An elementwise op's function leaves `g` out, and returns the plain derivative:
+
+    grad={"x": lambda xp, x: xp.cos(x)}
+
+The caller multiplies by `g` in such a way that zero stays zero, even if the derivative is infinite or NaN. So a branch
+that `where` did not take adds nothing. A function that takes `g` gets the same from `derivatives.times` and `over`.
 
 `xp` is `teletensor.array_api`, plus `xp.op(op_type, *inputs, **attrs)` for an op's first output, `xp.op_all` for all,
 `xp.sum_to(x, shape)`, which undoes broadcasting, and `xp.overwrite`, which replaces the first input by the output. The
@@ -46,7 +53,7 @@ class Unknown:
 
     message: str
 
-    def __call__(self, xp: Any, g: Any) -> NoReturn:
+    def __call__(self, xp: Any) -> NoReturn:
         raise UnimplementedError(self.message)
 
 

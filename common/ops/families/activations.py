@@ -131,8 +131,8 @@ def elu(xp: Namespace, features: Array) -> Array:
     "EluGrad",
     dtypes.FLOATS,
     grad={
-        "gradients": lambda xp, g, outputs: xp.op("EluGrad", g, outputs),
-        "outputs": lambda xp, g, gradients, outputs: xp.where(outputs < 0, g * gradients, 0),
+        "gradients": lambda xp, outputs: xp.op("EluGrad", xp.ones_like(outputs), outputs),
+        "outputs": lambda xp, gradients, outputs: xp.where(outputs < 0, gradients, 0),
     },
 )
 def elu_grad(xp: Namespace, gradients: Array, outputs: Array) -> Array:
@@ -140,7 +140,11 @@ def elu_grad(xp: Namespace, gradients: Array, outputs: Array) -> Array:
     return gradients * (xp.fmin(outputs, 0) + 1)
 
 
-@FORWARD.op("Softplus", dtypes.FLOATS, grad={"features": _applying("SoftplusGrad")})
+def _softplus_slope(xp: Namespace, features: Array) -> Array:
+    return xp.op("Sigmoid", features)
+
+
+@FORWARD.op("Softplus", dtypes.FLOATS, grad={"features": _softplus_slope})
 def softplus(xp: Namespace, features: Array) -> Array:
     """`log(1 + exp(features))`, without overflow."""
     # NumPy vectorises log1p on few processors. This is as accurate, since the last term restores what the sum rounded
@@ -154,8 +158,8 @@ def softplus(xp: Namespace, features: Array) -> Array:
     "SoftplusGrad",
     dtypes.FLOATS,
     grad={
-        "gradients": _applying("SoftplusGrad"),
-        "features": lambda xp, g, features, backprops: xp.op("SoftplusGrad", g * backprops, -features),
+        "gradients": _softplus_slope,
+        "features": lambda xp, features, backprops: xp.op("SoftplusGrad", backprops, -features),
     },
 )
 def softplus_grad(xp: Namespace, gradients: Array, features: Array) -> Array:
@@ -173,8 +177,8 @@ def selu(xp: Namespace, features: Array) -> Array:
     "SeluGrad",
     dtypes.FLOATS,
     grad={
-        "gradients": lambda xp, g, outputs: xp.op("SeluGrad", g, outputs),
-        "outputs": lambda xp, g, gradients, outputs: xp.where(outputs < 0, g * gradients, 0),
+        "gradients": lambda xp, outputs: xp.op("SeluGrad", xp.ones_like(outputs), outputs),
+        "outputs": lambda xp, gradients, outputs: xp.where(outputs < 0, gradients, 0),
     },
 )
 def selu_grad(xp: Namespace, gradients: Array, outputs: Array) -> Array:
@@ -183,7 +187,11 @@ def selu_grad(xp: Namespace, gradients: Array, outputs: Array) -> Array:
     return gradients * xp.where(outputs < 0, outputs + _SELU_SCALE * _SELU_ALPHA, scale)
 
 
-@FORWARD.op("Softsign", dtypes.FLOATS, grad={"features": _applying("SoftsignGrad")})
+def _softsign_slope(xp: Namespace, features: Array) -> Array:
+    return (abs(features) + 1) ** -2
+
+
+@FORWARD.op("Softsign", dtypes.FLOATS, grad={"features": _softsign_slope})
 def softsign(xp: Namespace, features: Array) -> Array:
     """`features / (abs(features) + 1)`."""
     return features / (xp.abs(features) + 1)
@@ -193,8 +201,8 @@ def softsign(xp: Namespace, features: Array) -> Array:
     "SoftsignGrad",
     dtypes.FLOATS,
     grad={
-        "gradients": _applying("SoftsignGrad"),
-        "features": lambda xp, g, features, backprops: -2 * g * backprops * xp.sign(features) / (abs(features) + 1),
+        "gradients": _softsign_slope,
+        "features": lambda xp, features, backprops: -2 * backprops * xp.sign(features) / (abs(features) + 1),
     },
 )
 def softsign_grad(xp: Namespace, gradients: Array, features: Array) -> Array:

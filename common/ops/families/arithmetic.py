@@ -9,7 +9,7 @@ from teletensor.common.dtypes import FLOATS, INDICES, INEXACT, NUMBERS, REALS, S
 from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import attrs, derivatives, elementwise, rules
 from teletensor.common.ops.attrs import Attrs
-from teletensor.common.ops.derivatives import OF, conj, over, times
+from teletensor.common.ops.derivatives import OF, conj, nonzero, over, times, times_either
 from teletensor.common.ops.gradients import ZERO
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.specs import Shape
@@ -54,7 +54,7 @@ def add_n(xp: Namespace, inputs: list[Array]) -> Array:
 
 
 def _squared_difference_by_x(xp: Namespace, g: Array, x: Array, y: Array) -> Array:
-    return 2 * xp.real(g) * conj(x - y)
+    return times(xp, xp.real(g), 2 * conj(x - y))
 
 
 @BINARY.op(
@@ -144,29 +144,36 @@ def mod(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
     return xp.fmod(x, y)
 
 
+def _over_nonzero(xp: Namespace, g: Array, y: Array) -> Array:
+    return over(xp, xp.where(y == 0, 0, g), nonzero(y))
+
+
 @BINARY.op(
     "DivNoNan",
     INEXACT,
     widen=True,
-    grad={"x": lambda xp, g, y: xp.op("DivNoNan", g, y), "y": lambda xp, g, y, z: xp.op("DivNoNan", -g * z, y)},
+    grad={"x": _over_nonzero, "y": lambda xp, g, y, z: _over_nonzero(xp, -times(xp, g, z), y)},
 )
 def div_no_nan(xp: Namespace, x: Array, y: Array) -> Array:
     """`x / y`, but 0 wherever `y` is 0."""
     return xp.cleared_at_zeros(x / y, y)
 
 
-@BINARY.op(
+BINARY.add(
     "MulNoNan",
     INEXACT,
-    widen=True,
-    grad={"x": lambda xp, g, y: xp.op("MulNoNan", g, y), "y": lambda xp, g, x: times(xp, g, x)},
+    "multiply_keeping_zeros",
+    "`x * y`, but 0 wherever `y` is 0, even if `x` is infinite or NaN.",
+    grad={"x": lambda xp, g, y: times_either(xp, g, y), "y": lambda xp, x: x},
 )
-def mul_no_nan(xp: Namespace, x: Array, y: Array) -> Array:
-    """`x * y`, but 0 wherever `y` is 0, even if `x` is infinite or NaN."""
-    return xp.cleared_at_zeros(x * y, y)
 
 
-@BINARY.op("Xdivy", INEXACT, widen=True, grad=OF["divide"])
+@BINARY.op(
+    "Xdivy",
+    INEXACT,
+    widen=True,
+    grad={"x": OF["divide"]["x"], "y": lambda xp, g, y, z: -over(xp, times_either(xp, g, z), y)},
+)
 def xdivy(xp: Namespace, x: Array, y: Array) -> Array:
     """`x / y`, but 0 wherever `x` is 0."""
     return xp.cleared_at_zeros(x / y, x)
@@ -176,7 +183,7 @@ def xdivy(xp: Namespace, x: Array, y: Array) -> Array:
     "Xlogy",
     INEXACT,
     widen=True,
-    grad={"x": lambda xp, g, y: times(xp, g, np.log(y)), "y": lambda xp, g, x, y: over(xp, g * x, y)},
+    grad={"x": lambda xp, y: np.log(y), "y": lambda xp, g, x, y: over(xp, times(xp, g, x), y)},
 )
 def xlogy(xp: Namespace, x: Array, y: Array) -> Array:
     """`x * log(y)`, but 0 wherever `x` is 0."""
@@ -187,7 +194,7 @@ def xlogy(xp: Namespace, x: Array, y: Array) -> Array:
     "Xlog1py",
     INEXACT,
     widen=True,
-    grad={"x": lambda xp, g, y: times(xp, g, np.log1p(y)), "y": lambda xp, g, x, y: over(xp, g * x, 1 + y)},
+    grad={"x": lambda xp, y: np.log1p(y), "y": lambda xp, g, x, y: over(xp, times(xp, g, x), 1 + y)},
 )
 def xlog1py(xp: Namespace, x: Array, y: Array) -> Array:
     """`x * log1p(y)`, but 0 wherever `x` is 0."""

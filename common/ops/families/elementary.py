@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from teletensor.common.dtypes import FLOATS, INEXACT, DType
 from teletensor.common.ops import derivatives, elementwise, rules
-from teletensor.common.ops.derivatives import conj, over, over_squared_norm, times
+from teletensor.common.ops.derivatives import conj, over, over_squared_norm, times, times_either
 from teletensor.common.ops.families.special import KNOWN_PARTIALS
 from teletensor.common.ops.registry import Array, Family, K, Namespace
 
@@ -30,56 +30,57 @@ ANGLE.add(
     "The angle of the point `(x, y)`, from -pi to pi.",
     widen=True,
     grad={
-        "y": lambda xp, g, x, y: over_squared_norm(xp, g * x, x, y),
-        "x": lambda xp, g, x, y: over_squared_norm(xp, -g * y, x, y),
+        "y": lambda xp, x, y: over_squared_norm(xp, x, x, y),
+        "x": lambda xp, x, y: over_squared_norm(xp, -y, x, y),
     },
 )
 
 
-@UNARY.op("Rsqrt", INEXACT, widen=True, grad={"x": lambda xp, g, y: times(xp, g, -0.5 * y * y * y)})
+@UNARY.op("Rsqrt", INEXACT, widen=True, grad={"x": lambda xp, y: -0.5 * y * y * y})
 def rsqrt(xp: Namespace, x: Array) -> Array:
     """`1 / sqrt(x)`."""
     return xp.one_over(xp.sqrt(x))
 
 
-@UNARY.op("Sigmoid", INEXACT, widen=True, grad={"x": lambda xp, g, y: xp.op("SigmoidGrad", y, g)})
+@UNARY.op("Sigmoid", INEXACT, widen=True, grad={"x": lambda xp, y: (1 - y) * y})
 def sigmoid(xp: Namespace, x: Array) -> Array:
     """`1 / (1 + exp(-x))`."""
     return xp.one_over(xp.exp(-x) + 1)
 
 
-def _fused(name: str, by_y: Callable[..., Array]) -> Callable[[K], K]:
-    """Declares one of the fused gradients. Being linear in `dy`, it is its own gradient by that."""
-    return GRADIENT.op(name, INEXACT, grad={"y": by_y, "dy": lambda xp, g, y: xp.op(name, y, g)}, widen=True)
+def _fused(name: str, by_y: Callable[..., Array], by_dy: Callable[..., Array] | None = None) -> Callable[[K], K]:
+    """Declares one of the fused gradients. One that keeps the zeros of `dy` is its own gradient by that."""
+    by_dy = by_dy or (lambda xp, g, y: xp.op(name, y, g))
+    return GRADIENT.op(name, INEXACT, grad={"y": by_y, "dy": by_dy}, widen=True)
 
 
-@_fused("SigmoidGrad", lambda xp, g, y, dy: g * dy * (1 - 2 * y))
+@_fused("SigmoidGrad", lambda xp, y, dy: dy * (1 - 2 * y), lambda xp, y: (1 - y) * y)
 def sigmoid_grad(xp: Namespace, y: Array, dy: Array) -> Array:
     """`dy * y * (1 - y)`, where `y` is Sigmoid's result."""
     return (1 - y) * y * dy
 
 
-@_fused("TanhGrad", lambda xp, g, y, dy: -2 * g * dy * y)
+@_fused("TanhGrad", lambda xp, y, dy: -2 * dy * y, lambda xp, y: 1 - y * y)
 def tanh_grad(xp: Namespace, y: Array, dy: Array) -> Array:
     """`dy * (1 - y * y)`, where `y` is Tanh's result."""
     return (1 - y * y) * dy
 
 
-@_fused("ReciprocalGrad", lambda xp, g, y, dy: -2 * conj(g * dy) * y)
+@_fused("ReciprocalGrad", lambda xp, g, y, dy: conj(times(xp, times_either(xp, g, dy), -2 * conj(y))))
 def reciprocal_grad(xp: Namespace, y: Array, dy: Array, *, T: DType) -> Array:
     """`-dy * conj(y) ** 2`, where `y` is Reciprocal's result. It is 0 wherever `dy` is, even at a pole."""
     y = xp.conj(y) if T.kind == "c" else y
     return xp.cleared_at_zeros(-dy * y * y, dy)
 
 
-@_fused("SqrtGrad", lambda xp, g, y, z: -over(xp, conj(g * z), y))
+@_fused("SqrtGrad", lambda xp, g, y, z: -over(xp, conj(times_either(xp, g, z)), y))
 def sqrt_grad(xp: Namespace, y: Array, dy: Array, *, T: DType) -> Array:
     """`dy / (2 * conj(y))`, where `y` is Sqrt's result. It is 0 wherever `dy` is, even at a pole."""
     y = xp.conj(y) if T.kind == "c" else y
     return xp.cleared_at_zeros(0.5 * dy / y, dy)
 
 
-@_fused("RsqrtGrad", lambda xp, g, y, dy: -1.5 * conj(g * dy) * y * y)
+@_fused("RsqrtGrad", lambda xp, g, y, dy: conj(times(xp, times_either(xp, g, dy), -1.5 * conj(y * y))))
 def rsqrt_grad(xp: Namespace, y: Array, dy: Array, *, T: DType) -> Array:
     """`-dy * conj(y) ** 3 / 2`, where `y` is Rsqrt's result. It is 0 wherever `dy` is, even at a pole."""
     y = xp.conj(y) if T.kind == "c" else y

@@ -7,6 +7,7 @@ from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import attrs, rules
+from teletensor.common.ops.derivatives import over, times
 from teletensor.common.ops.gradients import Partials
 from teletensor.common.ops.registry import Array, Family, K, Kernel, Namespace, Operand
 from teletensor.common.specs import Shape
@@ -60,7 +61,7 @@ def _prod_gradient(xp: Namespace, g: Array, input: Array, reduction_indices: Hos
     moved = xp.moveaxis(input, axes, front)
     rows = moved.reshape(math.prod(moved.shape[: len(axes)]), g.size)
     before, after = (xp.op("Cumprod", rows, 0, exclusive=True, reverse=reverse) for reverse in (False, True))
-    return xp.moveaxis((g.reshape(g.size) * before * after).reshape(moved.shape), front, axes)
+    return xp.moveaxis(times(xp, g.reshape(g.size), before * after).reshape(moved.shape), front, axes)
 
 
 @_reduction("Prod", dtypes.NUMBERS, grad={"input": _prod_gradient})
@@ -93,7 +94,8 @@ def extreme_gradient(xp: Namespace, g: Array, input: Array, reduction_indices: H
     """Tied elements share the gradient evenly."""
     g, output = (_with_kept_axes(each, input.shape, reduction_indices) for each in (g, output))
     is_extreme = (input == output).astype(dtypes.FLOAT32 if g.dtype in dtypes.HALVES else g.dtype)
-    return is_extreme * (g / xp.op("Sum", is_extreme, reduction_indices, keep_dims=True))
+    ties = xp.op("Sum", is_extreme, reduction_indices, keep_dims=True)
+    return is_extreme * over(xp, g.astype(ties.dtype, copy=False), ties)
 
 
 @_reduction("Max", dtypes.REALS, grad={"input": extreme_gradient})
@@ -220,9 +222,9 @@ def _cumprod_gradient(xp: Namespace, g: Array, x: Array, axis: HostArray, exclus
         sums = xp.concat([sums[1:], xp.zeros_like(sums[:1])])
     factors, span = x[1:], 1
     while span < len(x):
-        sums = xp.concat([sums[:-span] + factors * sums[span:], sums[-span:]])
+        sums = xp.concat([sums[:-span] + times(xp, sums[span:], factors), sums[-span:]])
         factors, span = factors[:-span] * factors[span:], 2 * span
-    return xp.moveaxis((xp.op("Cumprod", x, 0, exclusive=True) * sums)[order], 0, int(axis))
+    return xp.moveaxis(times(xp, sums, xp.op("Cumprod", x, 0, exclusive=True))[order], 0, int(axis))
 
 
 @_scan("Cumprod", grad={"x": _cumprod_gradient})

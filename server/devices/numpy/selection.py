@@ -8,10 +8,19 @@ from teletensor.common import dtypes
 from teletensor.common.dtypes import HostArray
 from teletensor.server.devices.numpy.blocks import LARGE, by_blocks
 
-__all__ = ["all_in_range", "cleared_at_zeros", "extremes", "take_slices", "top_k_indices", "where"]
+__all__ = [
+    "all_in_range",
+    "cleared_at_zeros",
+    "extremes",
+    "multiply_keeping_zeros",
+    "take_slices",
+    "top_k_indices",
+    "where",
+]
 
 _UNSIGNED = dict(zip(dtypes.SIGNED, dtypes.UNSIGNED, strict=True))
 _BITS = {dtype: np.dtype(f"u{dtype.itemsize}") for dtype in dtypes.FLOATS}
+_BLAS_DTYPES = frozenset({dtypes.FLOAT32, dtypes.FLOAT64, *dtypes.COMPLEX})
 _MIN_MASKED = 1024  # Below this, the checks cost more than they save.
 
 
@@ -87,11 +96,21 @@ def where(condition: Any, x: Any, y: Any) -> Any:
 def cleared_at_zeros(temporary: HostArray, x: HostArray) -> HostArray:
     """`where(x == 0, 0, temporary)`, in place: a second large array would have to fault its pages in."""
     if temporary.size < _MIN_MASKED or temporary.dtype not in _BITS:
-        return np.where(x == 0, 0, temporary)
+        return np.where(x == 0, temporary.dtype.type(0), temporary)
     if not (is_kept := x != 0).all():
         bits = temporary.view(_BITS[temporary.dtype])
         bits *= is_kept
     return temporary
+
+
+def multiply_keeping_zeros(x: HostArray, y: HostArray) -> HostArray:
+    """`x * y`, but zero wherever `y` is. Every backward pass is full of these, and they rarely have a NaN to clear."""
+    product: HostArray = np.multiply(x, y)
+    if product.dtype in _BLAS_DTYPES:
+        flat = product.ravel("K")
+        if (squares := flat.dot(flat)) == squares:  # The fastest way to see that no element is NaN.
+            return product
+    return cleared_at_zeros(product, y)
 
 
 def _fit_one_integer_dtype(x: Any, y: Any) -> bool:

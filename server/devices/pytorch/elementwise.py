@@ -1,5 +1,6 @@
 """Elementwise functions. NumPy chooses the dtypes, so torch sees operands of one dtype and promotes nothing."""
 
+import cmath
 import contextlib
 import functools
 from collections.abc import Callable
@@ -181,6 +182,14 @@ def where(xp: Namespace, condition: TorchArray, x: Any, y: Any) -> TorchArray:
 
 def cleared_at_zeros(xp: Namespace, temporary: TorchArray, x: TorchArray) -> TorchArray:
     return where(xp, xp.equal(x, 0), 0, temporary)
+
+
+def multiply_keeping_zeros(xp: Namespace, x: TorchArray, y: TorchArray) -> TorchArray:
+    """On a CPU, looking for a NaN is cheaper than the mask. On a GPU it would be a wait."""
+    product = x.tensor * y.tensor
+    if not product.is_cpu or cmath.isnan(product.sum().item()):
+        product.masked_fill_(y.tensor == 0, 0)
+    return x.like(product)
 
 
 def real(xp: Namespace, x: TorchArray) -> TorchArray:
