@@ -8,7 +8,9 @@ import numpy as np
 from teletensor.client.arrays.arguments import Array, array_like, integer, truth
 from teletensor.client.arrays.calls import call, cast_together, elementwise, operand
 from teletensor.client.arrays.data_types import finfo, result_type
+from teletensor.client.tensor.eager import Remote
 from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.tape import is_tracked
 from teletensor.client.tensor.values import WEAK_TYPES
 from teletensor.common import dtypes
 
@@ -141,6 +143,12 @@ def clip(x: Array, /, min: Any = None, max: Any = None) -> Array:
 def where(condition: Array, x1: Any, x2: Any, /) -> Array:
     condition, choices = truth(array_like(condition)), [weak_or_array(x1), weak_or_array(x2)]
     return call("SelectV2", condition, *promoted("SelectV2", choices))
+
+
+def flat_at_zero(size: Array) -> Array:
+    """`size`, which is not negative, with no gradient where it is 0. There a root of it has an infinite slope, but a
+    norm or a standard deviation is at its minimum, so its gradient is 0, as in PyTorch."""
+    return maximum(size, 0) if isinstance(size, Remote) and is_tracked(size.root) else size
 
 
 def promoted(op_type: str, operands: list[Any]) -> list[Any]:

@@ -12,7 +12,7 @@ from teletensor.client.arrays import reductions
 from teletensor.client.arrays.arguments import Array, Axes, array_like, home_of, integer, one_axis, reduced_axes
 from teletensor.client.arrays.calls import call, call_all, elementwise, operand
 from teletensor.client.arrays.creation import eye
-from teletensor.client.arrays.elementwise import abs, conj, real, sqrt, where
+from teletensor.client.arrays.elementwise import abs, conj, flat_at_zero, real, sqrt, where
 from teletensor.client.arrays.floating import floating, floating_together
 from teletensor.client.arrays.manipulation import broadcast_to, moveaxis, stack, unstack
 from teletensor.client.arrays.products import matmul
@@ -180,9 +180,9 @@ def vector_norm(x: Array, /, *, axis: Axes = None, keepdims: bool = False, ord: 
 
     match ord:
         case 2 if axis is None and not keepdims and x.dtype is dtypes.FLOAT64 and len(x.known_shape or ()) == 1:
-            return sqrt(x @ x)  # One op less.
+            return sqrt(flat_at_zero(x @ x))  # One op less.
         case 2:
-            return sqrt(total(_squared(x)))
+            return sqrt(flat_at_zero(total(_squared(x))))
         case 1:
             return total(abs(x))
         case 0:
@@ -192,7 +192,7 @@ def vector_norm(x: Array, /, *, axis: Axes = None, keepdims: bool = False, ord: 
         case _ if ord == -math.inf:
             return reductions.min(abs(x), axis=axis, keepdims=keepdims)
         case int() | float() | np.integer() | np.floating():
-            return total(abs(x) ** float(ord)) ** (1 / float(ord))
+            return flat_at_zero(total(flat_at_zero(abs(x)) ** float(ord))) ** (1 / float(ord))
     raise InvalidArgumentError(f"The `ord` of a vector is a number, not {ord!r:.80}.")
 
 

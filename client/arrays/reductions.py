@@ -18,7 +18,7 @@ from teletensor.client.arrays.arguments import (
 )
 from teletensor.client.arrays.calls import call, operand
 from teletensor.client.arrays.data_types import finfo
-from teletensor.client.arrays.elementwise import sqrt
+from teletensor.client.arrays.elementwise import flat_at_zero, sqrt
 from teletensor.client.arrays.manipulation import concat
 from teletensor.client.tensor.operand import Operand
 from teletensor.client.tensor.rearrangements import Broadcast
@@ -50,7 +50,7 @@ def var(x: Array, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bo
 
 
 def std(x: Array, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Array:
-    return sqrt(var(x, axis=axis, correction=correction, keepdims=keepdims))
+    return sqrt(flat_at_zero(var(x, axis=axis, correction=correction, keepdims=keepdims)))
 
 
 def max(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:

@@ -23,6 +23,22 @@ FIRST = {
     "abs is flat at zero": (abs, [-2.0, 0, 3], [-1, 0, 1]),
     "so is a complex abs": (abs, [0, 3 + 4j], [0, 0.6 + 0.8j]),
     "so is hypot": (lambda x: xp.hypot(x, 0.0), [0.0, -2], [0, -1]),
+    "so is the 2-norm": (np.linalg.norm, [0.0, 0], [0, 0]),
+    "and a complex one": (lambda x: np.linalg.norm(x, axis=1), [[0, 0], [3, 4j]], [[0, 0], [0.6, 0.8j]]),
+    "and Frobenius's": (xp.linalg.matrix_norm, np.zeros((2, 2)), np.zeros((2, 2))),
+    **{
+        f"and the {p}-norm": (lambda x, p=p: np.linalg.norm(x, p, axis=1), [[0.0, 0], [0, -2]], [[0, 0], [0, -(p > 0)]])
+        for p in (0.5, 1, 1.5, 3, inf, -1, -inf)
+    },
+    **{
+        f"equal values do not move {name}": (
+            lambda x, std=std: std(x, axis=1),
+            [[0.0] * 3, [0.1] * 3],
+            np.zeros((2, 3)),
+        )
+        for name, std in {"np.std": np.std, "xp.std": xp.std}.items()
+    },
+    "nor nanstd": (np.nanstd, [2.0, nan, 2], [0, 0, 0]),
     "a zeroth power is flat": (lambda x: x**0, [0.0, 2], [0, 0]),
     "powers of zero": (lambda x: x ** np.array([0.0, 1, 2, 0.5]), [0.0] * 4, [0, 1, 0, inf]),
     "zero to a power is flat": (lambda y: 0.0**y, [0.0, 2], [0, 0]),
@@ -85,6 +101,12 @@ def test_narrow_floats_keep_their_dtype(session, dtype):
 @pytest.mark.parametrize("reduce", [xp.mean, xp.max])
 def test_float16_shares_among_more_elements_than_it_can_count(session, reduce):
     assert (tt.grad(reduce)(session.put(np.ones(2**16, np.float16))).numpy() == 2.0**-16).all()
+
+
+def test_a_norm_is_flat_at_zero_in_a_trace_too(session):
+    traced = tt.function(tt.grad(lambda x: np.linalg.norm(x) + x.std()))
+    assert traced(session.put(np.zeros(2))).tolist() == [0, 0]
+    np.testing.assert_allclose(traced(session.put([3.0, 4])).numpy(), [0.1, 1.3])
 
 
 def test_an_update_without_a_gradient_blocks_each_of_its_variables(session):

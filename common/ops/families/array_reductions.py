@@ -6,7 +6,7 @@ from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import attrs, rules
-from teletensor.common.ops.derivatives import conj, over, times
+from teletensor.common.ops.derivatives import conj, times
 from teletensor.common.ops.families.reductions import extreme_gradient
 from teletensor.common.ops.gradients import ZERO
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand, Origin
@@ -61,11 +61,11 @@ def _variance_shape(x: Operand, axes: HostArray, correction: Operand, *, keep_di
 
 def _variance_gradient(xp: Namespace, g: Array, x: Array, axes: HostArray, correction: Array, keep_dims: bool) -> Array:
     axis = tuple(axes.tolist())
-    freedom = xp.astype(math.prod(x.shape[item] for item in axis) - correction, g.dtype)
+    scale = (2 / (math.prod(x.shape[item] for item in axis) - correction)).astype(g.dtype)
     deviations = x - xp.mean(x, axis=axis, keepdims=True)
     # Equal values all deviate by the rounding error of their mean, which `std` would scale up to the order of 1.
     deviations = deviations - xp.mean(deviations, axis=axis, keepdims=True)
-    return times(xp, over(xp, g if keep_dims else xp.expand_dims(g, axis=axis), freedom / 2), conj(deviations))
+    return times(xp, times(xp, g if keep_dims else xp.expand_dims(g, axis=axis), scale), conj(deviations))
 
 
 def _correction_gradient(
