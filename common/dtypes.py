@@ -1,5 +1,6 @@
 """The supported dtypes, which are NumPy's, and the groups that op signatures are written in."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -58,6 +59,25 @@ def real_of(dtype: DType) -> DType:
 
 def complex_of(dtype: DType) -> DType:
     return np.result_type(dtype, COMPLEX64)
+
+
+def promoted_by(rule: Callable[..., Sequence[Any]], kinds: Sequence[Any]) -> list[DType]:
+    """The dtypes that a rule of NumPy's gives for `kinds`, which are canonical dtypes or whatever else it takes.
+
+    NumPy would widen bfloat16 at every turn. Here it promotes as float16 does, and the two together give float32.
+    """
+    if not any(kind is BFLOAT16 for kind in kinds):
+        return list(map(as_dtype, rule(*kinds)))
+    stand_in = FLOAT32 if any(kind is FLOAT16 for kind in kinds) else FLOAT16
+    found = rule(*(stand_in if kind is BFLOAT16 else kind for kind in kinds))
+    return [BFLOAT16 if dtype is FLOAT16 else dtype for dtype in map(as_dtype, found)]
+
+
+def can_cast(source: DType, target: DType, casting: Any = "safe") -> bool:
+    """NumPy's `can_cast`, with bfloat16 as a float like float16. Neither of the two holds all of the other's values."""
+    if source != target and source in HALVES and target in HALVES:
+        return casting in ("same_kind", "unsafe")
+    return np.can_cast(FLOAT16 if source == BFLOAT16 else source, FLOAT16 if target == BFLOAT16 else target, casting)
 
 
 def as_dtype(value: Any) -> DType:

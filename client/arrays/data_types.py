@@ -65,7 +65,7 @@ def isdtype(dtype: Any, kind: Any) -> bool:
 
 def can_cast(from_: Any, to: Any, /) -> bool:
     """NumPy's safe casting, which also leads from one kind to another, as from int8 to float32."""
-    return np.can_cast(_dtype_of(from_), as_dtype(to))
+    return dtypes.can_cast(_dtype_of(from_), as_dtype(to))
 
 
 def result_type(*arrays_and_dtypes: Any) -> DType:
@@ -77,10 +77,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
 def _promote(*kinds: Any) -> DType:
     if not kinds:
         raise InvalidArgumentError("result_type takes at least one array or dtype.")
-    try:
-        return as_dtype(np.result_type(*kinds))
-    except np.exceptions.DTypePromotionError:  # bfloat16 meets float16 or a wide integer. Operators go by float32.
-        return _promote(*(dtypes.FLOAT32 if kind is dtypes.BFLOAT16 else kind for kind in kinds))
+    return dtypes.promoted_by(lambda *known: [np.result_type(*known)], kinds)[0]
 
 
 @functools.cache

@@ -108,7 +108,7 @@ def lost_freedom(ddof: Any, correction: Any) -> Any:
 
 def root(variance: Array, out: Array) -> Array:
     """A standard deviation, in the dtype of its variance."""
-    return written(out, elementwise.sqrt(variance).astype(variance.dtype, copy=False))
+    return written(out, elementwise.sqrt(elementwise.flat_at_zero(variance)).astype(variance.dtype, copy=False))
 
 
 def in_working_dtype(ufunc: np.ufunc, x: Array, dtype: Any, out: Array) -> Array:

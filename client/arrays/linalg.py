@@ -12,6 +12,7 @@ from teletensor.client.arrays import reductions
 from teletensor.client.arrays.arguments import Array, Axes, array_like, home_of, integer, one_axis, reduced_axes
 from teletensor.client.arrays.calls import call, call_all, elementwise, operand
 from teletensor.client.arrays.creation import eye
+from teletensor.client.arrays.data_types import finfo
 from teletensor.client.arrays.elementwise import abs, conj, flat_at_zero, real, sqrt, where
 from teletensor.client.arrays.floating import floating, floating_together
 from teletensor.client.arrays.manipulation import broadcast_to, moveaxis, stack, unstack
@@ -127,7 +128,7 @@ def lstsq(a: Array, b: Array, rcond: float | None = None) -> tuple[Array, Array,
         raise InvalidArgumentError(f"lstsq takes a matrix, and a vector or matrix, not shapes {a.shape} and {b.shape}.")
     columns = b[:, None] if b.ndim == 1 else b
     u, s, vh = svd(a, full_matrices=False)
-    kept = _significant(s, np.finfo(a.dtype).eps if rcond is not None and rcond < 0 else _cutoff(a, rcond))
+    kept = _significant(s, finfo(a).eps if rcond is not None and rcond < 0 else _cutoff(a, rcond))
     solution = conj(vh).mT @ (conj(u).mT @ columns / where(kept, s, math.inf)[:, None])
     residuals = reductions.sum(_squared(a @ solution - columns), axis=0)
     residuals = residuals[broadcast_to(reductions.all(kept) & (a.shape[0] > a.shape[1]), residuals.shape)]
@@ -226,7 +227,7 @@ def norm(x: Array, ord: Any = None, axis: Axes = None, keepdims: bool = False) -
 
 def _cutoff(x: Array, rtol: Array) -> Array:
     """By default, what rounding alone could make of a singular value of zero."""
-    return max(x.shape[-2:], default=0) * float(np.finfo(x.dtype).eps) if rtol is None else rtol
+    return max(x.shape[-2:], default=0) * finfo(x).eps if rtol is None else rtol
 
 
 def _significant(singular_values: Array, rtol: Array) -> Array:

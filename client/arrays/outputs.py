@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import numpy as np
-
 from teletensor.client.arrays.arguments import Array
+from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 
 
@@ -21,6 +20,6 @@ def written(out: Array, result: Array, casting: Any = "same_kind") -> Array:
 def converted_for(out: Array, result: Array, casting: Any) -> Array:
     if result.dtype == out.dtype:
         return result
-    if not np.can_cast(result.dtype, out.dtype, casting):
+    if not dtypes.can_cast(result.dtype, out.dtype, casting):
         raise InvalidTypeError(f"A {result.dtype} result does not fit an `out` of {out.dtype}.")
     return result.astype(out.dtype)

@@ -213,7 +213,7 @@ def _float(dtype: Any) -> Any:
 def _probabilities(p: Array) -> Array:
     """The probabilities of a choice. As in NumPy, their sum may differ from 1 by their dtype's rounding."""
     p = array_like(p)
-    return p if p.dtype.kind == "f" else p.astype(dtypes.FLOAT64)
+    return p if p.dtype in dtypes.FLOATS else p.astype(dtypes.FLOAT64)
 
 
 def _scale(scale: Array) -> Array:

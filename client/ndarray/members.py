@@ -108,7 +108,7 @@ class ArrayMembers(TensorBase):
         if type(order) is bool:  # The first release took `copy` in this place.
             order, copy = "K", order
         dtype, order = dtypes.as_dtype(dtype), orders.order_letter(order, "K")
-        if casting != "unsafe" and not np.can_cast(self.dtype, dtype, casting):
+        if casting != "unsafe" and not dtypes.can_cast(self.dtype, dtype, casting):
             raise InvalidTypeError(f"{self.dtype} does not become {dtype} with {casting!r} casting.")
         if dtype is self.dtype and not copy and orders.is_in_order(self, order):
             return self

@@ -236,9 +236,7 @@ def dot(a: Any, b: Any) -> Any:
     a_rank, b_rank = a.ndim, b.ndim
     if not (a_rank and b_rank):
         return a * b
-    product = a @ b if a_rank == 1 or b_rank <= 2 else xp.tensordot(a, b, axes=(-1, -2))
-    # Unlike `@`, this keeps bfloat16.
-    return product if product.dtype is a.dtype else product.astype(xp.result_type(a, b), copy=False)
+    return a @ b if a_rank == 1 or b_rank <= 2 else xp.tensordot(a, b, axes=(-1, -2))
 
 
 def is_stable(kind: str | None, stable: bool | None, order: None) -> bool:

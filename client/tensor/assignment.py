@@ -123,7 +123,7 @@ def _updated(x: Remote, ufunc: np.ufunc, other: Any) -> Any:
         elif x.known_shape is None:  # This op fails if the result has grown.
             shape = run_op(evaluator, "Shape", x, out_type=dtypes.INT64, device=device)
             result = run_op(evaluator, "BroadcastTo", result, shape, device=device)
-    if not np.can_cast(result.dtype, x.dtype, "same_kind"):
+    if not dtypes.can_cast(result.dtype, x.dtype, "same_kind"):
         raise InvalidTypeError(f"A {result.dtype} result does not fit in place of {x.dtype}.")
     return cast(result, x.dtype, evaluator, device)
 

@@ -70,7 +70,9 @@ def lower(ufunc: np.ufunc, kinds: Sequence[Any], ranks: Sequence[int | None]) ->
 def _lower(ufunc: np.ufunc, ranks: tuple[int | None, ...], *kinds: Any) -> Lowering:
     function = FUNCTIONS[ufunc]
     try:
-        *inputs, output = map(dtypes.as_dtype, ufunc.resolve_dtypes((*map(_dtype_or_weak, kinds), None)))
+        *inputs, output = dtypes.promoted_by(
+            lambda *known: ufunc.resolve_dtypes((*map(_dtype_or_weak, known), None)), kinds
+        )
     except TypeError:
         names = (dtypes.name_of(kind) if isinstance(kind, np.dtype) else kind.__name__ for kind in kinds)
         raise InvalidTypeError(f"{function} does not take {' and '.join(names)}. Convert with astype().") from None

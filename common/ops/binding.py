@@ -78,7 +78,7 @@ class BoundOp:
         if self.op.has_list_inputs:
             run = self._grouping(run)
         has_halves = any(dtype in dtypes.HALVES for dtype in self.input_dtypes)
-        if self.op.widen and has_halves and self.op.name not in xp.unwidened_ops:
+        if self.op.widen and has_halves:
             run = self._widening(run, xp)
         return run
 

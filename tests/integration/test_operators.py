@@ -9,6 +9,7 @@ import pytest
 import teletensor as tt
 from teletensor.client.tensor.ufuncs import FUNCTIONS
 from teletensor.common import dtypes
+from tests.support.comparing import promoted_as_float16
 from tests.support.helpers import assert_same
 from tests.support.sweeps import slow_except
 
@@ -21,12 +22,19 @@ def values(dtype, row):
     return np.array([[0, 1, 7, -3, 100], [2, 0, 3, 5, 1]][row]).astype(dtype)
 
 
+def is_bfloat16(x):
+    return getattr(x, "dtype", None) is dtypes.BFLOAT16
+
+
 def agree(function, remote, local):
     """Both give the same value, or both refuse. Twice, since a repeat takes another path."""
     for _ in range(2):
         try:
             with np.errstate(all="ignore"):
                 expected = function(*local)
+                if any(map(is_bfloat16, local)):
+                    halves = (x.astype(np.float16) if is_bfloat16(x) else x for x in local)
+                    expected = promoted_as_float16(expected, function(*halves))
         except (TypeError, ValueError, OverflowError):
             with pytest.raises(tt.errors.InvalidArgumentError):
                 function(*remote).numpy()
@@ -61,12 +69,12 @@ def test_unary_operators(session, name):
 
 
 def test_ufuncs_stay_remote(session):
-    for ufunc, dtype in itertools.product(FUNCTIONS, ["int16", "float32"]):
+    for ufunc, dtype in itertools.product(FUNCTIONS, ["int16", "bfloat16", "float32"]):
         local = [values(dtype, row) for row in range(ufunc.nin)]
         agree(ufunc, [*local[:-1], session.put(local[-1])], local)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "int32", "float32", "complex128"])
+@pytest.mark.parametrize("dtype", ["bool", "int8", "int32", "bfloat16", "float32", "complex128"])
 def test_matmul_of_every_rank(session, dtype):
     for left, right in itertools.product([(), (3,), (2, 3), (4, 2, 3), (2, 2)], [(3,), (3, 5), (1, 3, 2)]):
         local = [np.arange(np.prod(shape, dtype=int)).reshape(shape).astype(dtype) for shape in (left, right)]

@@ -13,8 +13,6 @@ from tests.support.ops.harness import is_numpy
 SHAPES = {"s": (), "v": (4,), "w": (4,), "m": (3, 4), "n": (4, 4), "t": (2, 3, 4), "e": (0, 4)}
 # Workers sum 16-bit floats in float32, whereas NumPy sums them in 16 bits.
 TOLERANCES = {"bfloat16": 0.1, "float16": 0.02, "float32": 1e-5, "complex64": 1e-5}
-# NumPy has no bfloat16 loops for these functions, so it returns a wider dtype.
-WIDEN_BFLOAT16 = ("clip", "vecdot", "degrees", "radians")
 # Libraries differ in the signs of the vectors that these return.
 FACTORIZATIONS = ("eigh(", "qr(", "svd(")
 # How NumPy refuses a call. InvalidArgumentError and OutOfRangeError derive from these; InternalError does not.
@@ -53,11 +51,13 @@ def compare(session, expression, dtype, stays_remote=True):
             assert_no_crash(session, on_tensors, list(tensors.values()))
             return False
         actual = on_tensors()
+        if dtype == "bfloat16" and stays_remote:
+            halves = samples("float16")
+            names = {"xp": np, "np": np, "h": halves["w"].copy(), "dtype": dtypes.FLOAT16, **halves}
+            expected = promoted_as_float16(expected, eval(code, names))
     if getattr(expected, "dtype", None) == np.dtype(object) and stays_remote:
         assert_no_crash(session, lambda: actual, [])
         return False  # NumPy falls back to Python objects for bfloat16 with a wide integer.
-    if dtype == "bfloat16" and any(name in expression for name in WIDEN_BFLOAT16):
-        actual = actual.astype(expected.dtype)
     tolerance = TOLERANCES.get(np.dtype(dtype).name, 1e-12)
     if not is_numpy() and isinstance(expected, tuple) and any(name in expression for name in FACTORIZATIONS):
         actual, expected = (tuple(map(abs, parts)) for parts in (actual, expected))
@@ -65,6 +65,17 @@ def compare(session, expression, dtype, stays_remote=True):
     for name, tensor in tensors.items():  # An operand changes exactly if NumPy's does.
         assert_alike(tensor, arrays[name], True, tolerance)
     return True
+
+
+def promoted_as_float16(result, in_float16):
+    """NumPy widens bfloat16 at every turn. Its `result` gets the dtypes that the same call has for float16."""
+    if isinstance(result, list | tuple):
+        return (list if isinstance(result, list) else tuple)(map(promoted_as_float16, result, in_float16))
+    if isinstance(result, np.dtype):
+        return promoted_as_float16(np.empty(0, result), np.empty(0, in_float16)).dtype
+    if not isinstance(result, np.ndarray | np.generic) or result.dtype in (in_float16.dtype, object):
+        return result
+    return result.astype(dtypes.BFLOAT16 if in_float16.dtype == dtypes.FLOAT16 else in_float16.dtype)
 
 
 def assert_no_crash(session, call, operands):

@@ -14,6 +14,7 @@ from teletensor.client.arrays.outputs import written
 from teletensor.client.ndarray.functions.conversion import native, with_rank
 from teletensor.client.ndarray.table import implements
 from teletensor.client.tensor.values import WEAK_TYPES
+from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError, ResourceExhaustedError
 from teletensor.common.specs import MAX_RANK
 
@@ -153,7 +154,7 @@ def _joined(join: Callable[[list[Array]], Array], parts: list[Array], out: Any, 
     dtype = native(out.dtype if out is not None else xp.result_type(*parts) if dtype is None else dtype)
     for part in parts:
         source = xp.result_type(dtype, part) if type(part) in WEAK_TYPES else part.dtype
-        if not np.can_cast(source, dtype, casting):
+        if not dtypes.can_cast(source, dtype, casting):
             raise InvalidTypeError(f"{source} does not become {dtype} with {casting!r} casting.")
     return written(out, join(cast_together("ConcatV2", parts, dtype)))
 

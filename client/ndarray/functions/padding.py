@@ -11,7 +11,7 @@ from teletensor.client.arrays.arguments import Array, array_like, home_of, one_a
 from teletensor.client.arrays.calls import call, operand
 from teletensor.client.ndarray.table import implements
 from teletensor.client.tensor.operand import Operand
-from teletensor.common.dtypes import HostArray
+from teletensor.common.dtypes import FLOATS, HostArray
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 
 
@@ -104,7 +104,7 @@ def _statistic(function: Callable[..., Array], x: Array, width: int, length: Any
     if count < 0:
         raise InvalidArgumentError(f"`stat_length` must not be negative, but is {length}.")
     value = function(x[x.shape[0] - count :], axis=0, keepdims=True)
-    is_rounded = x.dtype.kind in "iu" and value.dtype.kind == "f"
+    is_rounded = x.dtype.kind in "iu" and value.dtype in FLOATS
     return _stretched((xp.round(value) if is_rounded else value).astype(x.dtype, copy=False), x, width)
 
 

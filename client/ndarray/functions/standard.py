@@ -12,6 +12,7 @@ from teletensor.client.arrays.calls import operand
 from teletensor.client.ndarray.methods import NumpyMethods, dot
 from teletensor.client.ndarray.table import FUNCTIONS, Table
 from teletensor.client.tensor.operand import Operand
+from teletensor.common.dtypes import as_dtype, can_cast
 
 
 def _namesakes(numpy: ModuleType, ours: Any, names: str) -> Table:
@@ -55,7 +56,9 @@ FUNCTIONS |= {
         xp.fft,
         "fft fft2 fftn fftshift hfft ifft ifft2 ifftn ifftshift ihfft irfft irfft2 irfftn rfft rfft2 rfftn",
     ),
-    **{question: _by_dtype(question) for question in (np.can_cast, np.iscomplexobj, np.isrealobj, np.result_type)},
+    **{question: _by_dtype(question) for question in (np.iscomplexobj, np.isrealobj)},
+    np.can_cast: lambda from_, to, casting="safe": can_cast(xp.result_type(from_), as_dtype(to), casting),
+    np.result_type: xp.result_type,
     np.amax: _as_function(NumpyMethods.max),
     np.amin: _as_function(NumpyMethods.min),
     np.around: _as_function(NumpyMethods.round),

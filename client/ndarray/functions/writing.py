@@ -24,7 +24,7 @@ from teletensor.common.errors import InvalidArgumentError, InvalidTypeError, Out
 def copyto(dst: Array, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     source = weak_or_array(src)
     dtype = xp.result_type(dst, source) if type(source) in WEAK_TYPES else source.dtype
-    if not np.can_cast(dtype, dst.dtype, casting):
+    if not dtypes.can_cast(dtype, dst.dtype, casting):
         raise InvalidTypeError(f"{dtype} is not copied to {dst.dtype} with {casting!r} casting.")
     if where is True:
         dst[...] = source if dtype.kind != "c" else _stored(source, dst)
@@ -99,7 +99,7 @@ def target_of(a: Any) -> Array:
 
 def _stored(value: Any, a: Array, casting: Any = "unsafe") -> Array:
     """`value` in the dtype of `a`. As in NumPy, `casting` does not apply to Python's numbers and lists."""
-    if isinstance(value, Operand | np.ndarray) and not np.can_cast(value.dtype, a.dtype, casting):
+    if isinstance(value, Operand | np.ndarray) and not dtypes.can_cast(value.dtype, a.dtype, casting):
         raise InvalidTypeError(f"{value.dtype} does not become {a.dtype} with {casting!r} casting.")
     if isinstance(value, Operand) or holds_operands(value):
         return array_like(value).astype(a.dtype, copy=False)

@@ -86,7 +86,6 @@ def _gradient_by(at: int, xp: Namespace, g: Array, inputs: list[Array], equation
     "inputs: N * T -> output: T",
     attrs={"equation": attrs.string(), "N": attrs.integer(minimum=1), "T": attrs.dtype()},
     shape=_einsum_shape,
-    widen=True,
     grad={"inputs": _gradients},
     scratch=scratch.contraction,
     is_lean=True,
@@ -99,6 +98,9 @@ def einsum(xp: Namespace, inputs: list[Array], *, equation: str) -> Array:
     if any(0 in x.shape for x in inputs):
         return xp.zeros(_einsum_shape(inputs, equation=equation), dtype=inputs[0].dtype)
     terms, output = _parse(equation, tuple(x.ndim for x in inputs))
+    if (dtype := inputs[0].dtype) in dtypes.HALVES and not _is_plain_product(terms, output):
+        wide = [xp.astype(x, dtypes.FLOAT32) for x in inputs]
+        return xp.astype(xp.asarray(einsum(xp, wide, equation=equation)), dtype)
     if len(inputs) == 1:
         result, labels = _simplify(xp, inputs[0], terms[0], output)
     else:
@@ -106,6 +108,11 @@ def einsum(xp: Namespace, inputs: list[Array], *, equation: str) -> Array:
         right = _simplify(xp, inputs[1], terms[1], terms[0] + output)
         result, labels = _contract(xp, *left, *right, output)
     return _lay_out(xp, result, labels, output)
+
+
+def _is_plain_product(terms: Sequence[Labels], output: Labels) -> bool:
+    """Whether every sum is part of one matrix product, so that 16-bit floats are rounded only once."""
+    return len(terms) == 2 and set(terms[0]) ^ set(terms[1]) <= set(output)
 
 
 def _simplify(xp: Namespace, x: Array, labels: Labels, wanted: Labels) -> tuple[Array, Labels]:
@@ -135,7 +142,8 @@ def _contract(
         return xp.reshape(operand, (*operand.shape[: len(batch)], *merged))
 
     x, y = as_matrices(x, x_labels, rows, inner), as_matrices(y, y_labels, inner, columns)
-    product = xp.matmul(x, y) if inner else x * y
+    multiply = xp.half_matmul if x.dtype in dtypes.HALVES else xp.matmul
+    product = multiply(x, y) if inner else x * y
     shape = (*product.shape[:-2], *(sizes[label] for label in rows + columns))
     return xp.reshape(product, shape), (*batch, *rows, *columns)
 

@@ -23,6 +23,8 @@ def _adjoint(xp: Namespace, x: Array) -> Array:
 
 
 def _multiply(xp: Namespace, x: Array, y: Array) -> Array:
+    if x.dtype in dtypes.HALVES:
+        return xp.half_matmul(x, y)
     if x.dtype.kind in "iu" and _pays_in_float64(xp, x, y):
         product = xp.matmul(xp.astype(x, dtypes.FLOAT64), xp.astype(y, dtypes.FLOAT64))
         return xp.astype(xp.astype(product, dtypes.INT64), x.dtype, copy=False)  # Only a cast between integers wraps.
@@ -81,7 +83,6 @@ def _matmul_by_b(xp: Namespace, g: Array, a: Array, transpose_a: bool, transpose
         "grad_b": attrs.flag(False),
     },
     shape=_matmul_shape,
-    widen=True,
     grad={"a": _matmul_by_a, "b": _matmul_by_b},
     scratch=scratch.product,
     is_lean=True,
@@ -122,7 +123,6 @@ def _batch_matmul_by_y(xp: Namespace, g: Array, x: Array, y_shape: Shape, adj_x:
         "grad_y": attrs.flag(False),
     },
     shape=_batch_matmul_shape,
-    widen=True,
     grad={"x": _batch_matmul_by_x, "y": _batch_matmul_by_y},
     scratch=scratch.product,
     is_lean=True,

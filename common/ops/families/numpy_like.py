@@ -5,7 +5,7 @@ For example, TensorFlow cannot add booleans or negate unsigned integers, and it 
 
 import numpy as np
 
-from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.dtypes import HALVES, DType, HostArray
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.ops import attrs, derivatives, rules
 from teletensor.common.ops.attrs import Attrs
@@ -106,16 +106,17 @@ def _matmul_by_y(xp: Namespace, g: Array, x: Array, y_shape: Shape) -> Array:
     return x[:, None] * g[..., None, :] if x.ndim == 1 else x.mT @ g
 
 
-FAMILY.add(
+@FAMILY.op(
     "ArrayMatMul",
     "x: T, y: T -> product: T",
-    "NumPy's `matmul`, which also takes vectors and booleans.",
     attrs={"T": attrs.dtype()},
     shape=_matmul_shape,
-    kernel="matmul",
-    widen=True,
+    function=lambda bound: None if bound["T"] in HALVES else "matmul",
     grad={"x": _matmul_by_x, "y": _matmul_by_y},
 )
+def array_matmul(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
+    """NumPy's `matmul`, which also takes vectors and booleans."""
+    return xp.half_matmul(x, y) if T in HALVES else xp.matmul(x, y)
 
 
 def _non_empty_shape(x: Operand, axes: HostArray) -> Shape:

@@ -9,6 +9,7 @@ from teletensor.server.devices.numpy import (
     casts,
     elementary,
     numerics,
+    products,
     reductions,
     scatter,
     scientific,
@@ -18,7 +19,20 @@ from teletensor.server.devices.numpy import (
     unvectorized,
 )
 
-_PARTS = arrays, casts, elementary, numerics, reductions, scatter, scientific, selection, strides, traits, unvectorized
+_PARTS = (
+    arrays,
+    casts,
+    elementary,
+    numerics,
+    products,
+    reductions,
+    scatter,
+    scientific,
+    selection,
+    strides,
+    traits,
+    unvectorized,
+)
 
 # A plain object, because a kernel looks its functions up on every call.
 NUMPY = SimpleNamespace(**vars(np) | {name: getattr(module, name) for module in _PARTS for name in module.__all__})

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from teletensor.common.device_arrays import to_host
 from teletensor.common.ops.registry import Kernel
 
-__all__ = ["cached_elements", "convolutions", "own_kernels", "to_host", "unwidened_ops"]
+__all__ = ["cached_elements", "convolutions", "own_kernels", "to_host"]
 
 # How many elements one pass can write and still have in the cache for the next pass.
 cached_elements = 2**18
@@ -13,5 +13,3 @@ cached_elements = 2**18
 convolutions = None
 # By op type, kernels that replace the registry's.
 own_kernels: Mapping[str, Kernel] = {}
-# The op types whose kernels accumulate 16-bit floats in float32 by themselves.
-unwidened_ops: frozenset[str] = frozenset()

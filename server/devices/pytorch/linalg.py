@@ -20,6 +20,11 @@ def matmul(xp: Namespace, x: TorchArray, y: TorchArray, out: TorchArray | None =
     return product
 
 
+def half_matmul(xp: Namespace, x: TorchArray, y: TorchArray) -> TorchArray:
+    """Torch accumulates in float32 by itself."""
+    return matmul(xp, x, y)
+
+
 def vecdot(xp: Namespace, x: TorchArray, y: TorchArray) -> TorchArray:
     return x.like((x.tensor.conj() * y.tensor).sum(-1))
 

@@ -44,7 +44,6 @@ class TorchNamespace:
     cached_elements = 2**26
     convolutions = convolution
     own_kernels = kernels.OWN
-    unwidened_ops = frozenset({"ArrayMatMul", "BatchMatMulV2", "MatMul"})
     to_host = staticmethod(to_host)
 
     def __init__(self, device: torch.device) -> None:

@@ -1,0 +1,81 @@
+"""bfloat16 promotes as float16 does, and products of either are rounded once without a wide copy of the weights."""
+
+import itertools
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import teletensor as tt
+from teletensor import array_api as xp
+from teletensor.common import dtypes
+from teletensor.common.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from tests.support.comparing import lines
+from tests.support.helpers import assert_same
+from tests.support.ops.harness import evaluate
+
+KEEPING = lines("""
+    b * 0.5 ; 2 - b ; b ** 2 ; 2.0 ** b ; b / 3 ; b // 0.5 ; b % 1.5 ; b * True ; b + np.int8(1) ; b * (b > 1)
+    b @ b ; b @ b.T ; b[0] @ b ; b[None] @ b ; np.dot(b, b) ; np.einsum("ij,kj->ik", b, b) ; np.einsum("ij,kj->", b, b)
+    xp.where(b > 1, b, -np.inf) ; np.maximum(b, 0.5) ; b.clip(0.5, 2) ; np.degrees(b) ; np.arctan2(b, 0.5) ; b.round(1)
+    b.sum() ; b.mean(0) ; b.std() ; b.max(1) ; b.cumsum() ; np.linalg.norm(b) ; xp.special.softmax(b, 0)
+    xp.special.logsumexp(b) ; np.nan_to_num(b) ; b.copy().__imul__(0.5) ; b.copy().__iadd__(np.ones(2, "float16"))
+    tt.grad(lambda b: (np.tanh(b @ b * 0.125) ** 3).mean())(b)
+""")
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_bfloat16_is_kept(session, traced):
+    def results(b):
+        return [eval(expression, {"b": b, "np": np, "xp": xp, "tt": tt}) for expression in KEEPING]
+
+    values = np.array([[0.5, 1], [2, 3]])
+    found = (tt.function(results) if traced else results)(session.put(values.astype(BFLOAT16)))
+    for expression, result, exact in zip(KEEPING, found, results(session.put(values)), strict=True):
+        assert result.dtype == BFLOAT16, expression
+        np.testing.assert_allclose(result.numpy().astype(float), exact.numpy(), 0.03, 1e-3, err_msg=expression)
+
+
+def test_other_dtypes_widen_it_as_they_widen_float16(session):
+    b, h = (session.put(np.ones(2, dtype)) for dtype in dtypes.HALVES)
+    for other in (0.5, 2, 1j, *(np.ones(2, dtype) for dtype in dtypes.ALL if dtype not in dtypes.HALVES)):
+        expected = BFLOAT16 if (h * other).dtype == FLOAT16 else (h * other).dtype
+        assert {(b * other).dtype, xp.where(b > 0, b, other).dtype, np.result_type(b, other)} == {expected}
+    assert {(b * h).dtype, (h @ b).dtype, xp.concat([b, h]).dtype} == {FLOAT32}
+    assert not xp.can_cast(b, FLOAT16)
+    with pytest.raises(TypeError, match="complex64 result"):
+        b *= 1j
+
+
+@pytest.mark.parametrize("dtype", dtypes.HALVES)
+def test_large_products_are_rounded_once(dtype):
+    random = np.random.default_rng(0)
+    large = random.integers(-4, 5, (2, 700, 400)).astype(dtype)  # The sums are exact in float32, but not in 16 bits.
+    for weights, batch in itertools.product([large[0], large[0].T, large[0, ::-1, ::2], large], [None, (3,), (2, 3)]):
+        rows, columns = weights.shape[-2:]
+        left, right = (random.integers(-4, 5, (*(batch or ()), size)).astype(dtype) for size in (rows, columns))
+        for x, y in (left, weights), (weights, right.mT if batch else right):
+            (product,) = evaluate("ArrayMatMul", x, y)
+            np.testing.assert_array_equal(product, (x.astype(float) @ y.astype(float)).astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "attrs"), [("MatMul", {"transpose_b": True}), ("MatMul", {}), ("Einsum", {"equation": "bi,oi->bo"})]
+)
+def test_weights_are_never_widened_whole(numpy_only, name, attrs):
+    inputs = [np.ones((2, 2000), BFLOAT16), np.ones((2000, 2000), BFLOAT16)]
+    tracemalloc.start()
+    try:
+        evaluate(name, *[inputs] if name == "Einsum" else inputs, **attrs)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < inputs[1].nbytes / 4
+
+
+def test_a_linear_layer_is_one_op(session):
+    x, weights = (session.put(np.ones(shape, BFLOAT16)) for shape in ((1, 300), (5, 300)))
+    with session.profile() as profile:
+        assert_same(x @ weights.T, np.full((1, 5), 300, BFLOAT16))
+    assert "MatMul" in profile.summary()
+    assert "Cast" not in profile.summary()
