@@ -83,7 +83,8 @@ def count_checks(session, op, function, dtype, random):
 
 def known_inputs(op, function):
     partials = op.partials({"function": function, "T": FLOAT64})
-    return [arg for arg in op.inputs if not isinstance(partials.get(arg.name), Unknown)]
+    inexact = [arg for arg in op.inputs if arg.dtype in {RESOURCE, FLOAT64} or arg.type_attr in inexact_attrs(op)]
+    return [arg for arg in inexact if not isinstance(partials.get(arg.name), Unknown)]
 
 
 def inexact_attrs(op):
@@ -135,7 +136,7 @@ class Case:
         for arg, group in zip(op.inputs, call.inputs, strict=True):
             for item in group if arg.is_list else [group]:
                 value = np.asarray(item.make().value if isinstance(item, Resource) else item)
-                if arg in known and (arg.dtype in {RESOURCE, FLOAT64} or arg.type_attr in inexact_attrs(op)):
+                if arg in known:
                     value = value.astype(np.result_type(value, FLOAT64) if value.dtype in INEXACT else dtype)
                     value += 0.01 * noise_like(random, value)  # Away from ties and whole numbers.
                     self.varying.append(len(self.values))

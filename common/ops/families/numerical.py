@@ -119,6 +119,7 @@ def _histogram_by_weights(xp: Namespace, g: Array, x: Array, edges: Array) -> li
     },
     shape=_histogram_shape,
     grad={"weights": lambda xp, g, x, edges, N: _histogram_by_weights(xp, g, x, edges)[:N]},
+    is_lean=False,
 )
 def histogram(xp: Namespace, x: Array, edges: Array, weights: list[Array], *, Tout: DType) -> Array:
     """The count of the elements from each edge to the next, or the sum of their weights. The last edge counts too."""
