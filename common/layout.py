@@ -48,6 +48,12 @@ class Layout(NamedTuple):
         return True
 
     @property
+    def is_row_major(self) -> bool:
+        """Whether the elements are adjacent and in order."""
+        steps = zip(self.shape, self.strides, row_major(self.shape).strides, strict=True)
+        return 0 in self.shape or all(size == 1 or stride == wanted for size, stride, wanted in steps)
+
+    @property
     def may_overlap(self) -> bool:
         """Whether it may visit an element twice, as a broadcast or a sliding window does."""
         return 0 not in self.shape and (bool(self.repeated_axes) or not self.is_nested)

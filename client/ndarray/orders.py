@@ -15,12 +15,16 @@ from teletensor.client.arrays.arguments import Array
 from teletensor.client.support import callsite
 from teletensor.client.tensor.eager import Remote
 from teletensor.client.tensor.interpreter import is_tracing
-from teletensor.client.tensor.storage import View
+from teletensor.client.tensor.rearrangements import Reshape
+from teletensor.client.tensor.storage import Storage, View
+from teletensor.client.tensor.views import PendingView
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.layout import Layout, row_major
 from teletensor.common.specs import Shape
 
 T = TypeVar("T")
+
+_RAVEL = Reshape((-1,), ravels=True)
 
 
 def order_letter(order: Any, default: str = "C", allowed: str = "CFAK") -> str:
@@ -41,9 +45,7 @@ def layout_of(x: Array) -> Layout:
 
 
 def is_contiguous(x: Array, order: str) -> bool:
-    shape, strides, _ = layout_of(x) if order == "C" else layout_of(x).permuted(range(x.ndim)[::-1])
-    steps = zip(shape, strides, row_major(shape).strides, strict=True)
-    return 0 in shape or all(size == 1 or stride == wanted for size, stride, wanted in steps)
+    return (layout_of(x) if order == "C" else layout_of(x).permuted(range(x.ndim)[::-1])).is_row_major
 
 
 def has_known_order(x: Array) -> bool:
@@ -52,7 +54,9 @@ def has_known_order(x: Array) -> bool:
         return True
     if x.known_shape is None:
         return False
-    return _is_line(x.shape) or (isinstance(x, Remote) and (x.root.has_known_order or _is_line(x.root.shape or ())))
+    if not isinstance(x, Remote) or isinstance(x.region, PendingView):
+        return _is_line(x.shape)
+    return x.root.has_known_order or _is_line(x.shape) or _is_line(x.root.shape or ())
 
 
 def with_known_order(x: T, is_known: bool = True) -> T:
@@ -96,8 +100,10 @@ def copied(x: Array, order: str) -> Array:
 
 def is_in_order(x: Array, order: str) -> bool:
     """Whether a conversion to this order can return `x` as it is."""
-    if order == "K" or (order != "F" and not _is_strided(x)):
+    if order == "K" or (order != "F" and not (isinstance(x, Remote) and type(x.region) is not Storage)):
         return True
+    if isinstance(x, Remote) and isinstance(x.region, PendingView) and is_tracing():
+        return False  # A trace cannot wait for its layout.
     return any(is_contiguous(x, letter) for letter in ("CF" if order == "A" else order))
 
 
@@ -112,9 +118,7 @@ def index_order(x: Array, order: Any) -> str:
 def raveled(x: Array, order: Any) -> Array:
     if order != "C":
         x = _as_in_memory(x) if order_letter(order) == "K" else x.T if index_order(x, order) == "F" else x
-    # Unlike `reshape`, it copies elements that are evenly spaced but not adjacent.
-    has_gaps = isinstance(x, Remote) and type(x.region) is View and not is_contiguous(x, "C")
-    return (x.copy() if has_gaps else x).reshape(-1)
+    return x.rearranged(_RAVEL)
 
 
 def _as_in_memory(x: Array) -> Array:

@@ -68,14 +68,17 @@ class Permute(NamedTuple):
 
 
 class Reshape(NamedTuple):
-    """One size may be -1."""
+    """One size may be -1. With `ravels`, it also copies elements that are evenly spaced but not adjacent."""
 
     shape: Shape
     may_copy: bool = True
+    ravels: bool = False
 
     def applied_to(self, layout: Layout) -> Layout | None:
         """None if it takes a copy."""
         shape = self.resolved(layout.shape)
+        if self.ravels and not layout.is_row_major:
+            return None
         if (reshaped := layout.reshaped(shape)) is None and not self.may_copy:
             raise InvalidArgumentError(f"This view of shape {layout.shape} cannot become {shape} without a copy.")
         return reshaped

@@ -146,7 +146,7 @@ class TensorBase(Remote):
             result = super().rearranged(step, self.device)
         else:
             result = scalar_if(True, type(self)(View(region.storage, *layout), evaluator).copy())
-        if type(step) is Reshape and (trace := TRACE.get()) and joins_axes(old.shape, result.shape):
+        if type(step) is Reshape and (trace := TRACE.get()) and (step.ravels or joins_axes(old.shape, result.shape)):
             trace.note_reshape(region.storage, result.root)
         return result
 

@@ -84,7 +84,9 @@ def write_flat(a: Array, index: slice | Array, value: Any) -> None:
     values = values.reshape(()) if values.size == 1 else _cycled(values, count, a)
     if not isinstance(index, slice):
         index = index.reshape(-1)
-    if layout_of(a).reshaped((size,)):
+    if isinstance(index, slice) and range(size)[index] == range(size):
+        a[...] = values.reshape(a.shape) if values.ndim else values
+    elif layout_of(a).reshaped((size,)):
         a.reshape(-1)[index] = values
     else:
         positions = xp.arange(*index.indices(size), device=home_of(a)) if isinstance(index, slice) else index
