@@ -3,6 +3,7 @@
 from typing import Any
 
 from teletensor.client.ndarray.orders import is_contiguous
+from teletensor.client.tensor.projections import Projection
 from teletensor.client.tensor.storage import Storage
 
 _SHOWN = ("C_CONTIGUOUS", "F_CONTIGUOUS", "OWNDATA", "WRITEABLE", "ALIGNED", "WRITEBACKIFCOPY")
@@ -44,6 +45,8 @@ class Flags:
 
     @property
     def writeable(self) -> bool:
+        if type(projection := self._tensor.region) is Projection:
+            return projection.conversion.write is not None and Flags(projection.source).writeable
         return bool(self._tensor.region.is_writable or self._tensor.resolved(settle=True).is_writable)
 
     @writeable.setter

@@ -8,6 +8,7 @@ import numpy as np
 
 from teletensor.client.arrays.arguments import integer, integers
 from teletensor.client.arrays.calls import call
+from teletensor.client.arrays.data_types import finfo
 from teletensor.client.ndarray import orders
 from teletensor.client.ndarray.flags import Flags
 from teletensor.client.ndarray.flat import FlatIterator, element
@@ -15,7 +16,7 @@ from teletensor.client.ndarray.functions.conversion import native
 from teletensor.client.ndarray.functions.selecting import choose, compress
 from teletensor.client.ndarray.functions.sorting import argpartition, partition
 from teletensor.client.ndarray.functions.writing import put, write_flat
-from teletensor.client.tensor.rearrangements import Broadcast
+from teletensor.client.tensor.projections import Conversion, Projection
 from teletensor.client.tensor.storage import Region, Storage, View
 from teletensor.client.tensor.tensor import TensorBase
 from teletensor.common import dtypes
@@ -42,6 +43,8 @@ class ArrayMembers(TensorBase):
     @property
     def base(self) -> Any:
         """The tensor that this one is a view of, or None."""
+        if type(projection := self.region) is Projection:
+            return projection.source if (base := projection.source.base) is None else base
         region = self._unlocked()
         if not isinstance(region, View):
             return None
@@ -59,6 +62,26 @@ class ArrayMembers(TensorBase):
     def flat(self, value: Any) -> None:
         write_flat(self, slice(None), value)
 
+    @property
+    def real(self) -> Any:
+        return _part(self, "Real") if self.dtype.kind == "c" else self
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
+
+    @property
+    def imag(self) -> Any:
+        if self.dtype.kind == "c":
+            return _part(self, "Imag")
+        return Conversion(self.dtype, lambda x: call("ZerosLike", x, device=x.device)).of(self)
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        if self.dtype.kind != "c":
+            raise InvalidTypeError(f"A {self.dtype} tensor has no imaginary part to set.")
+        self.imag[...] = value
+
     def _set_shape(self, shape: Any) -> None:
         try:
             self.region = self.reshape(shape, copy=False).region
@@ -72,6 +95,11 @@ class ArrayMembers(TensorBase):
     def setflags(self, write: bool | None = None, align: bool | None = None, uic: bool | None = None) -> None:
         if uic or (align is not None and not align):
             raise InvalidArgumentError("Of a tensor's flags, only `write` can change.")
+        if type(projection := self.region) is Projection:
+            source = type(self)(projection.source.region, self.evaluator)  # The source itself keeps its flag.
+            source.setflags(write)
+            self.region = Projection(source, projection.conversion)
+            return
         region = self.resolved(settle=True)
         if write and not (region := self._unlocked()).is_writable:
             raise InvalidArgumentError(
@@ -131,14 +159,19 @@ class ArrayMembers(TensorBase):
         self.region = (resized if size == self.size else resized.copy(order)).region
 
     def view(self, dtype: Any = None, type: Any = None) -> Any:
-        """With another dtype it is a read-only copy, since a view has the dtype of its base."""
+        """With a dtype of another size it is read-only."""
         if type is None and inspect.isclass(dtype) and issubclass(dtype, np.ndarray | TensorBase):
             dtype, type = None, dtype
         if type not in (None, np.ndarray, self.__class__):
             raise UnimplementedError(f"A tensor cannot be viewed as a {type.__name__}. Call numpy() first.")
         if dtype is None or (dtype := native(dtype)) is self.dtype:
             return self[...]
-        return (result := _reinterpreted(self, dtype)).rearranged(Broadcast(result.shape))
+        if dtype.itemsize == self.dtype.itemsize:
+            return Conversion(
+                dtype, lambda x: _reinterpreted(x, dtype), lambda x, new: _reinterpreted(new, x.dtype)
+            ).of(self)
+        _shape_as(self, dtype)
+        return Conversion(dtype, lambda x: _reinterpreted(x, dtype), is_elementwise=False).of(self)
 
     def byteswap(self, inplace: bool = False) -> Any:
         width = self.dtype.itemsize // (2 if self.dtype.kind == "c" else 1)
@@ -176,17 +209,32 @@ class ArrayMembers(TensorBase):
         return _LOCKED.get(region, region) if isinstance(region, View) else region
 
 
+def _part(z: Any, op_type: str) -> Any:
+    dtype = finfo(z).dtype
+
+    def read(whole: Any) -> Any:
+        return call(op_type, whole, Tout=dtype, device=whole.device)
+
+    def write(old: Any, new: Any) -> Any:
+        parts = (new, old.imag) if op_type == "Real" else (old.real, new)
+        return call("Complex", *parts, Tout=old.dtype, device=old.device)
+
+    return Conversion(dtype, read, write).of(z)
+
+
+def _shape_as(x: Any, dtype: DType) -> Shape:
+    """The shape of the bytes of `x` as a dtype of another size."""
+    if not x.ndim or not (x.size == 0 or x.shape[-1] == 1 or x.strides[-1] == x.itemsize):
+        raise InvalidArgumentError(f"To be viewed as {dtype}, a tensor needs a last axis that is contiguous.")
+    count, left_over = divmod(x.shape[-1] * x.itemsize, dtype.itemsize)
+    if left_over:
+        raise InvalidArgumentError(f"The last axis of {x!r} does not divide into elements of {dtype}.")
+    return (*x.shape[:-1], count)
+
+
 def _reinterpreted(x: Any, dtype: DType) -> Any:
-    """The bytes of `x` as another dtype. If that has another size, so has the last axis."""
-    if dtype.itemsize != x.itemsize:
-        if not x.ndim or not (x.size == 0 or x.shape[-1] == 1 or x.strides[-1] == x.itemsize):
-            raise InvalidArgumentError(f"To be viewed as {dtype}, a tensor needs a last axis that is contiguous.")
-        count, left_over = divmod(x.shape[-1] * x.itemsize, dtype.itemsize)
-        if left_over:
-            raise InvalidArgumentError(f"The last axis of {x!r} does not divide into elements of {dtype}.")
-    shape = x.shape if dtype.itemsize == x.itemsize else (*x.shape[:-1], count)
     numbers = x.astype(dtypes.UINT8) if x.dtype == dtypes.BOOL else x
     if dtype.itemsize > x.itemsize:
-        numbers = numbers.reshape(*shape, dtype.itemsize // x.itemsize)
+        numbers = numbers.reshape(*_shape_as(x, dtype), dtype.itemsize // x.itemsize)
     bits = call("Bitcast", numbers, type=dtypes.UINT8 if dtype == dtypes.BOOL else dtype, device=x.device)
-    return bits.reshape(shape).astype(dtype, copy=False)
+    return (bits.reshape(_shape_as(x, dtype)) if dtype.itemsize < x.itemsize else bits).astype(dtype, copy=False)

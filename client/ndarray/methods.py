@@ -8,13 +8,11 @@ import numpy as np
 
 from teletensor import array_api as xp
 from teletensor.client.arrays import folds
-from teletensor.client.arrays.arguments import array_like
-from teletensor.client.arrays.calls import call
 from teletensor.client.arrays.outputs import written
 from teletensor.client.arrays.searching import take_in_mode
 from teletensor.client.ndarray.orders import raveled
 from teletensor.client.tensor.rearrangements import Broadcast, Diagonal
-from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
+from teletensor.common.errors import InvalidArgumentError
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -48,19 +46,9 @@ class NumpyMethods:
     def real(self) -> Any:
         return self._part(xp.real(self))
 
-    @real.setter
-    def real(self: Any, value: Any) -> None:
-        self[...] = self._from_parts(value, self.imag) if self.dtype.kind == "c" else value
-
     @property
     def imag(self) -> Any:
         return self._part(xp.imag(self))
-
-    @imag.setter
-    def imag(self: Any, value: Any) -> None:
-        if self.dtype.kind != "c":
-            raise InvalidTypeError(f"A {self.dtype} tensor has no imaginary part to set.")
-        self[...] = self._from_parts(self.real, value)
 
     def tolist(self: Any) -> Any:
         return self.numpy().tolist()
@@ -218,10 +206,6 @@ class NumpyMethods:
     def _part(self, part: Any) -> Any:
         """A read-only view of a copy, since NumPy's users expect a write to `z.imag` to reach `z`."""
         return part if part is self or part.known_shape is None else part.rearranged(Broadcast(part.known_shape))
-
-    def _from_parts(self: Any, real: Any, imag: Any) -> Any:
-        parts = (array_like(part).astype(xp.finfo(self).dtype, copy=False) for part in (real, imag))
-        return call("Complex", *parts, Tout=self.dtype, device=self.device)
 
     def _with_axis(self: Any, axis: int | None) -> tuple[Any, int]:
         """NumPy reads a missing axis as that of the flattened array."""

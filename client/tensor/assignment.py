@@ -17,7 +17,9 @@ from teletensor.client.tensor.eager import Remote
 from teletensor.client.tensor.indexing import IndexArray, items_of, known_shape_of, select
 from teletensor.client.tensor.interpreter import TRACE, adopted, is_tracing
 from teletensor.client.tensor.operand import Operand, cast, run_op
+from teletensor.client.tensor.projections import Projection
 from teletensor.client.tensor.rearrangements import Index
+from teletensor.client.tensor.scalars import scalar_if
 from teletensor.client.tensor.storage import Region, Storage, View
 from teletensor.client.tensor.ufuncs import CALLS
 from teletensor.client.tensor.values import WEAK_TYPES, host_array
@@ -36,6 +38,9 @@ _READ_ONLY = "This view is read-only, as is any of a broadcast, a diagonal or a 
 def assign(x: Remote, index: Any, value: Any) -> None:
     region = x.region
     if region.shape is None:
+        if type(region) is Projection and region.conversion.write:
+            _assign_to_source(region, index, value)
+            return
         x = _standing_for(x)
         region = x.resolved(settle=True)
     indices: list[IndexArray] = []
@@ -73,6 +78,11 @@ def add_at(x: Remote, index: Any, value: Any) -> None:
 
 def update_in_steps(x: Remote, ufunc: np.ufunc, other: Any) -> Any:
     """`x = ufunc(x, other)` as an op and a write, keeping dtype, shape and device. Returns `x` or NotImplemented."""
+    if type(x.region) is Projection:
+        with x.root.lock:
+            if (result := _updated(x, ufunc, other)) is not NotImplemented:
+                assign(x, ..., result)
+        return result if result is NotImplemented else x
     if is_tracing() and not x.root.is_real and (picked := _picked_from(x)):  # The layout would need a value.
         parent, items = picked
         if (result := _updated(x, ufunc, other)) is NotImplemented:
@@ -96,6 +106,19 @@ def update_in_steps(x: Remote, ufunc: np.ufunc, other: Any) -> Any:
                 if before() is root.handle:  # Otherwise a signal handler has written to it meanwhile.
                     replace(target, result)
                     return x
+
+
+def _assign_to_source(projection: Projection, index: Any, value: Any) -> None:
+    source, write = projection.source, projection.conversion.write
+    assert write is not None
+    # What index arrays select may have no shape yet, so for those all of the source is rewritten.
+    outer, inner = (index, ...) if items_of(index)[1] else (..., index)
+    with projection.root.lock:
+        old = source[outer]
+        new = scalar_if(False, projection.conversion.read(old).copy())
+        new[inner] = value
+        projection.forget()
+        source[outer] = write(old, new)
 
 
 def _picked_from(x: Remote) -> tuple[Remote, tuple[Any, ...]] | None:

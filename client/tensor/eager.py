@@ -27,6 +27,7 @@ from teletensor.client.tensor.inputs import constant_value, flatten_inputs
 from teletensor.client.tensor.interpreter import RECORDERS, TRACE, Untraceable, adopted, is_tracing
 from teletensor.client.tensor.operand import Operand, as_operand, cast, evaluator_of, lower_and_run, suits_operators
 from teletensor.client.tensor.planner import Planner, host_key, lowered
+from teletensor.client.tensor.projections import Projection
 from teletensor.client.tensor.storage import Input, Region, Storage, View
 from teletensor.client.tensor.values import SCALAR_TYPES, WEAK_TYPES, host_array
 from teletensor.client.tensor.views import PendingView
@@ -96,6 +97,8 @@ class Remote(Operand):
         region = self.region
         if region.shape is not None:
             return region
+        if type(region) is Projection:
+            return region.current(settle)
         if isinstance(region, PendingView):
             # A trace cannot leave a real view pending, since its replays would miss later writes.
             if settle or region.is_due or (is_tracing() and region.root.is_real):
@@ -108,6 +111,8 @@ class Remote(Operand):
 
     def settled_as_scalar(self) -> bool:
         """Whether NumPy would have a scalar here. If that depends on data, this waits for the shape."""
+        if type(self.region) is Projection:
+            return bool(self.region.source.settled_as_scalar())
         region = self.resolved()
         if (answer := scalars.is_scalar(region)) is not None:
             return answer

@@ -19,6 +19,7 @@ from teletensor.client.tensor.escapes import is_formatting
 from teletensor.client.tensor.indexing import items_of
 from teletensor.client.tensor.interpreter import RECORDERS, TRACE, adopted, is_tracing, refuse_in_trace
 from teletensor.client.tensor.printing import html_of, text_if_ready, text_of
+from teletensor.client.tensor.projections import Projection
 from teletensor.client.tensor.rearrangements import Diagonal, Index, Rearrangement, Reshape
 from teletensor.client.tensor.scalars import is_scalar, scalar_if
 from teletensor.client.tensor.storage import Storage, View
@@ -125,6 +126,9 @@ class TensorBase(Remote):
         return result
 
     def rearranged(self, step: Rearrangement, device: Device | None = None) -> Any:
+        if type(projection := self.region) is Projection:
+            part = projection.viewed(self, lambda whole: whole.rearranged(step))
+            return part.copy() if type(step) is Reshape and step.ravels and projection.has_gaps else part
         needs_layout = type(step) is Diagonal or (type(step) is Reshape and not step.may_copy and not is_tracing())
         evaluator, region = self.evaluator, self.resolved(settle=needs_layout)
         if is_scalar(region):  # It has no views: NumPy makes an array of it first.
@@ -169,6 +173,8 @@ class TensorBase(Remote):
 
     def _select(self, index: Any) -> Any:
         """A scalar in an index counts as an integer, and so gives a view."""
+        if type(projection := self.region) is Projection:
+            return projection.viewed(self, lambda whole: whole[index])
         items, is_basic = items_of(index)
         if is_basic or not all(type(item) in BASIC_TYPES or _may_be_scalar(item) for item in items):
             return super().__getitem__(items)

@@ -226,7 +226,7 @@ def _alias_without_layout(leaves: Sequence[Any]) -> bool:
     """Whether two tensors may alias through a shape that depends on data, which a graph's results cannot express."""
     tensors = {id(leaf): leaf for leaf in leaves if is_tensor(leaf) and not leaf.root.is_real}.values()
     counts = collections.Counter(tensor.root for tensor in tensors)
-    return any(isinstance(tensor.region, PendingView) and counts[tensor.root] > 1 for tensor in tensors)
+    return any(type(tensor.region) is PendingView and counts[tensor.root] > 1 for tensor in tensors)
 
 
 def _is_real_resource(tensor: Tensor) -> bool:

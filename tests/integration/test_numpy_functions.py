@@ -134,7 +134,10 @@ def test_questions_about_a_tensor_download_nothing(session):
     assert session.stats().bytes_received == 0
 
 
-@pytest.mark.parametrize("view", [unstructured_to_structured, np.real, np.imag, lambda z: np.einsum("ii->i", z)])
+@pytest.mark.parametrize(
+    "view",
+    [unstructured_to_structured, lambda z: z.view("uint8"), lambda z: z.real.imag, lambda z: np.einsum("ii->i", z)],
+)
 def test_a_write_that_could_not_reach_the_tensor_is_refused(session, view):
     with pytest.raises(ValueError, match="read-only"):
         view(session.put(np.ones((2, 2), complex)))[0] = 5

@@ -106,7 +106,8 @@ DIFFERENTIABLE = lines("""
     np.unique(x, axis=0) ; np.resize(x, 20) ; np.insert(x, [0, 2], x[:, :2], 1) ; np.delete(x, [0, 2], 1)
     np.choose([0, 2, 1, 0], x) ; np.ravel(x.T, "F") ; np.piecewise(x, [x > 0.5], [np.log, np.sin])
     np.geomspace(x[0], x[1], 3) ; np.apply_along_axis(np.cumsum, 0, x) ; written(x, np.fill_diagonal, x[0])
-    written(x, np.place, x > 0.5, x[0]) ; written(x, np.put, [1, 1, 5], x[0])
+    written(x * 1j, lambda z: setattr(z, "real", z.imag**2)).real ; written(x, np.place, x > 0.5, x[0])
+    written(x, np.put, [1, 1, 5], x[0])
 """)
 PAD_MODES = [
     *((mode, {}) for mode in ("edge", "wrap", "reflect", "symmetric", "maximum", "median", "linear_ramp")),
@@ -221,6 +222,34 @@ def test_windows_are_views_within_their_base(session):
     for shape, strides in ((7,), (8,)), ((2,), (-8,)), ((2,), (4,)), ((2, 2), (8,)):
         with pytest.raises(tt.errors.InvalidArgumentError):
             FUNCTIONS[as_strided](x, shape, strides)
+
+
+def through_other_dtypes(z):
+    part, row, bits, octets = z.real, z.imag[1], z.real.view("int64"), z.view("uint8")[:, 8:]
+    first, raveled, windows = part[0, 0], part.ravel(), sliding_window_view(part, 2, 1)
+    z *= 2
+    row += 1
+    z.imag[z.real > 4] = -1
+    z.real[0, ::2] = z.imag[0, :2]
+    z.T.imag *= [1, 3]
+    bits[1, 1] ^= 1 << 52
+    np.fill_diagonal(z.imag, 7)
+    return z, part, row, bits, octets, first, raveled, windows
+
+
+@pytest.mark.parametrize("f", [through_other_dtypes, tt.function(through_other_dtypes)], ids=["eager", "traced"])
+def test_views_in_another_dtype_follow_their_base_both_ways(session, f):
+    array = np.arange(6).reshape(2, 3) * (1 + 2j)
+    assert_alike(f(session.put(array)), through_other_dtypes(array), True, 0)
+
+
+def test_a_traced_function_follows_a_part_that_it_captured(session):
+    z = session.put([1 + 2j])
+    part = z.imag
+    doubled = tt.function(lambda: part * 2)
+    for expected in 4.0, 12.0:
+        assert_same(doubled(), [expected])
+        z *= 3
 
 
 def test_setflags_locks_a_tensor_but_unlocks_no_broadcast(session):

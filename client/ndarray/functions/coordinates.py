@@ -30,7 +30,7 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: A
         flat = flat * size + bounded(at, size, rule)
         if rule == "raise" or not size:
             fits = fits & (at >= 0) & (at < size)
-    return required(flat, fits, f"The coordinates must lie within shape {shape}.") + 0  # A scalar, if of rank 0.
+    return required(flat, fits, f"The coordinates must lie within shape {shape}.")
 
 
 @implements(np.unravel_index)

@@ -12,7 +12,9 @@ from teletensor.client.ndarray.functions.strides import strided
 from teletensor.client.ndarray.functions.writing import target_of, write_flat
 from teletensor.client.ndarray.orders import layout_of
 from teletensor.client.ndarray.table import implements
+from teletensor.client.tensor.projections import Projection
 from teletensor.common.errors import InvalidArgumentError
+from teletensor.common.layout import row_major
 
 
 @implements(np.diag)
@@ -39,6 +41,9 @@ def fill_diagonal(a: Array, val: Any, wrap: bool = False) -> None:
         raise InvalidArgumentError(f"Only a matrix, or a tensor with equal sizes, has a diagonal. Not shape {a.shape}.")
     if wrap and a.ndim == 2:
         write_flat(a, slice(None, None, a.shape[1] + 1), val)
+    elif type(a.region) is Projection:  # It cannot be written to by strides.
+        step = sum(row_major(a.shape).strides)
+        write_flat(a, slice(0, step * min(a.shape), step), val)
     else:
         write_flat(strided(a, (min(a.shape),), (sum(layout_of(a).strides),), True), slice(None), val)
 

@@ -11,6 +11,7 @@ from teletensor.client.arrays.arguments import Array, array_like, home_of, one_a
 from teletensor.client.arrays.calls import call, operand
 from teletensor.client.ndarray.table import implements
 from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.scalars import scalar_if
 from teletensor.common.dtypes import FLOATS, HostArray
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 
@@ -28,7 +29,7 @@ def pad(array: Array, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> 
         raise InvalidArgumentError(f"The mode {mode!r} does not take {', '.join(sorted(unknown))}.")
     setting = kwargs.get(keyword, default)
     if extend is _constant and not (value := array_like(setting)).ndim:
-        return call("PadV2", x, widths, _stored(value, x))
+        return scalar_if(False, call("PadV2", x, widths, _stored(value, x)))
     settings = [(setting, setting)] * x.ndim if setting is None or isinstance(setting, str) else _pairs(setting, x.ndim)
     padded = x
     with placed(home_of(x)):
@@ -41,7 +42,7 @@ def pad(array: Array, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> 
             head = [extend(lines[::-1], before, settings[axis][0])[::-1]] if before else []
             tail = [extend(lines, after, settings[axis][1])] if after else []
             padded = xp.concat([xp.moveaxis(part, 0, axis) for part in (*head, lines, *tail)], axis=axis)
-    return x.copy() if padded is x else padded
+    return scalar_if(False, x.copy()) if padded is x else padded
 
 
 def _widths(given: Any, rank: int) -> HostArray:

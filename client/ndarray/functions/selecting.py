@@ -15,6 +15,7 @@ from teletensor.client.ndarray.functions.coordinates import flatnonzero, within
 from teletensor.client.ndarray.table import implements
 from teletensor.client.tensor.interpreter import is_tracing
 from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.scalars import scalar_if
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 
@@ -74,7 +75,7 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
         *choices, chosen = cast_together("SelectV2", choices, xp.result_type(*choices))
         for condition, choice in zip(conditions[::-1], choices[::-1], strict=True):
             chosen = xp.where(condition, choice, chosen)
-    return chosen
+    return scalar_if(False, chosen)
 
 
 @implements(np.piecewise)

@@ -12,6 +12,7 @@ from teletensor.client.arrays.arguments import Array, along, flattened, home_of,
 from teletensor.client.arrays.calls import operand
 from teletensor.client.arrays.elementwise import promoted
 from teletensor.client.ndarray.table import implements
+from teletensor.client.tensor.scalars import scalar_if
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError
 
@@ -33,7 +34,7 @@ def unique(
     else:
         _, *details = searching.unique(_ranks_of_slices(x, axis), True, return_inverse, return_counts)
         values = along(x, axis, details[0])
-    wanted = list(itertools.compress(details, (return_index, return_inverse, return_counts)))
+    wanted = [scalar_if(False, it) for it in itertools.compress(details, (return_index, return_inverse, return_counts))]
     return (values, *wanted) if wanted else values
 
 
@@ -43,7 +44,7 @@ def isin(
 ) -> Array:
     if kind not in (None, "sort", "table"):
         raise InvalidArgumentError(f"`kind` is None, 'sort' or 'table', not {kind!r:.80}.")
-    return xp.isin(element, test_elements, invert=invert)
+    return scalar_if(False, xp.isin(element, test_elements, invert=invert))
 
 
 @implements(np.union1d)

@@ -20,6 +20,7 @@ from teletensor.client.arrays.arguments import (
 from teletensor.client.arrays.calls import operand
 from teletensor.client.ndarray.orders import index_order, raveled
 from teletensor.client.ndarray.table import implements
+from teletensor.client.tensor.scalars import scalar_if
 from teletensor.common.errors import InvalidArgumentError, InvalidAxisError, InvalidTypeError
 from teletensor.common.specs import check_shape
 
@@ -67,7 +68,8 @@ def expand_dims(a: Array, axis: Any) -> Array:
 
 @implements(np.flip)
 def flip(m: Array, axis: Any = None) -> Array:
-    return xp.flip(m, axis=axis)
+    flipped = xp.flip(m, axis=axis)
+    return flipped[()] if flipped.known_shape == () else flipped
 
 
 @implements(np.fliplr)
@@ -120,7 +122,7 @@ def array_equiv(a1: Array, a2: Array) -> bool:
 
 @implements(np.tile, creates=True)
 def tile(A: Array, reps: Any) -> Array:
-    return xp.tile(A, reps)
+    return scalar_if(False, xp.tile(A, reps))
 
 
 @implements(np.repeat, creates=True)

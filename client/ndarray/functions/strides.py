@@ -10,6 +10,7 @@ from teletensor.client.arrays.calls import call, operand
 from teletensor.client.ndarray.orders import is_contiguous, layout_of
 from teletensor.client.ndarray.table import implements
 from teletensor.client.tensor.eager import Remote
+from teletensor.client.tensor.projections import Projection
 from teletensor.client.tensor.storage import View
 from teletensor.common.errors import InvalidArgumentError, UnimplementedError
 from teletensor.common.layout import Layout, row_major
@@ -57,6 +58,8 @@ def strided(x: Array, shape: Shape, strides: Shape, is_writable: bool) -> Array:
         raise UnimplementedError("This worker is too old for views that overlap themselves.")
     if not isinstance(x, Remote):
         return call("ArrayView", x, np.int64(0), shape=shape, strides=strides)
+    if type(projection := x.region) is Projection:
+        return projection.viewed(x, lambda whole: strided(whole, shape, strides, False), commutes=False)
     region = x.resolved(settle=True)
     lowest, highest = layout.bounds
     if not is_empty and (lowest < 0 or highest >= region.storage.size):
@@ -72,6 +75,9 @@ def shares_memory(a: Array, b: Array, /, max_work: Any = -1) -> bool:
     """Whether a write to one could show in the other."""
     if not (isinstance(a, Remote) and isinstance(b, Remote)):
         return a is b
+    if type(a.region) is Projection or type(b.region) is Projection:
+        a, b = (x.region.source if type(x.region) is Projection else x for x in (a, b))
+        return shares_memory(a, b, max_work)
     regions = a.resolved(settle=True), b.resolved(settle=True)
     if regions[0].storage is not regions[1].storage:
         return False

@@ -15,6 +15,7 @@ from teletensor.client.ndarray.orders import layout_of
 from teletensor.client.ndarray.table import implements
 from teletensor.client.tensor.eager import Remote
 from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.projections import Projection
 from teletensor.client.tensor.values import WEAK_TYPES, on_host
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError, UnimplementedError
@@ -86,7 +87,7 @@ def write_flat(a: Array, index: slice | Array, value: Any) -> None:
         index = index.reshape(-1)
     if isinstance(index, slice) and range(size)[index] == range(size):
         a[...] = values.reshape(a.shape) if values.ndim else values
-    elif layout_of(a).reshaped((size,)):
+    elif type(a.region) is not Projection and layout_of(a).reshaped((size,)):
         a.reshape(-1)[index] = values
     else:
         positions = xp.arange(*index.indices(size), device=home_of(a)) if isinstance(index, slice) else index

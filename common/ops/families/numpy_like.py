@@ -146,7 +146,6 @@ def require_non_empty(xp: Namespace, x: Array, axes: HostArray) -> Array:
     attrs={"T": attrs.dtype(), "message": attrs.string()},
     shape=rules.unchanged,
     grad={"x": lambda xp, g: g},
-    is_view=True,
 )
 def array_require(xp: Namespace, x: Array, condition: Array, *, message: str) -> Array:
     """The input, if all of `condition` is true. Otherwise it fails with `message`."""
