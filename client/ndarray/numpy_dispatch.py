@@ -22,7 +22,7 @@ from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import InvalidTypeError, UnimplementedError
 
 _NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default
-# Only their `like` argument brings these here, and NumPy does not pass it on.
+# NumPy dispatches these by their `like` argument alone, and does not pass it on. Other callers give no `types`.
 _TAKE_LIKE = {
     *(np.arange, np.empty, np.eye, np.fromfunction, np.full, np.identity, np.ones, np.tri, np.zeros),
     *(np.array, np.asanyarray, np.asarray, np.ascontiguousarray, np.asfortranarray, np.require),
@@ -47,7 +47,7 @@ def array_function(
         ours = ours if kind is np.ndarray or issubclass(kind, Operand) else None
     if ours:
         try:
-            if function in _TAKE_LIKE:
+            if types and function in _TAKE_LIKE and not kwargs.get("device"):
                 return _like(self, lambda: _on_worker(function, ours, args, kwargs))
             return _on_worker(function, ours, args, kwargs)
         except (UnimplementedError, InvalidTypeError):

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from teletensor.client.arrays.arguments import home_of
-from teletensor.client.arrays.conversion import asarray, holds_operands
+from teletensor.client.arrays.calls import holds_operands
+from teletensor.client.arrays.conversion import asarray
 from teletensor.client.dispatch.plans import Call
 from teletensor.client.ndarray.numpy_dispatch import array_function
 from teletensor.client.ndarray.table import CREATORS, FUNCTIONS
