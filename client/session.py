@@ -23,6 +23,7 @@ from teletensor.client.graphs.graph_runner import forget_graphs, runner_of
 from teletensor.client.monitoring.profile import Profile
 from teletensor.client.monitoring.resources import NamedResource, deletion_of, named_resources
 from teletensor.client.monitoring.stats import SessionStats, worker_stats
+from teletensor.client.ndarray.einops_backend import register_with_einops
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.support.deadline import Deadline
 from teletensor.client.support.waits import waiting
@@ -117,6 +118,7 @@ class EagerSession(ExecutionEnvironment):
         self._dispatcher = Dispatcher(self._connection, self._placer, placement_policy, asynchronous)
         self._closing = threading.RLock()
         self._evaluator = Eager(self._dispatcher, Tensor, downloads)
+        register_with_einops()
         OPEN_SESSIONS[self] = OpenSession(self._evaluator, self._close, self._disown)
 
     @property

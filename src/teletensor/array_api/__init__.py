@@ -2,6 +2,9 @@
 
 from math import e, inf, nan, pi
 
+# xarray expects these of a namespace. Given a tensor, NumPy hands each to its entry in our table.
+from numpy import cross, einsum, gradient, lib, pad, transpose
+
 from teletensor.array_api import fft, linalg, random, special
 from teletensor.client.arrays.conversion import asarray, astype, from_dlpack
 from teletensor.client.arrays.creation import (
@@ -224,11 +227,13 @@ __all__ = [
     "cosh",
     "count_nonzero",
     "cov",
+    "cross",
     "cumulative_prod",
     "cumulative_sum",
     "diff",
     "divide",
     "e",
+    "einsum",
     "empty",
     "empty_like",
     "equal",
@@ -247,6 +252,7 @@ __all__ = [
     "from_dlpack",
     "full",
     "full_like",
+    "gradient",
     "greater",
     "greater_equal",
     "hypot",
@@ -264,6 +270,7 @@ __all__ = [
     "isnan",
     "less",
     "less_equal",
+    "lib",
     "linalg",
     "linspace",
     "log",
@@ -303,6 +310,7 @@ __all__ = [
     "not_equal",
     "ones",
     "ones_like",
+    "pad",
     "percentile",
     "permute_dims",
     "pi",
@@ -339,6 +347,7 @@ __all__ = [
     "tanh",
     "tensordot",
     "tile",
+    "transpose",
     "tril",
     "triu",
     "trunc",
