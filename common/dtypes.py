@@ -73,6 +73,19 @@ def promoted_by(rule: Callable[..., Sequence[Any]], kinds: Sequence[Any]) -> lis
     return [BFLOAT16 if dtype is FLOAT16 else dtype for dtype in map(as_dtype, found)]
 
 
+def loop_of(ufunc: np.ufunc, kinds: Sequence[Any], signature: Any = None, **options: Any) -> list[DType]:
+    """`ufunc.resolve_dtypes`, with the promotion of `promoted_by`."""
+    if not isinstance(signature, tuple):
+        options |= {} if signature is None else {"signature": signature}
+        return promoted_by(lambda *known: ufunc.resolve_dtypes(known, **options), kinds)
+    if named := [it for it in signature if it is BFLOAT16 or it is FLOAT16]:  # It wins over the other 16-bit float.
+        kinds = [named[0] if kind is BFLOAT16 or kind is FLOAT16 else kind for kind in kinds]
+    count = len(kinds)
+    return promoted_by(
+        lambda *known: ufunc.resolve_dtypes(known[:count], signature=known[count:], **options), [*kinds, *signature]
+    )
+
+
 def can_cast(source: DType, target: DType, casting: Any = "safe") -> bool:
     """NumPy's `can_cast`, with bfloat16 as a float like float16. Neither of the two holds all of the other's values."""
     if source != target and source in HALVES and target in HALVES:

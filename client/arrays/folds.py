@@ -138,12 +138,12 @@ def _working_dtype(ufunc: np.ufunc, given: DType, dtype: Any, out: DType | None)
 @functools.lru_cache(maxsize=1024)
 def _resolve(ufunc: np.ufunc, given: DType, dtype: DType | None, out: DType | None) -> DType:
     try:
-        loop = ufunc.resolve_dtypes((out, given, None), signature=(dtype, None, None), casting="unsafe", reduction=True)
+        loop = dtypes.loop_of(ufunc, (out, given, None), (dtype, None, None), casting="unsafe", reduction=True)
     except TypeError:
         raise InvalidTypeError(f"{ufunc.__name__} cannot reduce {given}. Convert with astype().") from None
     if len(set(loop)) > 1:
         raise UnimplementedError(f"Workers do not reduce {given} by {ufunc.__name__}.")
-    return as_dtype(loop[0])
+    return loop[0]
 
 
 def _initial(value: Any, dtype: DType) -> Array:

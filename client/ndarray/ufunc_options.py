@@ -52,13 +52,12 @@ def call_with_options(
 
 def _cast_for_loop(ufunc: np.ufunc, inputs: list[Any], signature: Any, casting: Any) -> list[Any]:
     kinds = [dtypes.BOOL if type(it) is bool else kind_of(it) for it in inputs]
-    options = {"casting": casting} if signature is None else {"casting": casting, "signature": signature}
     try:
-        loop = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout), **options)
+        loop = dtypes.loop_of(ufunc, (*kinds, *[None] * ufunc.nout), signature, casting=casting)
     except TypeError as error:
         raise InvalidTypeError(str(error)) from None
     return [
-        np.asarray(it, dtype) if type(it) in WEAK_TYPES else it.astype(dtypes.as_dtype(dtype), copy=False)
+        np.asarray(it, dtype) if type(it) in WEAK_TYPES else it.astype(dtype, copy=False)
         for it, dtype in zip(inputs, loop, strict=False)
     ]
 

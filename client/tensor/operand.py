@@ -18,7 +18,7 @@ from teletensor.client.tensor.rearrangements import (
     Reshape,
     integers,
 )
-from teletensor.client.tensor.ufuncs import CALLS, COMPARISONS, lower
+from teletensor.client.tensor.ufuncs import CALLS, COMPARISONS, lower, without_casts
 from teletensor.client.tensor.values import WEAK_TYPES, host_array
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
@@ -186,12 +186,15 @@ def apply_ufunc(ufunc: np.ufunc, given: Sequence[Any], evaluator: Evaluator) -> 
     return lower_and_run(ufunc, given, evaluator) if result is NotImplemented else result
 
 
-def lower_and_run(ufunc: np.ufunc, given: Sequence[Any], evaluator: Evaluator, device: Device | None = None) -> Any:
-    """A ufunc as its casts and its op, one after the other."""
+def lower_and_run(
+    ufunc: np.ufunc, given: Sequence[Any], evaluator: Evaluator, device: Device | None = None, is_recent: bool = False
+) -> Any:
+    """A ufunc as its casts and its op, one after the other. With `is_recent`, no worker is of the first release."""
     operands = [as_operand(item, evaluator) for item in given]
     if ufunc in COMPARISONS:
         operands = [_comparable(item, other) for item, other in zip(operands, reversed(operands), strict=True)]
-    lowering = lower(ufunc, list(map(kind_of, operands)), list(map(rank_of, operands)))
+    lowering = lower(ufunc, kinds := list(map(kind_of, operands)), list(map(rank_of, operands)))
+    lowering = without_casts(lowering, kinds) if is_recent else lowering
     inputs = cast_all(lowering.op.name, operands, lowering.input_dtypes, evaluator, device)
     return evaluator.run(lowering.op, inputs, lowering.attrs, device)[0]
 

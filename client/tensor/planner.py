@@ -10,7 +10,7 @@ from teletensor.client.dispatch.handles import Device
 from teletensor.client.dispatch.plans import LITERAL_BYTES, WEAK, Call, Plan, PlanKey, make_plan
 from teletensor.client.tensor.operand import kind_of
 from teletensor.client.tensor.storage import Region
-from teletensor.client.tensor.ufuncs import Lowering, lower
+from teletensor.client.tensor.ufuncs import Lowering, lower, without_casts
 from teletensor.client.tensor.values import WEAK_TYPES
 from teletensor.common import dtypes
 from teletensor.common.errors import Error
@@ -34,18 +34,21 @@ class Planner:
             return plan
         dispatcher, regions = self._dispatcher, [given for given in inputs if isinstance(given, Region)]
         dispatcher.connection.check()
-        op, attrs, input_dtypes, _ = lowered(call, inputs)
+        lowering = lowered(call, inputs)
         try:
             requested = self._placer.requested(device)
             chosen = self.place(regions, requested)
             if requested is None and any(region.device is not chosen for region in regions):
                 key = (call, chosen, *types)  # The choice went by sizes, so the next call has to make it again.
+            if call.function is np.matmul and chosen.link.takes_views:
+                lowering = without_casts(lowering, list(map(kind_of, inputs)))
+            op, attrs, input_dtypes, _ = lowering
             given = [it.type if isinstance(it, Region) else _host_spec(it) for it in inputs]
             plan = self.plans.get(key) or make_plan(
                 call, op, attrs, given, input_dtypes, chosen, dispatcher.policy, dispatcher.asynchronous
             )
         except Error as error:
-            raise named(error, op.name) from None
+            raise named(error, lowering.op.name) from None
         if len(self.plans) >= MAX_PLANS:
             self.plans.clear()
         self.plans[key] = plan

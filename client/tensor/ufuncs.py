@@ -12,7 +12,7 @@ from teletensor.common.dtypes import DType
 from teletensor.common.errors import InvalidTypeError
 from teletensor.common.ops import OPS
 from teletensor.common.ops.attrs import Attrs
-from teletensor.common.ops.families.numpy_like import BINARY_FUNCTIONS, UNARY_FUNCTIONS
+from teletensor.common.ops.families.numpy_like import BINARY_FUNCTIONS, MIXED_FACTORS, UNARY_FUNCTIONS
 from teletensor.common.ops.registry import Op
 
 FUNCTIONS: dict[np.ufunc, str] = {getattr(np, name): name for name in (*UNARY_FUNCTIONS, *BINARY_FUNCTIONS, "matmul")}
@@ -47,7 +47,7 @@ _SAME_AS = {
     "subtract": "Sub",
     "tanh": "Tanh",
 }
-
+_PRODUCTS = ("MatMul", "BatchMatMulV2", "ArrayMatMul")
 
 CALLS = {ufunc: Call(ufunc) for ufunc in FUNCTIONS}
 UPDATES = {ufunc: Call(ufunc, updates=True) for ufunc in FUNCTIONS}
@@ -70,9 +70,7 @@ def lower(ufunc: np.ufunc, kinds: Sequence[Any], ranks: Sequence[int | None]) ->
 def _lower(ufunc: np.ufunc, ranks: tuple[int | None, ...], *kinds: Any) -> Lowering:
     function = FUNCTIONS[ufunc]
     try:
-        *inputs, output = dtypes.promoted_by(
-            lambda *known: ufunc.resolve_dtypes((*map(_dtype_or_weak, known), None)), kinds
-        )
+        *inputs, output = dtypes.loop_of(ufunc, (*map(_dtype_or_weak, kinds), None))
     except TypeError:
         names = (dtypes.name_of(kind) if isinstance(kind, np.dtype) else kind.__name__ for kind in kinds)
         raise InvalidTypeError(f"{function} does not take {' and '.join(names)}. Convert with astype().") from None
@@ -86,6 +84,13 @@ def _lower(ufunc: np.ufunc, ranks: tuple[int | None, ...], *kinds: Any) -> Lower
         return Lowering(OPS[_SAME_AS[function]], {}, tuple(inputs), output)
     op_type = "ArrayUnary" if len(inputs) == 1 else "ArrayBinary"
     return Lowering(OPS[op_type], {"function": function, "Tout": output}, tuple(inputs), output)
+
+
+def without_casts(lowering: Lowering, kinds: Sequence[Any]) -> Lowering:
+    """For a worker newer than the first release, which multiplies float32 by 16-bit weights as they are."""
+    if lowering.op.name in _PRODUCTS and set(kinds) in MIXED_FACTORS:
+        return Lowering(OPS["ArrayMixedMatMul"], {}, tuple(kinds), lowering.output_dtype)
+    return lowering
 
 
 def _dtype_or_weak(kind: Any) -> Any:

@@ -20,6 +20,7 @@ KEEPING = lines("""
     xp.where(b > 1, b, -np.inf) ; np.maximum(b, 0.5) ; b.clip(0.5, 2) ; np.degrees(b) ; np.arctan2(b, 0.5) ; b.round(1)
     b.sum() ; b.mean(0) ; b.std() ; b.max(1) ; b.cumsum() ; np.linalg.norm(b) ; xp.special.softmax(b, 0)
     xp.special.logsumexp(b) ; np.nan_to_num(b) ; b.copy().__imul__(0.5) ; b.copy().__iadd__(np.ones(2, "float16"))
+    np.add(b, 0.5, casting="unsafe") ; np.add(b.astype(float), 1, dtype=b.dtype) ; np.hypot.reduce(b) ; np.ldexp(b, 2)
     tt.grad(lambda b: (np.tanh(b @ b * 0.125) ** 3).mean())(b)
 """)
 
@@ -57,6 +58,8 @@ def test_large_products_are_rounded_once(dtype):
         for x, y in (left, weights), (weights, right.mT if batch else right):
             (product,) = evaluate("ArrayMatMul", x, y)
             np.testing.assert_array_equal(product, (x.astype(float) @ y.astype(float)).astype(dtype), strict=True)
+            x, y = (each if each is weights else each.astype(FLOAT32) for each in (x, y))
+            np.testing.assert_array_equal(evaluate("ArrayMixedMatMul", x, y)[0], x.astype(float) @ y.astype(float))
 
 
 @pytest.mark.parametrize(
@@ -73,9 +76,21 @@ def test_weights_are_never_widened_whole(numpy_only, name, attrs):
     assert peak < inputs[1].nbytes / 4
 
 
-def test_a_linear_layer_is_one_op(session):
-    x, weights = (session.put(np.ones(shape, BFLOAT16)) for shape in ((1, 300), (5, 300)))
+@pytest.mark.current_workers
+@pytest.mark.parametrize(("dtype", "traced"), list(itertools.product([BFLOAT16, FLOAT32], [False, True])))
+def test_a_linear_layer_and_its_gradient_cast_no_weights(session, dtype, traced):
+    def layer(x, weights):
+        return x @ weights.T, tt.grad(lambda x: (x @ weights.T).sum())(x)
+
+    x, weights = session.put(np.ones((1, 300), dtype)), session.put(np.ones((5, 300), BFLOAT16))
     with session.profile() as profile:
-        assert_same(x @ weights.T, np.full((1, 5), 300, BFLOAT16))
-    assert "MatMul" in profile.summary()
-    assert "Cast" not in profile.summary()
+        product, gradient = (tt.function(layer) if traced else layer)(x, weights)
+    assert_same(product, np.full((1, 5), 300, dtype))
+    assert_same(gradient, np.full((1, 300), 5, dtype))
+    op_types = {total.op_type for total in profile.ops}
+    assert op_types & {"Cast", "MatMul", "ArrayMixedMatMul"} == {"MatMul" if dtype == BFLOAT16 else "ArrayMixedMatMul"}
+
+
+def test_weights_get_a_gradient_of_their_own_dtype(session):
+    x = session.put(np.float32([[1, 2], [3, 4]]))
+    assert_same(tt.grad(lambda w: (x @ w.T).sum())(np.ones((3, 2), BFLOAT16)), np.array([[4, 6]] * 3, BFLOAT16))

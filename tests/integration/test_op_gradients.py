@@ -37,8 +37,12 @@ WITHOUT_GRADIENT = {
     "_UnaryOpsComposition",
 }
 READS = {"ReadVariable", "ReadVariableOp", "ResourceGather", "ResourceGatherNd"}
-# StopGradient's purpose is to differ from the true derivative.
-WALKED = sorted({op.name for op in OPS.values() if op.maps_inexact} - WITHOUT_GRADIENT - {"StopGradient"} | READS)
+# StopGradient's purpose is to differ from the true derivative. ArrayMixedMatMul has no double precision, so
+# test_bfloat16.py checks it.
+WALKED = sorted(
+    {op.name for op in OPS.values() if op.maps_inexact} - WITHOUT_GRADIENT - {"StopGradient", "ArrayMixedMatMul"}
+    | READS
+)
 QUICK = {"Conv2D", "MatMul", "Max", "Maximum", "RealDiv"}
 
 # Functions that take or give only integers.

@@ -88,7 +88,7 @@ def trapezoid(y: Array, x: Array = None, dx: Any = 1.0, axis: int = -1) -> Array
 def ediff1d(ary: Array, to_end: Array = None, to_begin: Array = None) -> Array:
     flat = operand(ary).ravel()
     parts = [array_like(it) for it in (to_begin, flat[1:] - flat[:-1], to_end) if it is not None]
-    if not all(np.can_cast(it.dtype, flat.dtype, "same_kind") for it in parts):
+    if not all(dtypes.can_cast(it.dtype, flat.dtype, "same_kind") for it in parts):
         raise InvalidTypeError(f"`to_begin` and `to_end` must be of a kind that {flat.dtype} can hold.")
     return xp.concat([it.astype(flat.dtype, copy=False) for it in parts], axis=None)
 

@@ -49,7 +49,7 @@ def polyfit(
         raise InvalidArgumentError(f"`deg` must not be negative, but is {deg}.")
     if x.ndim != 1 or not x.size or y.ndim > 2 or y.shape[:1] != x.shape or any(it.shape != x.shape for it in weights):
         raise InvalidTypeError(f"`x` and `w` must be vectors with an element for each row of `y`, of shape {y.shape}.")
-    rcond = x.size * np.finfo(x.dtype).eps if rcond is None else rcond
+    rcond = x.size * xp.finfo(x).eps if rcond is None else rcond
     design, by_row = vander(x, int(deg) + 1), (..., *[None] * (y.ndim - 1))
     for weight in weights:
         design, y = design * weight[:, None], (y * weight[by_row]).astype(y.dtype, copy=False)

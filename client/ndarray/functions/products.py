@@ -68,7 +68,7 @@ def einsum(
         return contract_all(subscripts, *given)
     arrays = list(map(array_like, given))
     dtype = xp.result_type(*arrays, *[] if out is None else [out]) if dtype is None else dtypes.as_dtype(dtype)
-    if not all(np.can_cast(x.dtype, dtype, casting) for x in arrays):
+    if not all(dtypes.can_cast(x.dtype, dtype, casting) for x in arrays):
         raise InvalidTypeError(f"An operand of einsum cannot become {dtype} by the rule {casting!r}.")
     return written(out, contract_all(subscripts, *(x.astype(dtype, copy=False) for x in arrays)), casting)
 

@@ -48,7 +48,7 @@ def at(ufunc: np.ufunc, a: Array, indices: Any, b: Array = None, /) -> None:
     if ufunc.nin == 1:
         return _apply_at(ufunc, a, indices)
     values = array_like(b)
-    working, other, result = ufunc.resolve_dtypes((a.dtype, values.dtype, None))
+    working, other, result = dtypes.loop_of(ufunc, (a.dtype, values.dtype, None))
     # NumPy converts to the dtype of `a` after every step. Within one kind of number, once at the end does as well.
     if not (working == other == result and any(result in kind and a.dtype in kind for kind in _KINDS)):
         raise UnimplementedError(f"Workers do not apply {ufunc.__name__}.at to {a.dtype} and {values.dtype}.")

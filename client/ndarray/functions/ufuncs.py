@@ -76,7 +76,7 @@ def _with_ranks(x: Array, rank: int) -> Array:
 def _loop(ufunc: np.ufunc, *operands: Any) -> list[DType]:
     kinds = [dtypes.BOOL if type(it) is bool else kind_of(it) for it in operands]
     try:
-        return list(map(dtypes.as_dtype, ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout))))
+        return dtypes.loop_of(ufunc, (*kinds, *[None] * ufunc.nout))
     except TypeError:
         raise InvalidTypeError(f"{ufunc.__name__} does not take these dtypes. Convert with astype().") from None
 

@@ -5,9 +5,9 @@ For example, TensorFlow cannot add booleans or negate unsigned integers, and it 
 
 import numpy as np
 
-from teletensor.common.dtypes import HALVES, DType, HostArray
+from teletensor.common.dtypes import FLOAT32, HALVES, DType, HostArray
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
-from teletensor.common.ops import attrs, derivatives, rules
+from teletensor.common.ops import attrs, derivatives, rules, scratch
 from teletensor.common.ops.attrs import Attrs
 from teletensor.common.ops.gradients import Partials
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand, Origin
@@ -117,6 +117,27 @@ def _matmul_by_y(xp: Namespace, g: Array, x: Array, y_shape: Shape) -> Array:
 def array_matmul(xp: Namespace, x: Array, y: Array, *, T: DType) -> Array:
     """NumPy's `matmul`, which also takes vectors and booleans."""
     return xp.half_matmul(x, y) if T in HALVES else xp.matmul(x, y)
+
+
+MIXED_FACTORS = [{FLOAT32, half} for half in HALVES]
+
+
+def _mixed_matmul_shape(x: Operand, y: Operand) -> Shape:
+    rules.require({x.dtype, y.dtype} in MIXED_FACTORS, "one factor must be float32, and the other a 16-bit float")
+    return _matmul_shape(x, y)
+
+
+@FAMILY.op(
+    "ArrayMixedMatMul",
+    "x: Tx, y: Ty -> product: float32",
+    attrs=dict.fromkeys(("Tx", "Ty"), attrs.dtype((*HALVES, FLOAT32))),
+    shape=_mixed_matmul_shape,
+    grad={"x": _matmul_by_x, "y": _matmul_by_y},
+    scratch=scratch.product,
+)
+def array_mixed_matmul(xp: Namespace, x: Array, y: Array) -> Array:
+    """`matmul` of float32 and a 16-bit float, in either order. It needs no float32 copy of large 16-bit weights."""
+    return xp.half_matmul(x, y)
 
 
 def _non_empty_shape(x: Operand, axes: HostArray) -> Shape:

@@ -1,7 +1,7 @@
 """Matrix products of 16-bit floats, which BLAS lacks.
 
-They are computed in float32 and rounded once. The larger operand, usually a model's weights, is widened a block at a
-time. Each block is multiplied while it is still in the cache, and no wide copy of the whole is ever made.
+They are computed in float32 and rounded once. The larger 16-bit operand, usually a model's weights, is widened a block
+at a time. Each block is multiplied while it is still in the cache, and no wide copy of the whole is ever made.
 """
 
 import numpy as np
@@ -17,12 +17,12 @@ _MAX_LINES = 512
 
 
 def half_matmul(x: HostArray, y: HostArray) -> HostArray:
-    """`matmul` of two arrays of the same 16-bit dtype."""
-    return astype(np.asarray(_product(x, y), order="C"), x.dtype)
+    """`matmul` of two arrays of the same 16-bit dtype, or of one such array and one of float32."""
+    return astype(np.asarray(_product(x, y), order="C"), x.dtype if x.dtype == y.dtype else FLOAT32, copy=False)
 
 
 def _product(x: HostArray, y: HostArray) -> HostArray:
-    larger = x if x.size > y.size else y
+    larger = x if y.dtype == FLOAT32 or (x.dtype != FLOAT32 and x.size > y.size) else y
     if larger.ndim < 2 or larger.shape[-2] * larger.shape[-1] <= BLOCK or not (x.size and y.size):
         return np.asarray(np.matmul(_wide(x), _wide(y)))
     if x.ndim == 1:

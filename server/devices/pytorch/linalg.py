@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import LinAlgError
 from teletensor.common.ops.registry import Namespace
+from teletensor.server.devices.numpy import NUMPY
 from teletensor.server.devices.pytorch.arrays import TorchArray
-from teletensor.server.devices.pytorch.storage_types import require_kind
+from teletensor.server.devices.pytorch.storage_types import BITS_OF_WIDTH, require_kind
 
 
 def matmul(xp: Namespace, x: TorchArray, y: TorchArray, out: TorchArray | None = None) -> TorchArray:
@@ -21,8 +23,16 @@ def matmul(xp: Namespace, x: TorchArray, y: TorchArray, out: TorchArray | None =
 
 
 def half_matmul(xp: Namespace, x: TorchArray, y: TorchArray) -> TorchArray:
-    """Torch accumulates in float32 by itself."""
-    return matmul(xp, x, y)
+    """Torch accumulates in float32 by itself, but does not mix dtypes."""
+    if x.dtype == y.dtype:
+        return matmul(xp, x, y)
+    if x.tensor.is_cpu and x.size and y.size:  # NumPy's kernel reads the same memory, and widens it in blocks.
+        return xp.asarray(NUMPY.half_matmul(*map(_shared_with_numpy, (x, y))))
+    return TorchArray(xp, torch.matmul(x.tensor.float(), y.tensor.float()))
+
+
+def _shared_with_numpy(x: TorchArray) -> HostArray:
+    return x.tensor.view(BITS_OF_WIDTH[x.dtype.itemsize]).numpy().view(x.dtype)
 
 
 def vecdot(xp: Namespace, x: TorchArray, y: TorchArray) -> TorchArray:

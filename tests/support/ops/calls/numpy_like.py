@@ -3,6 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
+from teletensor.common.dtypes import FLOAT32, HALVES
 from tests.support.ops.calls.registry import calls_of
 from tests.support.ops.harness import Call, allowed, arrays, shapes
 
@@ -16,11 +17,14 @@ def elementwise(draw, op):
     return Call(inputs, {"function": function, "Tout": draw(allowed(op, "Tout"))})
 
 
-@calls_of("ArrayMatMul")
+@calls_of("ArrayMatMul", "ArrayMixedMatMul")
 def matmul(draw, op):
-    dtype, inner, batch = draw(allowed(op)), draw(st.integers(0, 3)), draw(shapes(max_rank=2))
+    first, second = (
+        [draw(allowed(op))] * 2 if "T" in op.attrs else draw(st.permutations([FLOAT32, draw(st.sampled_from(HALVES))]))
+    )
+    inner, batch = draw(st.integers(0, 3)), draw(shapes(max_rank=2))
     left, right = draw(st.sampled_from([(inner,), (*batch, 2, inner)])), draw(st.sampled_from([(inner,), (inner, 4)]))
-    return Call([draw(arrays(dtype, left)), draw(arrays(dtype, right))])
+    return Call([draw(arrays(first, left)), draw(arrays(second, right))])
 
 
 @calls_of("RequireNonEmpty")
