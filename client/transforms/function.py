@@ -1,159 +1,66 @@
 """`function`: runs Python code once per kind of call, and from then on the graph that workers keep of it."""
 
+import copy
 import functools
-import logging
-import threading
-import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+import pkgutil
+import types
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
-from teletensor.client.dispatch.placer import SCOPES
-from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.support import trees
 from teletensor.client.tensor import tape
-from teletensor.client.tensor.interpreter import RECORDERS, Untraceable, is_tracing
-from teletensor.client.tensor.open_sessions import evaluator_for
-from teletensor.client.transforms.guards import Guard, Surroundings
-from teletensor.client.transforms.traced_call import TracedCall, is_fed
-from teletensor.client.transforms.tracing import Trace
-from teletensor.common.errors import FailedPreconditionError, InvalidTypeError
+from teletensor.client.tensor.interpreter import RECORDERS, is_tracing
+from teletensor.client.transforms.trace_cache import TraceCache
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-MAX_TRACES = 64
-_DISCARDED_BEFORE_WARNING = 5
-
-log = logging.getLogger("teletensor")
 
 
 def function(f: Callable[P, R]) -> Callable[P, R]:
     """Gives a function with the results and effects of `f`, whose calls cost one message per worker.
 
     `f` runs once per signature: the dtypes, shapes and devices of tensor and NumPy arguments, and the values of the
-    rest. Tensors and variables that it reaches in other ways are read anew on each call, and its writes reach them.
+    rest. Tensors and variables that it reaches in other ways are read anew on each call, and its writes reach them. If
+    anything else that it reads has changed, it is traced again.
     """
-    traces = _Traces(f)
+    return TracedFunction(f)
 
-    @functools.wraps(f)
-    def traced(*args: P.args, **kwargs: P.kwargs) -> R:
+
+class TracedFunction:
+    """A class, and not a closure, so that a copy of a model gets a traced method of its own."""
+
+    __slots__ = ("__dict__", "__weakref__", "_cache")
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, f: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, f)
+        self._cache = TraceCache(f)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Inside another trace or a gradient, the ops have to be seen one by one.
         if not is_tracing() and tape.STAND_INS.get() is None:
             leaves: list[Any] = []
             structure = trees.flatten((args, kwargs), leaves)
-            call = traces.find(structure, leaves)
-            if call is not None and call.fits(leaves) and not (RECORDERS and any(map(tape.tapes_by, call.resources))):
-                result: R = call.run((args, kwargs), leaves)
-                return result
-        return f(*args, **kwargs)
+            call = self._cache.find(structure, leaves, args[0] if args else None)
+            if call is not None and not (RECORDERS and any(map(tape.tapes_by, call.resources))):
+                return call.run((args, kwargs), leaves)
+        return self.__wrapped__(*args, **kwargs)
 
-    return traced
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else types.MethodType(self, instance)
 
+    def __repr__(self) -> str:
+        return f"tt.function({self.__wrapped__!r})"
 
-class _Known(NamedTuple):
-    """What is kept for one signature.
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TracedFunction":
+        f = copy.deepcopy(self.__wrapped__, memo)
+        return self if f is self.__wrapped__ else TracedFunction(f)
 
-    Attributes:
-        call: None if the function has to be called as it is.
-        guard: None if the function kept a tensor, so that the next call must be traced to see whether it reads that.
-        objects: Those in the signature, or weak references to them, so that no other object can take their ids.
-    """
-
-    call: TracedCall | None
-    guard: Guard | None
-    objects: list[Any]
-
-
-class _Traces:
-    """The most recent traces of one function. Each goes when an object in its signature does."""
-
-    __slots__ = ("__del__", "_discarded", "_f", "_known", "_lock")
-
-    def __init__(self, f: Callable[..., Any]) -> None:
-        self._f = f
-        self._discarded = 0
-        self._known: OrderedDict[Hashable, _Known] = OrderedDict()
-        self.__del__ = self._known.clear  # The callbacks of `_watch` form a cycle, which would keep captured tensors.
-        self._lock = threading.RLock()
-
-    def find(self, structure: trees.Branch | None, leaves: list[Any]) -> TracedCall | None:
-        has_tensors = any(type(leaf) is Tensor for leaf in leaves)
-        key = (structure, SCOPES.get().graph_name, has_tensors or evaluator_for(None), *map(_signature_of, leaves))
-        with self._lock:
-            known = self._known.get(key)
-            if known is None or known.guard is None or not known.guard.holds([self._f, *leaves]):
-                call, guard, can_be_kept = self._trace(structure, leaves, known is not None and known.guard is None)
-                if not can_be_kept:
-                    self._note_discarded_trace()
-                    return call
-                known = _Known(call, guard, self._watch(key, leaves))
-                for oldest in list(self._known)[: 1 - MAX_TRACES]:
-                    self._known.pop(oldest, None)
-            self._known[key] = known
-            self._known.move_to_end(key)
-        return known.call
-
-    def _trace(
-        self, structure: trees.Branch | None, leaves: list[Any], is_repeat: bool
-    ) -> tuple[TracedCall | None, Guard | None, bool]:
-        """Also returns whether the trace can serve later calls."""
-        roots = [self._f, *leaves]
-        before, trace = Surroundings(roots), Trace()
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A decorated function goes by its name, under which `f` itself is no longer found."""
+        name = vars(self).get("__qualname__", "")
         try:
-            call = TracedCall(trace, self._f, structure, leaves)
-        except Untraceable:
-            return None, Guard({}, {}, []), True
-        if trace.used_elsewhere and not trace.used_elsewhere.isdisjoint(
-            before.identities() | set(map(id, trace.captures))
-        ):
-            trace.check_order(call.written(leaves))
-            return call, None, False  # The function may have asked for that work, which a replay would leave out.
-        guard = before.guard(trace)
-        if not Surroundings(roots).hold_tensor_of(trace):
-            return call, guard, True
-        if not guard.holds(roots):
-            raise FailedPreconditionError(
-                "A tt.function runs its Python code only once, so it cannot bind an outer name, attribute or item that "
-                "it reads to a new tensor. Update the tensor in place: `self.m += g`, or `self.m[...] = new`."
-            )
-        # The function has kept a tensor. If that is state for the next call to read, tracing that call will raise.
-        return call, guard if is_repeat else None, True
-
-    def _note_discarded_trace(self) -> None:
-        self._discarded += 1
-        if self._discarded == _DISCARDED_BEFORE_WARNING:
-            log.warning(
-                "%r is traced anew on each call, because other threads use its tensors while it is being traced. "
-                "Call it once before they start.",
-                getattr(self._f, "__qualname__", type(self._f).__name__),
-            )
-
-    def _watch(self, key: Hashable, leaves: Sequence[Any]) -> list[Any]:
-        # The callback is `pop(key, reference)`. It has no Python code in it, which would swallow a Ctrl-C.
-        forget = functools.partial(self._known.pop, key)
-        objects = [leaf for leaf in leaves if not is_fed(leaf) and _goes_by_identity(leaf)]
-        return [weakref.ref(leaf, forget) if hasattr(leaf, "__weakref__") else leaf for leaf in objects]
-
-
-def _signature_of(leaf: Any) -> object:
-    if type(leaf) is Tensor and is_fed(leaf):
-        return leaf.dtype, leaf.shape, leaf.device
-    if is_fed(leaf):
-        return leaf.dtype, leaf.shape
-    if isinstance(leaf, float | complex | slice):
-        return repr(leaf)  # Unlike equality, it tells -0.0 from 0.0 and takes NaN for itself.
-    if _goes_by_identity(leaf):
-        return id(leaf)
-    try:
-        hash(leaf)
-    except TypeError:
-        raise InvalidTypeError(
-            f"{leaf!r:.80} cannot be an argument of a tt.function, which has to recognize it. Pass it as a tuple."
-        ) from None
-    return type(leaf), leaf
-
-
-def _goes_by_identity(leaf: Any) -> bool:
-    hasher: object = type(leaf).__hash__
-    return hasher is object.__hash__ or (hasher is None and hasattr(leaf, "__dict__"))
+            has_name = pkgutil.resolve_name(f"{self.__module__}:{name}") is self
+        except (AttributeError, ImportError, ValueError):
+            has_name = False
+        return name if has_name else (function, (self.__wrapped__,))

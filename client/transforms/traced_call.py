@@ -24,6 +24,7 @@ from teletensor.client.tensor.storage import Storage, View
 from teletensor.client.tensor.values import host_array
 from teletensor.client.tensor.views import PendingView
 from teletensor.client.transforms.tracing import Trace, Traced
+from teletensor.client.transforms.write_checks import split_checks
 from teletensor.common import dtypes
 from teletensor.common.errors import Error, FailedPreconditionError
 from teletensor.common.layout import Layout, row_major
@@ -81,7 +82,8 @@ class TracedCall:
         self._captures = [Tensor(storage, self._evaluator) for storage in trace.captures]
         self._placeholders = [proxy.placeholder.origin for proxy in trace.proxies]
         # A tensor has to survive a failed check. So either the checks run first on their own, or the writes copy it.
-        checks = list(map(self._fetch, trace.checks))
+        self._bounds, last_check = split_checks(trace)
+        checks = [] if last_check is None else [self._fetch(last_check)]
         written = sum(trace.proxies[number].storage.spec.nbytes for number in self._writes)
         outputs = [self._fetches[check] for check in checks]
         are_early = written > _COPIED_BYTES and _is_cheap(trace.graph, outputs, written)
@@ -95,22 +97,29 @@ class TracedCall:
         inputs = self._inputs(leaves)
         return [inputs[number].resolved(settle=True).storage for number in self._writes if is_tensor(inputs[number])]
 
-    def fits(self, leaves: Sequence[Any]) -> bool:
-        """The graph takes its inputs as independent, which is wrong if it writes to one that another overlaps."""
+    def obstacle(self, leaves: Sequence[Any]) -> str | None:
+        """Why the graph would be wrong for these arguments, which it takes as independent, row-major tensors."""
         if not self._writes and not self._row_major:
-            return True
+            return None
         inputs = self._inputs(leaves)
         if not all(_is_row_major(inputs[number]) for number in self._row_major):
-            return False
+            return "both flattens and writes to an argument that is not row-major. Pass a copy"
         regions = [given.resolved(settle=True) if is_tensor(given) else None for given in inputs]
         counts = collections.Counter(region and region.storage for region in regions)
-        # NumPy arrays are written to on the client, as they are in a plain call.
-        written = (regions[number] for number in self._writes)
-        return all(region and region.is_writable and counts[region.storage] == 1 for region in written)
+        for number in self._writes:
+            if (region := regions[number]) is None:
+                return "writes to a NumPy argument, which lives on the client. Pass a tensor"
+            if not region.is_writable:
+                return "writes to a read-only view"
+            if counts[region.storage] > 1:
+                return "writes to a tensor that shares its base with another input. Pass the base, and slice it inside"
+        return None
 
     def run(self, arguments: Any, leaves: Sequence[Any]) -> Any:
-        """Call it only if it `fits`. A call rebinds all of a storage that it writes to, so it holds that one's lock."""
+        """Call it only if there is no `obstacle`. A call rebinds all of a storage that it writes to, and locks it."""
         inputs = self._inputs(leaves)
+        for bound in self._bounds:
+            bound.check(inputs)
         written = [inputs[number].region.storage for number in self._writes]
         locks = [storage.lock for storage in written]
         while (outcome := call_holding(locks, lambda: self._attempt(arguments, inputs, written))) is _AGAIN:

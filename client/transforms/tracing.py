@@ -145,6 +145,8 @@ class Trace(Tracer):
         placed = [handle for handle in handles if not isinstance(handle, Traced) or handle.is_placed]
         if not all(self.owns(control.handle) for control in controls):
             raise InvalidArgumentError("Inside a tt.function, a control input must come from inside it too.")
+        if op.name == "ArrayCheckWrite":  # In a chain, the last check stands for all, and only the first can fail.
+            controls = [*controls, *self.checks[-1:]]
         with naming(op.name):
             chosen = evaluator.placer.choose(placed or handles, evaluator.placer.requested(device))
             given, awaited = ([_in_graph(item, evaluator) for item in items] for items in (inputs, controls))

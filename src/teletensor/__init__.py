@@ -18,6 +18,7 @@ from teletensor.client.tensor.escapes import GradientWarning
 from teletensor.client.tensor.implicit import DownloadWarning
 from teletensor.client.transforms.autodiff import grad, stop_gradient, value_and_grad
 from teletensor.client.transforms.function import function
+from teletensor.client.transforms.trace_warnings import TraceWarning
 from teletensor.common.placement import DevicePlacementPolicy, PlacementWarning
 from teletensor.common.tls import Tls
 from teletensor.protos.tensor_pb2 import RemoteTensorHandle
@@ -44,6 +45,7 @@ __all__ = [
     "StagingArea",
     "Tensor",
     "Tls",
+    "TraceWarning",
     "Variable",
     "WorkerStats",
     "array_api",

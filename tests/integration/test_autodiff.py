@@ -147,6 +147,7 @@ def test_a_training_step_can_be_traced(session):
     assert_same(tt.grad(tt.function(overwritten))(VALUES), tt.function(tt.grad(overwritten))(VALUES).numpy())
 
 
+@pytest.mark.filterwarnings("ignore:.*depends on data:teletensor.TraceWarning")
 def test_a_traced_gradient_may_pass_through_a_mask(session):
     traced = tt.function(tt.grad(lambda x: (x[x > 0] ** 2).mean()))
     for x in VALUES, -VALUES:

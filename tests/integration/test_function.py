@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import dataclasses
 import gc
 import types
@@ -136,7 +137,9 @@ def test_arguments_that_overlap_see_each_others_writes(session):
         return source.sum()
 
     x, array = session.put([1, 1]), np.ones(2, int)
-    assert [shift(x, session.put([1, 1])).item(), shift(x[::-1], x).item()] == [2, 10]
+    assert shift(x, session.put([1, 1])).item() == 2
+    with pytest.warns(tt.TraceWarning, match="called as it is.*shares its base"):
+        assert shift(x[::-1], x).item() == 10
     assert shift(array, x).item() == 10
     assert list(array) == [5, 1]
 
@@ -390,6 +393,7 @@ def test_kinds_of_dict_keep_their_ways(session):
 
 @pytest.mark.parametrize("inside", [lambda x: x, lambda x: x.T])
 @pytest.mark.parametrize("outside", [lambda x: x, lambda x: x.T, lambda x: x[1:], lambda x: x[:, :2]])
+@pytest.mark.filterwarnings("ignore:.*not row-major:teletensor.TraceWarning")
 def test_a_reshape_of_an_argument_is_a_view_when_it_is_in_numpy(session, outside, inside):
     def write(x):
         inside(x).reshape(-1)[1] = -1
@@ -439,7 +443,8 @@ def test_a_large_tensor_survives_a_bad_index(session):
 
 def test_a_selection_and_its_view_still_alias_when_they_are_returned(session):
     f = tt.function(lambda x: ((kept := x[x > 1]), kept[1:]))
-    for _ in range(2):
-        kept, tail = f(session.put(np.arange(5)))
+    for expectation in pytest.warns(tt.TraceWarning, match="called as it is"), contextlib.nullcontext():
+        with expectation:
+            kept, tail = f(session.put(np.arange(5)))
         tail += 10
         assert kept.tolist() == [2, 13, 14]
