@@ -21,7 +21,10 @@ from tests.support.helpers import tensor_counts
 from tests.support.signal_points import Interrupt, alarm_after, at_every_point, interrupt, without_collections
 from tests.support.sweeps import slow_except
 
-pytestmark = pytest.mark.timeout(120, method="thread")
+pytestmark = [
+    pytest.mark.timeout(120, method="thread"),
+    pytest.mark.filterwarnings("ignore:.*keeps being traced:teletensor.TraceWarning"),  # As `retraced_step` is.
+]
 
 CLIENT = ("teletensor/client/", "teletensor/common/", "contextlib.py", "weakref.py")
 
