@@ -47,6 +47,20 @@ def mutable_parts(tree: Any) -> list[Any]:
     return inner if isinstance(tree, tuple) else [tree, *inner]
 
 
+def subclassed_parts(tree: Any) -> list[Any]:
+    """The containers that are not plain lists, tuples or dicts."""
+    if not isinstance(tree, (dict, list, tuple)):
+        return []
+    inner = [part for item in (tree.values() if isinstance(tree, dict) else tree) for part in subclassed_parts(item)]
+    return inner if type(tree) in (dict, list, tuple) else [tree, *inner]
+
+
+def attributes(part: Any) -> dict[str, Any]:
+    """Those of a container, other than the ones that mirror a dict's items."""
+    own = vars(part) if type(part).__dictoffset__ else {}
+    return {name: value for name, value in own.items() if not (isinstance(part, dict) and name in part)}
+
+
 def contents(part: Any) -> Any:
     """A shallow copy of a list or dict."""
     return dict(part) if isinstance(part, dict) else list(part)

@@ -40,10 +40,11 @@ class TracedFunction:
         # Inside another trace or a gradient, the ops have to be seen one by one.
         if not is_tracing() and tape.STAND_INS.get() is None:
             leaves: list[Any] = []
-            structure = trees.flatten((args, kwargs), leaves)
-            call = self._cache.find(structure, leaves, args[0] if args else None)
+            arguments = (args, kwargs)
+            structure = trees.flatten(arguments, leaves)
+            call = self._cache.find(arguments, structure, leaves)
             if call is not None and not (RECORDERS and any(map(tape.tapes_by, call.resources))):
-                return call.run((args, kwargs), leaves)
+                return call.run(arguments, leaves)
         return self.__wrapped__(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:

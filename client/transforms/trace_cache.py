@@ -28,8 +28,8 @@ MAX_VARIANTS = 4
 _PATIENCE_WITH_STATE = _PATIENCE_WITH_FLOATS = 10
 _PATIENCE_WITH_INTEGERS = 16
 _EVALUATING = frozenset({"eval", "exec", "globals"})
-_UNTRACEABLE = (
-    "takes a gradient through a shape that depends on data, or returns two views of a tensor with such a shape. "
+_SHAPES_FROM_DATA = (
+    "it takes a gradient through a shape that depends on data, or returns two views of a tensor with such a shape. "
     "Unlike x[mask], `where` keeps the shape"
 )
 
@@ -57,12 +57,14 @@ class _Known:
         variants: The latest to be used comes first.
         discarded: How many traces in a row could not be kept.
         is_plain: Whether the function has to be called as it is.
+        has_subclasses: Whether a container among the arguments is of a subclass.
     """
 
     objects: list[Any]
     variants: list[_Variant] = field(default_factory=list)
     discarded: int = 0
     is_plain: bool = False
+    has_subclasses: bool = False
 
 
 class TraceCache:
@@ -78,33 +80,35 @@ class TraceCache:
         self.__del__ = self._known.clear  # The callbacks of `_watch` form a cycle, which would keep captured tensors.
         self._lock = threading.RLock()
 
-    def find(self, structure: trees.Branch | None, leaves: list[Any], first_argument: Any) -> TracedCall | None:
+    def find(self, arguments: Any, structure: trees.Branch | None, leaves: list[Any]) -> TracedCall | None:
         """A trace that fits the call, or None if the function has to be called as it is."""
         has_tensors = any(type(leaf) is Tensor for leaf in leaves)
         signatures = list(map(_signature_of, leaves))
         key = (structure, SCOPES.get().graph_name, has_tensors or evaluator_for(None), *signatures)
-        roots = [self._f, *leaves]
         with self._lock:
-            call: TracedCall | None
             known = self._known.get(key)
             if known is not None and known.is_plain:
                 return None
+            parts = _parts_of_subclasses(arguments) if known is None or known.has_subclasses else []
+            roots = [self._f, *leaves, *parts]
             if known is not None and (variant := self._valid_variant(known, roots)):
                 self._known.move_to_end(key)
                 call, is_new = variant.call, False
             else:
                 self._note_trace(known, roots, signatures)
                 known = known or self._remember(key, leaves)
+                known.has_subclasses = bool(parts)
                 try:
-                    call, is_new = self._trace(known, structure, roots, first_argument), True
-                except Untraceable:
-                    call, is_new = None, True
-        obstacle = _UNTRACEABLE if call is None else call.obstacle(leaves)
-        if obstacle is None:
+                    call, is_new = self._trace(known, arguments, roots), True
+                except Untraceable as reason:
+                    known.is_plain = True
+                    self._advice.warn_of_plain_call(str(reason) or _SHAPES_FROM_DATA, was_traced=True)
+                    return None
+        if (obstacle := call.obstacle(leaves)) is None:
             return call
         # Tracing each call, only to call the function again, would repeat its effects on Python's state.
-        known.is_plain = call is None or (is_new and known.discarded > 0)
-        self._advice.warn_of_plain_call(obstacle, is_new)
+        known.is_plain = is_new and known.discarded > 0
+        self._advice.warn_of_plain_call(obstacle, was_traced=is_new)
         return None
 
     def _valid_variant(self, known: _Known, roots: list[Any]) -> _Variant | None:
@@ -123,15 +127,17 @@ class TraceCache:
             self._known.pop(oldest, None)
         return self._known.setdefault(key, _Known(self._watch(key, leaves)))
 
-    def _trace(self, known: _Known, structure: trees.Branch | None, roots: list[Any], first: Any) -> TracedCall:
+    def _trace(self, known: _Known, arguments: Any, roots: list[Any]) -> TracedCall:
         """Adds the trace to `known` if it can serve later calls."""
-        leaves, trace = roots[1:], Trace()
+        leaves: list[Any] = []
+        structure, trace = trees.flatten(arguments, leaves), Trace()
+        first = next(iter(arguments[0]), None)
         searched = [None if is_fed(root) else root for root in roots]  # A trace knows only the signature of those.
         with Reach(searched, first) as before:
             baseline, impurity, reachable = Baseline(before), Impurity(before), identities(before)
             # A trace for a tensor that has been replaced would only keep that alive.
             known.variants = [variant for variant in known.variants if variant.used <= reachable]
-            call = impurity.watch(lambda: TracedCall(trace, self._f, structure, leaves))
+            call = impurity.watch(lambda: TracedCall(trace, self._f, arguments, structure, leaves))
             captured = set(map(id, trace.captures))
             if not trace.used_elsewhere.isdisjoint(reachable | captured):
                 trace.check_order(call.written(leaves))
@@ -162,7 +168,7 @@ class TraceCache:
                 cause = f"{known.variants[0].guard.change(roots)} keeps changing. Pass it as a tensor or a NumPy value"
                 self._advice.note_retrace(cause, _PATIENCE_WITH_STATE)
         elif latest is not None:
-            pairs = zip(roots[1:], signatures, latest, strict=True) if len(latest) == len(signatures) else ()
+            pairs = zip(roots[1:], signatures, latest, strict=False) if len(latest) == len(signatures) else ()
             changed = {type(leaf) for leaf, new, old in pairs if new != old}
             if changed and changed <= {int, float, complex}:
                 cause = "a Python number among its arguments keeps changing. Pass it as np.float32(x) or np.int64(i)"
@@ -176,6 +182,11 @@ class TraceCache:
         forget = functools.partial(self._known.pop, key)
         objects = [leaf for leaf in leaves if not is_fed(leaf) and _goes_by_identity(leaf)]
         return [weakref.ref(leaf, forget) if type(leaf).__weakrefoffset__ else leaf for leaf in objects]
+
+
+def _parts_of_subclasses(arguments: Any) -> list[Any]:
+    """What containers have besides their items, such as a named tuple's methods. A signature leaves that out."""
+    return [part for it in trees.subclassed_parts(arguments) for part in (type(it), trees.attributes(it))]
 
 
 def _refuse_rebinding(changes: list[tuple[str, Any]], after: Reach, trace: Trace) -> None:

@@ -42,8 +42,8 @@ class Advice:
         self._warn("retraces", f"is traced anew on each call, which is slower than a plain call, because it {cause}.")
 
     def warn_of_plain_call(self, cause: str, was_traced: bool) -> None:
-        repeat = " A trace has just shown that, so its Python code runs twice in this call." * was_traced
-        self._warn("plain call", f"is called as it is, one op at a time, because it {cause}.{repeat}")
+        repeat = " A trace has just shown that, so its Python code up to there runs twice in this call." * was_traced
+        self._warn("plain call", f"is called as it is, one op at a time, because {cause}.{repeat}")
 
     def warn_of_blind_spot(self, cause: str) -> None:
         self._warn("blind spot", f"may give stale results, because it {cause}.")

@@ -5,7 +5,7 @@ and dicts among its arguments are refilled. So Ctrl-C, a signal handler or a thr
 """
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,12 +58,13 @@ class TracedCall:
     """Its *inputs* are the arguments that are fed, and then the captured tensors."""
 
     def __init__(
-        self, trace: Trace, f: Callable[..., Any], structure: trees.Branch | None, leaves: Sequence[Any]
+        self, trace: Trace, f: Callable[..., Any], arguments: Any, structure: trees.Branch | None, leaves: Sequence[Any]
     ) -> None:
         home = _home_of(leaves)
         self._fetches: list[Output] = []
         self._fetched: dict[Storage, int] = {}
-        trace.call(lambda: self._trace(trace, f, structure, [_proxy_for(leaf, trace, home) for leaf in leaves]))
+        proxies = (_proxy_for(leaf, trace, home) for leaf in leaves)
+        trace.call(lambda: self._trace(trace, f, *_rebuilt_arguments(arguments, structure, proxies)))
         self._writes = {
             number: self._fetch(proxy.storage)
             for number, proxy in enumerate(trace.proxies)
@@ -103,16 +104,18 @@ class TracedCall:
             return None
         inputs = self._inputs(leaves)
         if not all(_is_row_major(inputs[number]) for number in self._row_major):
-            return "both flattens and writes to an argument that is not row-major. Pass a copy"
+            return "it both flattens and writes to an argument that is not row-major. Pass a copy"
         regions = [given.resolved(settle=True) if is_tensor(given) else None for given in inputs]
         counts = collections.Counter(region and region.storage for region in regions)
         for number in self._writes:
             if (region := regions[number]) is None:
-                return "writes to a NumPy argument, which lives on the client. Pass a tensor"
+                return "it writes to a NumPy argument, which lives on the client. Pass a tensor"
             if not region.is_writable:
-                return "writes to a read-only view"
+                return "it writes to a read-only view"
             if counts[region.storage] > 1:
-                return "writes to a tensor that shares its base with another input. Pass the base, and slice it inside"
+                return (
+                    "it writes to a tensor that shares its base with another input. Pass the base, and slice it inside"
+                )
         return None
 
     def run(self, arguments: Any, leaves: Sequence[Any]) -> Any:
@@ -180,8 +183,7 @@ class TracedCall:
         fed = dict(zip(self._placeholders, feeds, strict=True))
         return runner.prepare(self._graph, self._fetches, fed, self._effects), spare
 
-    def _trace(self, trace: Trace, f: Callable[..., Any], structure: trees.Branch | None, leaves: list[Any]) -> None:
-        args, kwargs = trees.unflatten(structure, iter(leaves))
+    def _trace(self, trace: Trace, f: Callable[..., Any], args: Any, kwargs: Any) -> None:
         trace.arrays.clear()  # Those are fed.
         containers = trees.mutable_parts((args, kwargs))
         before = list(map(trees.contents, containers))
@@ -248,6 +250,14 @@ def _home_of(leaves: Sequence[Any]) -> Device:
     placer = (tensors[0].evaluator if tensors else evaluator_for(None)).placer
     largest = max(tensors, key=lambda tensor: tensor.size, default=None)
     return placer.requested(None) or (placer.first if largest is None else largest.device)
+
+
+def _rebuilt_arguments(arguments: Any, structure: trees.Branch | None, proxies: Iterator[Any]) -> Any:
+    rebuilt = trees.unflatten(structure, proxies)
+    for old, new in zip(trees.subclassed_parts(arguments), trees.subclassed_parts(rebuilt), strict=False):
+        if attributes := trees.attributes(old):
+            vars(new).update(attributes)
+    return rebuilt
 
 
 def _proxy_for(leaf: Any, trace: Trace, home: Device) -> Any:

@@ -20,6 +20,7 @@ import scipy.stats
 
 import teletensor as tt
 import teletensor.array_api as xp
+import teletensor.numpy
 from teletensor.client.transforms.tracing import Trace
 from tests.support.helpers import assert_same, tensor_counts
 
@@ -215,6 +216,12 @@ CHANGES = {
     "thread-local": ["c = threading.local()\nc.k = 1\nf = lambda x: x * c.k", "c.k = 2"],
     "context variable": ["c = contextvars.ContextVar('c', default=1)\nf = lambda x: x * c.get()", "c.set(2)"],
     "weak reference": ["class C: k = 1\nit = C()\nc = weakref.ref(it)\nf = lambda x: x * c().k", "it.k = 2"],
+    "weak proxy": ["class C: k = 1\nit = C()\nc = weakref.proxy(it)\nf = lambda x: x * c.k", "it.k = 2"],
+    "metaclass": [
+        "class M(type): j = property(lambda it: it.k)\nC = M('C', (), {'k': 1})\nf = lambda x: x * C.j",
+        "C.k = 2",
+    ],
+    "record": ["a = np.ones(1, [('k', 'f8')])\nc = a[0]\nf = lambda x: x * c['k']", "a['k'] = 2"],
     "event": ["c = threading.Event()\nf = lambda x: x * c.is_set()", "c.set()"],
     "environment": ["f = lambda x: x * int(os.environ.get('K', 1))", "setenv('K', '2')"],
     "getenv": ["f = lambda x: x * int(os.getenv('K', 1))", "setenv('K', '2')"],
@@ -340,6 +347,29 @@ def test_a_flag_that_goes_back_and_forth_is_traced_once_each_way(session, traces
     assert len(traces) == 2
 
 
+def test_arguments_count_with_their_attributes_and_methods(session, cell, traces):
+    notebook = cell("""
+        class Batch(list): k = 1
+        class Pair(collections.namedtuple("Pair", "a b")):
+            def mixed(self): return self.a + self.b * weight
+        Options = dataclasses.make_dataclass("Options", ["k"], frozen=True)
+        weight = 1
+    """)
+    f = tt.function(lambda batch, pair, options: batch[0] * batch.k * pair.mixed() * options.k.k)
+
+    def call(k, option):
+        batch = notebook.Batch([session.put(1)])
+        batch.k = k
+        return f(
+            batch, notebook.Pair(session.put(0), session.put(1)), notebook.Options(notebook.Options(option))
+        ).item()
+
+    assert [call(2, 1), call(2, 1), call(3, 1), len(traces)] == [2, 2, 3, 2]
+    assert type(call(3, 1.0)) is float
+    notebook.weight = 2
+    assert call(3, 1) == 6
+
+
 def test_a_trace_for_a_replaced_tensor_lets_go_of_it(session):
     state = types.SimpleNamespace()
     read = tt.function(lambda: state.weights + 0)
@@ -410,6 +440,13 @@ def test_what_differs_on_each_call_still_does_and_is_warned_of(session, match, r
     f, x = tt.function(lambda x: x + read()), session.put(0.0)
     results = assert_warns_once(match, lambda _: f(x).item(), 1)
     assert len({*results, f(x).item(), f(x).item()}) == 3
+
+
+def test_a_draw_from_numpys_stream_on_a_worker_makes_a_plain_call(session):
+    rng = teletensor.numpy.random.default_rng(0)
+    f = tt.function(lambda: rng.normal(size=2))
+    results = assert_warns_once("draws from NumPy's stream", lambda _: f().numpy(), 3)
+    np.testing.assert_array_equal(results, np.random.default_rng(0).normal(size=(3, 2)))
 
 
 def test_a_counter_that_the_function_reads_keeps_counting(session):
@@ -516,6 +553,8 @@ def test_what_cannot_be_guarded_is_warned_of(session):
     for match, f in blind.items():
         traced = tt.function(f)
         assert_warns_once(match, lambda _, traced=traced: traced(), 2)
+    options, traced = types.SimpleNamespace(), tt.function(lambda: x + max(table) + options.k)
+    assert assert_warns_once("50,000", lambda k: vars(options).update(k=k) or traced().item(), 2) == [1, 2]
     array.flags.writeable = False
     assert tt.function(lambda: x + table[0] + len(table) + array.max())().item() == 60_001
 

@@ -5,41 +5,48 @@ containers count by what is in them: a lambda or a list that is built anew for e
 """
 
 import collections
-import enum
 import functools
 import operator
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.state.variable import Variable
+from teletensor.client.transforms.guards import lookups
 from teletensor.client.transforms.guards.accesses import Use
-from teletensor.client.transforms.guards.lookups import CONTAINERS, MISSING, Contents, Lookup, is_library_class
-from teletensor.client.transforms.guards.reach import Place, Reach, can_tally, is_value, item_path
+from teletensor.client.transforms.guards.kinds import (
+    can_tally,
+    goes_by_value,
+    is_library_class,
+    is_transparent,
+    is_value,
+)
+from teletensor.client.transforms.guards.lookups import CONTAINERS, MISSING, Contents, Lookup
+from teletensor.client.transforms.guards.reach import Place, Reach, item_path
 from teletensor.client.transforms.tracing import Trace
 from teletensor.common.dtypes import HostArray
 
 # A test takes what a lookup gives, and what is expected. It is not called if the two are the same object.
 Test: TypeAlias = tuple[Callable[[Any, Any], object], Any]
+# The holder's number among the roots and the earlier results, a lookup, its key, and a test. A plain tuple is fastest.
+_Check: TypeAlias = tuple[int, Lookup, Any, Callable[[Any, Any], object], Any]
 
 MAX_COMPARED_BYTES = 32 << 20
 _ALWAYS_COMPARED_BYTES = 256 << 10  # That takes about 20 us.
-_STRUCTURES = (*CONTAINERS, types.FunctionType, types.MethodType, types.BuiltinFunctionType, slice)
+_STRUCTURES = (
+    *CONTAINERS,
+    types.FunctionType,
+    types.MethodType,
+    types.BuiltinFunctionType,
+    slice,
+    np.void,
+    *weakref.ProxyTypes,
+)
 _FAILED = object()
-
-
-class _Check(NamedTuple):
-    """`holder` counts the roots, and then the results of the checks."""
-
-    holder: int
-    lookup: Lookup
-    key: Any
-    test: Callable[[Any, Any], object]
-    expected: Any
 
 
 class _Checks:
@@ -54,11 +61,14 @@ class _Checks:
         while holders:
             holder = holders.popleft()
             for (lookup, key), place in holder.links.items():
-                self._checks.append(_Check(numbers[holder], lookup, key, *self._test_for(place, holder)))
+                test, expected = self._test_for(place, holder)
+                if lookup is lookups.namespace and test is _has_type:
+                    test = operator.is_not  # An object's namespace is always a dict, so this test need only pass.
+                self._checks.append((numbers[holder], *lookups.quickest(lookup, key, holder.value), test, expected))
                 if place not in numbers:
                     numbers[place] = len(self._paths)
                     holders.append(place)
-                elif place.links and self._checks[-1].test is not operator.is_:
+                elif place.links and test is not operator.is_:
                     self._aliases.append((numbers[place], len(self._paths)))
                 self._paths.append(place.path)
 
@@ -95,7 +105,7 @@ class _Checks:
             return operator.is_, value
         if kind is types.BuiltinFunctionType:
             return (_is_same_method, value.__qualname__) if place.links else (operator.eq, value)
-        if kind in _STRUCTURES:
+        if kind in _STRUCTURES or goes_by_value(value):
             return _has_type, kind
         return self._object_test(value)
 
@@ -137,7 +147,7 @@ class Baseline(_Checks):
         return (_is_anything, None) if is_only_stored else super()._test_for(place, holder)
 
     def _object_test(self, value: Any) -> Test:
-        if not _is_transparent(value):
+        if not is_transparent(value):
             return super()._object_test(value)
         return functools.partial(_is_new_and_alike, self._reach), value
 
@@ -195,7 +205,7 @@ class Guard(_Checks):
     def _object_test(self, value: Any) -> Test:
         assert self._before is not None
         is_new = not self._before.includes(value)  # The function makes one on each call.
-        return (_has_type, type(value)) if _is_transparent(value) and is_new else super()._object_test(value)
+        return (_has_type, type(value)) if is_transparent(value) and is_new else super()._object_test(value)
 
 
 class _Items:
@@ -223,13 +233,6 @@ def identities(reach: Reach) -> set[int]:
 def _tallies_of(reach: Reach) -> dict[str, object]:
     tallies = (place for place in reach.places if place.is_tally)
     return {it.path: len(it.value) if isinstance(it.value, Collection) else it.value for it in tallies}
-
-
-def _is_transparent(value: Any) -> bool:
-    """Whether an object's attributes tell all about it, so that a new one with the same attributes is as good."""
-    kind = type(value)
-    is_plain = not is_library_class(kind) or issubclass(kind, (*CONTAINERS, types.SimpleNamespace))
-    return is_plain and not issubclass(kind, enum.Enum | int | float | str | bytes)
 
 
 def _is_anything(value: Any, _: None) -> bool:

@@ -8,13 +8,15 @@ import queue
 import random
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 
 from teletensor.client.tensor.interpreter import is_tracing
-from teletensor.client.transforms.guards.lookups import inherited, is_library, package_of
+from teletensor.client.transforms.guards.kinds import is_library, package_of
+from teletensor.client.transforms.guards.lookups import inherited
 from teletensor.client.transforms.guards.reach import Place, Reach
 
 T = TypeVar("T")
@@ -96,7 +98,7 @@ def _state_reader(place: Place) -> Callable[[], object] | None:
     if issubclass(kind, queue.Queue | queue.SimpleQueue):
         return None if place.names.isdisjoint({"get", "get_nowait"}) else object
     advance = inherited(kind, "__next__", None)
-    if advance is None or type(advance) is types.FunctionType or issubclass(kind, io.IOBase):
+    if advance is None or type(advance) is types.FunctionType or issubclass(kind, (io.IOBase, *weakref.ProxyTypes)):
         return None
     if hasattr(kind, "__length_hint__"):
         return lambda: operator.length_hint(value)

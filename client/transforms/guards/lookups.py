@@ -4,11 +4,10 @@ Each takes a holder, a key and the value for "not there", as `getattr` and `dict
 """
 
 import collections
-import functools
 import sys
-import sysconfig
 import threading
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -16,36 +15,15 @@ Lookup: TypeAlias = Callable[[Any, Any, Any], Any]
 
 MISSING = object()
 CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque, types.MappingProxyType)
-# Their code is too large to search, and programs do not edit it. That of any other package counts as the program's.
-LARGE_PACKAGES = frozenset(
-    {
-        *("IPython", "dask", "einops", "jax", "loguru", "matplotlib", "ml_dtypes", "numba", "numpy", "pandas"),
-        *("pydantic", "rich", "scipy", "sklearn", "sympy", "tensorflow", "torch", "tqdm", "wandb", "xarray"),
-    }
-)
-_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # CPython's Py_TPFLAGS.
 
 
-def package_of(module: object) -> str:
-    return str(module).partition(".")[0]
-
-
-@functools.cache
-def is_library(module: str | None) -> bool:
-    package = package_of(module)
-    if package in sys.stdlib_module_names:  # A program may have a `wave.py` of its own.
-        file = getattr(sys.modules.get(package), "__file__", None)
-        return file is None or file.startswith(sysconfig.get_path("stdlib"))
-    return package == "teletensor" or package in LARGE_PACKAGES
-
-
-def is_library_class(kind: type) -> bool:
-    if (
-        kind.__module__ in ("abc", "builtins", "types")
-        and kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
-    ):
-        return vars(sys.modules[kind.__module__]).get(kind.__name__) is kind  # Others were made there for the program.
-    return is_library(kind.__module__)
+def quickest(lookup: Lookup, key: Any, holder: Any) -> tuple[Lookup, Any]:
+    """A lookup and key with the same result. `getattr` is three times as fast, where it runs no Python code."""
+    kind, name = type(holder), {type_of: "__class__", namespace: "__dict__"}.get(lookup)
+    if name is None or type(inherited(kind, "__getattribute__", None)) is not types.WrapperDescriptorType:
+        return lookup, key
+    is_builtin = type(inherited(kind, name, None)) in (types.GetSetDescriptorType, types.MemberDescriptorType)
+    return (getattr, name) if is_builtin and kind not in weakref.ProxyTypes else (lookup, key)
 
 
 def type_of(holder: Any, _: None, missing: Any) -> Any:
@@ -95,8 +73,12 @@ def item(sequence: Any, index: Any, missing: Any) -> Any:
 def result_of(holder: Any, function: Callable[[Any], Any], missing: Any) -> Any:
     try:
         return function(holder)
-    except (LookupError, TypeError):
+    except (LookupError, ReferenceError, RuntimeError, TypeError):
         return missing
+
+
+def referent(proxy: Any) -> Any:
+    return proxy.__reduce_ex__.__self__
 
 
 class Contents(tuple[Any, ...]):

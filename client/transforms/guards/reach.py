@@ -9,14 +9,10 @@ that do not run.
 import array
 import collections
 import contextvars
-import datetime
-import decimal
-import fractions
 import functools
 import importlib.util
 import operator
 import os
-import pathlib
 import threading
 import types
 import weakref
@@ -26,37 +22,26 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from teletensor.client.ndarray.tensor import Tensor
-from teletensor.client.state.variable import Variable
-from teletensor.client.transforms.guards import lookups
+from teletensor.client.transforms.guards import kinds, lookups
 from teletensor.client.transforms.guards.accesses import Scope, Step, Use, Via, accesses_of
 from teletensor.client.transforms.guards.lookups import (
     CONTAINERS,
     MISSING,
     Lookup,
-    is_library,
-    is_library_class,
-    package_of,
 )
 
 Steps: TypeAlias = tuple[Step, ...]
 
 MAX_PLACES = 50_000
 
-_VALUES = frozenset(
-    {
-        *(type(None), type(...), bool, int, float, complex, str, bytes, range, decimal.Decimal, fractions.Fraction),
-        *(datetime.date, datetime.datetime, datetime.timedelta, pathlib.PosixPath, pathlib.WindowsPath),
-    }
-)
-_TALLIES = (int, float, complex, str, list, set, collections.deque)
 _APPENDERS = frozenset({"add", "append", "appendleft", "extend", "extendleft"})
 _ARRAY_METADATA = frozenset({"dtype", "itemsize", "nbytes", "ndim", "shape", "size"})
 _SLOTS = (types.MemberDescriptorType, type(vars(Step)["via"]))  # The second is a named tuple's field.
-_WRAPPING_MODULES = frozenset({"collections", "configparser", "os", "weakref", *lookups.LARGE_PACKAGES})
 # Python calls the other special methods whenever it sees fit. These would bring in all of a dataclass's fields.
 _ON_REQUEST = frozenset(
     {"__copy__", "__deepcopy__", "__del__", "__eq__", "__getstate__", "__hash__", "__repr__", "__setstate__"}
 )
+_COUNT_OF_WRITES = operator.attrgetter("_version")  # Of a torch tensor.
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
 _PARTS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
@@ -72,6 +57,7 @@ _CONTENT_GETTERS: dict[type, Any] = {
     array.array: bytes,
     bytearray: bytes,
     memoryview: bytes,
+    np.void: np.void.tobytes,
     contextvars.ContextVar: contextvars.ContextVar.get,
     weakref.ref: weakref.ref.__call__,
 }
@@ -98,30 +84,21 @@ class Place:
     @property
     def is_tally(self) -> bool:
         """Whether it is a counter or a log: the function adds to it, and never looks at it."""
-        return Use.ADD_TO in self.uses and self.uses <= {Use.ADD_TO, Use.STORE} and can_tally(self.value)
-
-
-def can_tally(value: Any) -> bool:
-    return value is MISSING or type(value) in _TALLIES
-
-
-def is_value(value: Any) -> bool:
-    """Whether the type and equality tell all about it."""
-    kind = type(value)
-    return value is MISSING or kind in _VALUES or (issubclass(kind, np.generic | np.dtype) and kind is not np.void)
+        return Use.ADD_TO in self.uses and self.uses <= {Use.ADD_TO, Use.STORE} and kinds.can_tally(self.value)
 
 
 class Reach:
     """What calling `roots[0]` with the other roots among its arguments can lead to.
 
     Attributes:
-        is_complete: False if the search stopped at `MAX_PLACES`.
+        is_complete: False if the search left something out, to stay within `MAX_PLACES`.
         builtins: The names of those that the code uses.
     """
 
     def __init__(self, roots: Sequence[Any], first_argument: Any) -> None:
         self.places: list[Place] = []
         self.builtins: set[str] = set()
+        self.is_complete = True
         self._size = 0
         self._by_id: dict[int, Place] = {}
         self._pending: collections.deque[tuple[Place, Steps, Use]] = collections.deque()
@@ -138,7 +115,7 @@ class Reach:
                 self._follow(argument)
         while self._pending and self._size < MAX_PLACES:
             self._advance(*self._pending.popleft())
-        self.is_complete = self._size < MAX_PLACES
+        self.is_complete &= not self._pending
 
     def __enter__(self) -> Self:
         return self
@@ -154,7 +131,7 @@ class Reach:
         if (place := self._by_id.get(id(value))) is None:
             self.places.append(place := Place(value, path))
             self._size += 1
-            if not is_value(value) and not issubclass(type(value), Tensor | np.ndarray):
+            if not kinds.is_value(value) and not issubclass(type(value), Tensor | np.ndarray):
                 self._by_id[id(value)] = place
         return place
 
@@ -172,19 +149,22 @@ class Reach:
 
     def _advance(self, place: Place, steps: Steps, use: Use) -> None:
         kind = type(place.value)
+        if kind in weakref.ProxyTypes:
+            self._follow(self._link(place, lookups.result_of, lookups.referent), steps, use)
+            return
         if not steps:
             place.uses.add(use)
-            if use is Use.COMPARE and not is_value(place.value):
+            if use is Use.COMPARE and not kinds.is_value(place.value):
                 self._attribute(place, "__eq__", (), Use.READ)
-            if use is not Use.STORE and not (use is Use.ADD_TO and can_tally(place.value)):
+            if use is not Use.STORE and not (use is Use.ADD_TO and kinds.can_tally(place.value)):
                 self._escape(place)
             return
         (via, key), rest = steps[0], steps[1:]
-        if via is Via.ATTRIBUTE and key in _APPENDERS and kind in _TALLIES:
+        if via is Via.ATTRIBUTE and key in _APPENDERS and kind in kinds.TALLIES:
             place.uses.add(Use.ADD_TO)
             return
         place.uses.add(Use.PASS)
-        if is_value(place.value) or _is_ours(place.value):
+        if kinds.is_value(place.value) or kinds.is_ours(place.value):
             return
         if issubclass(kind, np.ndarray):
             self._array_step(place, via, key, rest, use)
@@ -206,7 +186,7 @@ class Reach:
     def _item(self, place: Place, via: Via, key: Any, rest: Steps, use: Use) -> None:
         kind, path = type(place.value), f"{place.path}[{key!r}]"
         method = lookups.inherited(kind, {Via.ITEM: "__getitem__", Via.GET: "get", Via.LENGTH: "__len__"}[via], None)
-        if not issubclass(kind, CONTAINERS) or not _is_builtin(method):
+        if not issubclass(kind, CONTAINERS) or not kinds.is_builtin(method):
             if via is Via.GET:
                 self._attribute(place, "get", (), Use.READ)
             else:
@@ -230,6 +210,10 @@ class Reach:
         place.names.add(name)
         if issubclass(type(value), type):
             self._member(self._link(place, lookups.inherited, name, path), place, name, rest, use)
+            if not kinds.is_library_class(type(value)):
+                self._follow(self._class_of(place), (Step(Via.ATTRIBUTE, name), *rest), use)
+                self._follow(place)  # It is `self` to the methods of its metaclass.
+                self._follow(self._class_of(place))
             return
         if name == "is_set" and type(value) is threading.Event:
             self._link(place, lookups.result_of, threading.Event.is_set, f"{path}()")
@@ -241,8 +225,8 @@ class Reach:
         if type(value) is types.ModuleType:
             self._module_attribute(place, name, rest, use)
             return
-        kind = self._link(place, lookups.type_of, None, type(value).__name__)
-        own = self._link(place, lookups.namespace, None) if _has_namespace(value) else None
+        kind = self._class_of(place)
+        own = self._link(place, lookups.namespace, None) if kinds.has_namespace(value) else None
         found = own and self._link(own, dict.get, name, path)
         if found:
             self._follow(found, rest, use)
@@ -253,13 +237,15 @@ class Reach:
         if member.value is MISSING and (not found or found.value is MISSING):
             hooks.append("__getattr__")
         for hook in hooks:
-            if _is_custom(lookups.inherited(kind.value, hook, None), hook):
+            if kinds.is_custom(lookups.inherited(kind.value, hook, None), hook):
                 self._member(self._link(kind, lookups.inherited, hook), place, hook, (), Use.READ)
                 self._loosen((Step(Via.ATTRIBUTE, name), *rest), use)
 
     def _module_attribute(self, module: Place, name: str, rest: Steps, use: Use) -> None:
         members = self._link(module, lookups.namespace, None)
-        if name in members.value or not is_library(module.value.__name__):  # Libraries import their parts on demand.
+        if name in members.value or not kinds.is_library(
+            module.value.__name__
+        ):  # Libraries import their parts on demand.
             self._follow(self._link(members, dict.get, name, f"{module.path}.{name}"), rest, use)
             if name not in members.value and "__getattr__" in members.value:
                 self._follow(self._link(members, dict.get, "__getattr__"))
@@ -292,12 +278,12 @@ class Reach:
             return
         self._entered.add((function, owner))
         value = function.value
-        if type(value) is types.FunctionType and not is_library(value.__globals__.get("__name__")):
+        if type(value) is types.FunctionType and not kinds.is_library(value.__globals__.get("__name__")):
             self._enter(function, owner)
         elif type(value) is types.MethodType and owner is None:
             bound = self._link(function, getattr, "__self__", function.path.rpartition(".")[0] or "self")
             self._call(self._link(function, getattr, "__func__"), bound)
-        elif type(value) is not types.FunctionType and is_library_class(type(value)) and _wraps(value):
+        elif type(value) is not types.FunctionType and kinds.is_library_class(type(value)) and kinds.wraps(value):
             self._call(self._link(function, getattr, "__wrapped__"), owner)
         else:
             self._follow(function)
@@ -339,21 +325,25 @@ class Reach:
 
     def _escape(self, place: Place) -> None:
         value, kind = place.value, type(place.value)
-        if place.has_escaped or is_value(value):
+        if place.has_escaped or kinds.is_value(value):
             return
         place.has_escaped = True
         if any(it is kind or it is value for it in (operator.attrgetter, operator.methodcaller)):
             self._loosen((Step(Via.ANY_ATTRIBUTE),), Use.READ)
-        if kind in (types.FunctionType, types.MethodType) or _wraps(value):
+        if kind in (types.FunctionType, types.MethodType) or kinds.wraps(value):
             self._call(place, None)
-        if _is_ours(value) or kind is types.MethodType or (issubclass(kind, type) and is_library_class(value)):
+        if (
+            kinds.is_ours(value)
+            or kind is types.MethodType
+            or (issubclass(kind, type) and kinds.is_library_class(value))
+        ):
             return
         if issubclass(kind, np.ndarray):
             if value.dtype == object:
                 self._follow(self._link(place, lookups.result_of, np.ndarray.tolist), is_named=False)
             return
         self._escape_parts(place)
-        if kind in CONTAINERS or _is_builtin(value):
+        if kind in CONTAINERS or kinds.is_builtin(value):
             return
         names = self._names_of(value)
         for name in (None, *names):
@@ -361,7 +351,9 @@ class Reach:
             for steps, use in self._loose.get(name, ()):
                 self._follow(place, steps, use)
         self._special_methods(place)
-        if any(package_of(base.__module__) in _WRAPPING_MODULES for base in kind.__mro__ if not _is_abstract(base)):
+        if kinds.goes_by_value(value):
+            self._follow(place, (), Use.COMPARE)
+        if kinds.has_unsearched_methods(kind):
             self._every_attribute(place, is_named=False)  # Code that is not searched reads them.
 
     def _escape_parts(self, place: Place) -> None:
@@ -372,38 +364,48 @@ class Reach:
             parts += [self._link(place, getattr, name, f"{place.path}.{name}") for name in _PARTS.get(base, ())]
             if base in _CONTENT_GETTERS:
                 parts.append(self._link(place, lookups.result_of, _CONTENT_GETTERS[base]))
-        if kind is types.FunctionType and is_library(value.__globals__.get("__name__")):
+        if (
+            kind is types.FunctionType
+            and kinds.is_library(value.__globals__.get("__name__"))
+            and not kinds.wraps_numpy(value)
+        ):
             names = enumerate(value.__code__.co_freevars)  # It may wrap a function of the program's, as `grad` does.
             parts += [self._link(place, lookups.cell, number, name) for number, name in names]
         if value is os.getenv:
             parts.append(self._link(self._link(place, getattr, "__globals__"), dict.get, "environ", "os.environ"))
-        if package_of(kind.__module__) == "pandas" and hasattr(kind, "to_numpy"):
+        if kinds.package_of(kind.__module__) == "torch" and hasattr(kind, "_version"):
+            parts.append(self._link(place, lookups.result_of, _COUNT_OF_WRITES))
+        if kinds.package_of(kind.__module__) == "pandas" and hasattr(kind, "to_numpy"):
             parts.append(self._link(place, lookups.result_of, kind.to_numpy))
-        if _is_builtin(value) and not isinstance(owner := getattr(value, "__self__", None), types.ModuleType | None):
+        if kinds.is_builtin(value) and not isinstance(
+            owner := getattr(value, "__self__", None), types.ModuleType | None
+        ):
             bound = self._link(place, getattr, "__self__", place.path.rpartition(".")[0])
-            self._follow(bound, (Step(Via.ATTRIBUTE, value.__name__),) if type(owner) in _TALLIES else ())
+            self._follow(bound, (Step(Via.ATTRIBUTE, value.__name__),) if type(owner) in kinds.TALLIES else ())
         if base_class := next((it for it in kind.__mro__ if it in (*CONTAINERS, collections.OrderedDict)), None):
             parts += self._items(place, base_class)
         for part in parts:
             self._follow(part, is_named=False)
 
-    def _items(self, place: Place, base: type) -> Iterable[Place]:
+    def _items(self, place: Place, base: Any) -> Iterable[Place]:
         """Those that are not plain values. The others are guarded together, as the container's contents."""
-        self._size += base.__len__(place.value)  # type: ignore[attr-defined]
-        if self._size < MAX_PLACES:
-            contents = self._link(place, lookups.contents, base)
-            for number, value in enumerate(contents.value):
-                if not is_value(value):
-                    yield self._link(contents, lookups.item, number, item_path(place, contents.value, number))
+        if self._size + (length := base.__len__(place.value)) >= MAX_PLACES:
+            self.is_complete = False  # The search goes on with the rest.
+            return
+        self._size += length
+        contents = self._link(place, lookups.contents, base)
+        for number, value in enumerate(contents.value):
+            if not kinds.is_value(value):
+                yield self._link(contents, lookups.item, number, item_path(place, contents.value, number))
 
     def _names_of(self, value: Any) -> Iterable[str]:
         classes = value.__mro__ if issubclass(type(value), type) else type(value).__mro__
-        own = lookups.namespace(value, None, ()) if _has_namespace(value) else ()
+        own = lookups.namespace(value, None, ()) if kinds.has_namespace(value) else ()
         return dict.fromkeys([*own, *(name for base in classes[:-1] for name in vars(base))])
 
     def _special_methods(self, place: Place) -> None:
         is_class = issubclass(type(place.value), type)
-        for name in _program_members(place.value):
+        for name in kinds.program_members(place.value):
             if name.startswith("__") and name not in _ON_REQUEST and (is_class or name not in _CONSTRUCTORS):
                 member = lookups.inherited(place.value if is_class else type(place.value), name, None)
                 if hasattr(type(member), "__get__") and callable(member):
@@ -414,16 +416,16 @@ class Reach:
         """`super()` leads to those. It makes `self` escape, and its attribute is a lookup in an unknown object."""
         kind = place if issubclass(type(place.value), type) else self._class_of(place)
         for number, base in enumerate(kind.value.__mro__):
-            if number and not is_library_class(base):
+            if number and not kinds.is_library_class(base):
                 self._follow(self._link(self._link(kind, getattr, "__mro__"), lookups.item, number, base.__name__))
 
     def _every_attribute(self, place: Place, is_named: bool = True) -> None:
         value = place.value
         if type(value) is types.ModuleType:
-            names = [] if is_library(value.__name__) else list(vars(value))
+            names = [] if kinds.is_library(value.__name__) else list(vars(value))
         else:
-            names = list(_program_members(value))
-            if _has_namespace(value):
+            names = list(kinds.program_members(value))
+            if kinds.has_namespace(value):
                 self._follow(self._link(place, lookups.namespace, None, f"vars({place.path})"), is_named=False)
             if issubclass(type(value), CONTAINERS):
                 self._follow(place, is_named=is_named)
@@ -435,46 +437,8 @@ class Reach:
 def item_path(container: Place, contents: Sequence[Any], number: int) -> str:
     if issubclass(type(container.value), dict | types.MappingProxyType):
         key = contents[number % (len(contents) // 2)]
-        return f"{container.path}[{key!r:.40}]" if is_value(key) else container.path
+        return f"{container.path}[{key!r:.40}]" if kinds.is_value(key) else container.path
     return f"{container.path}[{number}]"
-
-
-def _program_members(value: Any) -> Iterable[str]:
-    """The names in a class, or in an object's class, other than those of libraries' classes."""
-    classes = value.__mro__ if issubclass(type(value), type) else type(value).__mro__
-    return dict.fromkeys(name for base in classes if not is_library_class(base) for name in vars(base))
-
-
-def _is_ours(value: Any) -> bool:
-    """A trace sees for itself what is done with those."""
-    kind = type(value)
-    return issubclass(kind, Tensor | Variable) or (package_of(kind.__module__) == "teletensor" and not _wraps(value))
-
-
-def _has_namespace(value: Any) -> bool:
-    return issubclass(type(lookups.namespace(value, None, None)), dict)
-
-
-def _wraps(value: Any) -> bool:
-    return _has_namespace(value) and "__wrapped__" in lookups.namespace(value, None, ())
-
-
-def _is_builtin(function: Any) -> bool:
-    return type(function) in (
-        types.BuiltinFunctionType,
-        types.MethodDescriptorType,
-        types.MethodWrapperType,
-        types.WrapperDescriptorType,
-    )
-
-
-def _is_custom(hook: Any, name: str) -> bool:
-    """Whether a class's `__getattr__` or the like is anything but a built-in class's own."""
-    return hook is not None and not (_is_builtin(hook) and hook.__name__ == name)
-
-
-def _is_abstract(kind: type) -> bool:
-    return kind.__module__ == "collections.abc"
 
 
 def _resolved(module: str, package: str | None) -> str:
