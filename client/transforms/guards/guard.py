@@ -36,7 +36,7 @@ Test: TypeAlias = tuple[Callable[[Any, Any], object], Any]
 _Check: TypeAlias = tuple[int, Lookup, Any, Callable[[Any, Any], object], Any]
 
 MAX_COMPARED_BYTES = 32 << 20
-_ALWAYS_COMPARED_BYTES = 256 << 10  # That takes about 20 us.
+_ALWAYS_COMPARED_BYTES = 256 << 10  # Comparing this much costs little beside a call.
 _STRUCTURES = (
     *CONTAINERS,
     types.FunctionType,

@@ -18,7 +18,7 @@ CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque, types.Mappin
 
 
 def quickest(lookup: Lookup, key: Any, holder: Any) -> tuple[Lookup, Any]:
-    """A lookup and key with the same result. `getattr` is three times as fast, where it runs no Python code."""
+    """A lookup and key with the same result. `getattr` is faster, and serves where it runs no Python code."""
     kind, name = type(holder), {type_of: "__class__", namespace: "__dict__"}.get(lookup)
     if name is None or type(inherited(kind, "__getattribute__", None)) is not types.WrapperDescriptorType:
         return lookup, key
