@@ -41,7 +41,7 @@ def reduce(
     initial: Any = None,
     where: Array = True,
 ) -> Array:
-    x = operand(array)
+    x, out = operand(array), None if out is ... else out
     if axis is not None and x.known_shape == () and axis in (0, -1):
         axis = None
     if dtype is None and out is None and initial is None and where is True and ufunc in _REDUCTIONS:
@@ -64,14 +64,14 @@ def reduce(
 
 
 def accumulate(
-    ufunc: np.ufunc, array: Array, axis: int = 0, dtype: Any = None, out: Array = None, **options: Any
+    ufunc: np.ufunc, array: Array, axis: Any = 0, dtype: Any = None, out: Array = None, **options: Any
 ) -> Array:
-    x = operand(array)
+    x, axis = operand(array), axis[0] if type(axis) is tuple and len(axis) == 1 else axis
     if ufunc in _SCANS:
         dtype = None if dtype is None and out is None else _working_dtype(ufunc, x.dtype, dtype, _dtype_of(out))
         return written(out, _SCANS[ufunc](x, axis=axis, dtype=dtype, **options), "unsafe")
-    x = in_working_dtype(ufunc, x, dtype, out)
-    (result,) = call_recent("ArrayUfuncAccumulate", x, function=FUNCTIONS[ufunc], axis=one_axis(axis, x.ndim))
+    x, axis = in_working_dtype(ufunc, x, dtype, out), one_axis(0 if axis is None and x.ndim == 1 else axis, x.ndim)
+    (result,) = call_recent("ArrayUfuncAccumulate", x, function=FUNCTIONS[ufunc], axis=axis)
     return written(out, result, "unsafe")
 
 

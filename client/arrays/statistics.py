@@ -56,6 +56,8 @@ def _quantile_function(name: str, whole: int, skip_nan: bool) -> Callable[..., A
         x, q = operand(x), weak_or_array(q) if whole == 1 else weak_or_array(q) / whole
         if weights is not None:
             return _weighted_quantile(x, array_like(q), array_like(weights), axis, method, keepdims, skip_nan)
+        if method == "linear" and array_like(q).dtype.kind in "iu":  # Of 0 or 1, which NumPy picks.
+            method = "lower"
         if method not in PICKING_METHODS:
             x = floating(x)
             x = x if type(q) in WEAK_TYPES else x.astype(result_type(x, q), copy=False)

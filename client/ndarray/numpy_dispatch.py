@@ -59,7 +59,10 @@ def array_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options
     if method == "__call__" and not options and ufunc in UFUNCS:
         return apply_ufunc(ufunc, inputs, self.evaluator)
     if method != "__call__":
-        options = {name: value[0] if name == "out" and len(value) == 1 else value for name, value in options.items()}
+        # NumPy passes an input that was given by name twice, and `out` as a tuple.
+        options = {name: value for name, value in options.items() if name not in ("array", "indices")}
+        if len(options.get("out", ())) == 1:
+            (options["out"],) = options["out"]
         return array_function(self, getattr(ufunc, method), (), inputs, options)
     if plain := ufunc if ufunc in UFUNCS else counterpart(ufunc):
         with contextlib.suppress(UnimplementedError, InvalidTypeError):

@@ -21,7 +21,7 @@ REDUCTIONS = lines("""
     np.var(m, 1, where=mask) ; m.std(0, ddof=1, where=mask[:3, None]) ; np.var(m, correction=1) ; m.var(1, ddof=9)
     np.std(m, 1, mean=m.mean(1, keepdims=True)) ; np.var(m, dtype=complex) ; np.ptp(m, 0, v)
     np.sum(m, 0, out=f) ; np.prod(m, 0, out=i) ; np.mean(m, 0, out=f) ; np.std(m, 0, out=f) ; m.max(0, f)
-    m.any(0, out=f)
+    m.any(0, out=f) ; np.add.reduceat(m, indices=[0, 2], axis=1) ; np.maximum.accumulate(v, None)
     np.cumsum(v, out=f) ; v.cumprod(out=i) ; np.cumulative_sum(v[1:], out=f, include_initial=True)
     np.nansum(m / m, 1, initial=1, where=mask) ; np.nanprod(m / m * 2, 0) ; np.nancumsum(m / m)
     np.nancumprod(m / m, 1)
@@ -33,7 +33,7 @@ REDUCTIONS = lines("""
 """)
 STATISTICS = lines("""
     np.median(+m, 0, None, True) ; np.quantile(t, [[0.1, 0.5], [0.7, 1]], (0, 2), keepdims=True)
-    np.nanquantile(m / m * f, [0.3], axis=[1], method="linear") ; np.percentile(m, 30, 0, f)
+    np.nanquantile(m / m * f, [0.3], axis=[1], method="linear") ; np.percentile(m, 30, 0, f) ; np.quantile(m, 1)
     np.quantile(m, [0, 0.4, 1], 1, method="inverted_cdf", weights=[0, 1, 2, 1])
     np.nanpercentile(m / m * f, 50, method="inverted_cdf", weights=np.arange(12).reshape(3, 4), keepdims=True)
     np.average(m, 1, returned=True) ; np.average(m, 1, f, True, keepdims=True) ; np.average(h, weights=f)
