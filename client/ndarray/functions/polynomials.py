@@ -13,6 +13,7 @@ from teletensor.client.ndarray.table import implements
 from teletensor.client.support import callsite
 from teletensor.client.support.handlers import caller_may_catch
 from teletensor.client.tensor.interpreter import is_tracing
+from teletensor.client.tensor.operand import Operand
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError, UnimplementedError
 
@@ -33,7 +34,7 @@ def polyval(p: Array, x: Array) -> Array:
     if isinstance(x, np.poly1d):
         raise UnimplementedError("NumPy composes polynomials.")
     p = array_like(p)
-    x = together(x, *[p] * (not isinstance(p, np.ndarray)))[0]
+    x = x if isinstance(x, Operand) else xp.asarray(x, device=home_of(p))
     result = xp.zeros_like(x)
     for coefficient in p:
         result = result * x + coefficient
