@@ -65,6 +65,7 @@ ELEMENTWISE = lines("""
     np.clip(m, min=1) ; np.clip(m, max=v, min=None) ; np.clip(m, 0, 1, dtype=complex)
     np.clip(w, s, None, v, where=mask)
     np.angle(m) ; np.angle(m, True) ; np.sinc(m) ; np.i0(m) ; np.fix(m) ; np.isposinf(m / 0) ; np.isneginf(v / 0, mask)
+    np.common_type(m, i) ; np.min_scalar_type(m) ; np.min_scalar_type(i[1])
     np.isreal(m) ; np.iscomplex(m) ; np.real_if_close(m) ; np.real_if_close(m.real + 1e-30j)
     np.nan_to_num(m / 0) ; np.nan_to_num(m, False) ; np.nan_to_num(v / 0, True, f, 1, 2) ; np.array_equiv(v, [w, v])
     np.array_equiv(v, [v, v]) ; np.array_equiv(v, m.T) ; np.array_equal(w, h.tolist())
@@ -238,6 +239,14 @@ def test_only_a_shape_or_a_dtype_is_waited_for(session):
     assert session.stats().round_trips == before
     for traced, eager in zip(tensors_in(tt.function(work)(x)), tensors_in(results), strict=True):
         assert_same(traced, eager.numpy())
+
+
+def test_numpy_steps_in_for_a_worker_that_lacks_an_op(connect, monkeypatch):
+    session = connect()
+    x = session.put([0.0, 2.0])
+    monkeypatch.setattr(x.device.link, "takes_views", False)  # As after connecting to the first release.
+    np.testing.assert_array_equal(np.interp([0.5], x, x * 2), [1.0], strict=True)
+    assert isinstance(np.maximum.accumulate(x), np.ndarray)
 
 
 def by_name(test, a):
