@@ -134,3 +134,13 @@ def test_memory_stays_near_the_tensors_own_size(tmp_path, monkeypatch):
     client, *readers = growth("", "kept = tt.load('w', {'transposed': second})")
     assert client < 10
     assert all(250 < reader < 280 for reader in readers)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
+def test_a_conversion_and_a_part_take_memory_only_for_their_results(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez_compressed("w.npz", w=np.zeros((2048, 4096), ">f8"))
+    work = "tt.load('w.npz', first, dtype='float16'), tt.load('w.npz', second, index=np.s_[::-2, -2048:])"
+    _, *readers = growth("tt.save({}, 'none', first), tt.save({}, 'none', second)", work)
+    assert all(15 < reader < 28 for reader in readers)  # Each keeps 16 of 64 MiB.

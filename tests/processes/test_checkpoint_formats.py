@@ -270,6 +270,23 @@ def test_metadata_goes_both_ways_with_the_stock_library(folder):
     assert tt.load_metadata(folder / "ours") == {}
 
 
+def test_a_worker_of_the_first_release_is_asked_only_for_what_it_has(session, folder, monkeypatch):
+    monkeypatch.setattr(session.devices[0].link, "takes_views", False)
+    tt.save({"net": MODEL}, file := folder / "model.safetensors")
+    assert len(tt.load(file, {"net.ids": "/task:1"}, dtype="float32", index=...)) == len(MODEL)
+    with pytest.raises(errors.FolderError, match="older release"):
+        tt.load(folder)
+    for use in (
+        lambda: tt.load(file, dtype="float16"),
+        lambda: tt.load(file, index=0),
+        lambda: tt.load_metadata(file),
+        lambda: tt.save(MODEL, file, metadata={"format": "pt"}),
+        lambda: tt.save(CUBE, folder / "x.npy"),
+    ):
+        with pytest.raises(errors.UnimplementedError, match="worker of this release"):
+            use()
+
+
 def test_a_refused_save_leaves_the_old_archive(session, folder):
     tt.save(MODEL, file := folder / "w.npz")
     old, endless = file.read_bytes(), {}

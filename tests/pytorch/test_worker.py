@@ -18,8 +18,13 @@ LARGE = (700, 900)  # Past what a message holds.
 
 
 @pytest.fixture(scope="module")
-def mixed_cluster(flag, tmp_path_factory):
-    with tt.LocalCluster(2, [flag, "cpu", "torch:cpu"], data_dir=tmp_path_factory.mktemp("data")) as cluster:
+def mixed_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("data")
+
+
+@pytest.fixture(scope="module")
+def mixed_cluster(flag, mixed_folder):
+    with tt.LocalCluster(2, [flag, "cpu", "torch:cpu"], data_dir=mixed_folder) as cluster:
         yield cluster
 
 
@@ -191,12 +196,14 @@ def test_staging_areas_and_files_hold_tensors_of_the_device(session):
     assert_same(loaded["x"] + loaded["scalar"], array.T + array[0, 0])
 
 
-def test_large_parts_and_conversions_reach_the_device_in_blocks(session):
+def test_large_parts_and_conversions_reach_the_device_in_blocks(session, mixed_folder):
     array, device = np.arange(900_000.0).reshape(3, 600, 500) % 60_000, session.devices[0]
     tt.save({"x": session.put(array, device)}, "saved.npz")
     for index, dtype in [(None, None), (np.s_[::-1, None, 1:, ::-2], "float32"), (..., "uint16"), (1, "complex128")]:
         loaded = tt.load("saved.npz", device, index=index, dtype=dtype)["x"]
         assert_same(loaded, array[... if index is None else index].astype(dtype))
+    np.save(mixed_folder / "columns.npy", array.T)
+    assert_same(tt.load("columns.npy", device), array.T)
 
 
 def test_status_and_profile_show_what_is_on_the_device(session, mixed_cluster):

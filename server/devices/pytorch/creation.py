@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from teletensor.common import dtypes
+from teletensor.common.dtypes import HostArray
 from teletensor.common.ops.registry import Namespace
 from teletensor.server.devices.pytorch.arrays import MAX_MIRRORED_BYTES, Mirrored, TorchArray
 from teletensor.server.devices.pytorch.storage_types import KIND, STORED_AS, WIDE_UNSIGNED
@@ -26,6 +27,15 @@ def asarray(xp: Namespace, x: Any, dtype: Any = None, *, copy: bool = False, ord
         x = x.like(x.tensor.clone(memory_format=torch.contiguous_format))
     converted: TorchArray = x if dtype is None else xp.astype(x, dtype, copy=False)
     return converted
+
+
+def upload_part(xp: Namespace, x: TorchArray, place: tuple[slice, ...], array: HostArray) -> None:
+    """`x[place] = array`, for ascending slices and equal dtypes. A contiguous part needs no second copy."""
+    part = x.tensor[place]
+    if part.is_contiguous():
+        xp.transfers.upload(array, part)
+    else:
+        part.copy_(xp.transfers.upload(array))
 
 
 def ascontiguousarray(xp: Namespace, x: TorchArray) -> TorchArray:

@@ -35,9 +35,12 @@ class Transfers:
                 event.record()
                 event.synchronize()
 
-    def upload(self, array: HostArray) -> torch.Tensor:
-        """Returns when `array` may be changed, which can be before its data has reached the device."""
-        tensor = torch.empty(array.shape, dtype=STORED_AS[array.dtype], device=self.device)
+    def upload(self, array: HostArray, out: torch.Tensor | None = None) -> torch.Tensor:
+        """Returns when `array` may be changed, which can be before its data has reached the device.
+
+        `out` is a contiguous tensor of the array's dtype and size.
+        """
+        tensor = torch.empty(array.shape, dtype=STORED_AS[array.dtype], device=self.device) if out is None else out
         if not array.size:
             return tensor
         content, filled = tensor.view(-1).view(torch.uint8), 0

@@ -72,6 +72,8 @@ class Archive:
         signature, count = _END_RECORD.unpack(os.pread(self._file, _END_RECORD.size, position))
         if signature == headers.EMPTY_ZIP and count not in (found, 0xFFFF):
             raise DataLossError(f"it is damaged: its directory has {found:,} of {count:,} members")
+        if not found and os.pread(self._file, len(headers.EMPTY_ZIP), 0) != headers.EMPTY_ZIP:
+            raise DataLossError("it is damaged: it begins with a member, but its directory has none")
 
     def _data_starts(self, members: list[zipfile.ZipInfo]) -> dict[zipfile.ZipInfo, int]:
         starts = {}

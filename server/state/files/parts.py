@@ -29,20 +29,21 @@ def read_whole(source: Source, stored: Stored, array: HostArray) -> None:
     _make_native(elements, stored)
 
 
-def read_blocks(source: Source, stored: Stored, part: Part) -> Iterator[tuple[tuple[slice, ...], HostArray]]:
-    """Yields each block of a part that is not empty, after the index of its place within the part."""
+def blocks(source: Source, stored: Stored, part: Part) -> Iterator[tuple[tuple[slice, ...], HostArray]]:
+    """Reads a part. Yields each block's place within the part and its values, which last until the next."""
     width = stored.element.itemsize
     axes = range(len(part))[:: -1 if stored.is_column_major else 1]  # In the file's order, slowest first.
     strides = row_major(tuple(stored.shape[axis] for axis in axes)).strides
     flips: Any = tuple(slice(None, None, -1 if taken.step < 0 else 1) for taken in part)
-    pending = [[part[axis][flips[axis]] for axis in axes]]
+    pending = [[part[axis][flips[axis]] for axis in axes]] if all(part) else []
+    buffer = np.empty(min(stored.end - stored.start, CHUNK_BYTES) // width, stored.element)
     while pending:
         block = pending.pop()
         starts, run, packed = _runs(block, strides, width)
         if math.prod(map(len, starts)) * run * width > CHUNK_BYTES:
             pending += reversed(_halves(block))
             continue
-        elements = np.empty(packed.bounds[1] + 1, stored.element)
+        elements = buffer[: packed.bounds[1] + 1]
         content, size = elements.view(np.uint8).data, run * width
         for number, start in enumerate(map(sum, itertools.product(*starts))):
             source(content[number * size : (number + 1) * size], stored.start + start * width)

@@ -110,19 +110,19 @@ def _lies_within(part: Part, shape: Shape) -> bool:
 
 
 def _read(xp: Namespace, source: parts.Source, stored: Stored, dtype: DType, shape: Shape, part: Part | None) -> Array:
-    is_whole = part is None and dtype == stored.element
-    part = tuple(map(range, stored.shape)) if part is None else part
-    counts = tuple(map(len, part))
-    if xp is NUMPY or math.prod(shape) * dtype.itemsize <= CHUNK_BYTES:
-        order: Any = "F" if stored.is_column_major else "C"
-        result = np.empty(shape, dtype, order)
-        target = result.reshape(counts, order=order)
-    else:  # A large tensor goes to its device block by block, and is never on the host as a whole.
-        result, is_whole = xp.empty(shape, dtype), False
-        target = xp.reshape(result, counts)
-    if is_whole:
+    taken = tuple(map(range, stored.shape)) if part is None else part
+    counts = tuple(map(len, taken))
+    blocks = ((place, NUMPY.astype(block, dtype, copy=False)) for place, block in parts.blocks(source, stored, taken))
+    if xp is not NUMPY and math.prod(shape) * dtype.itemsize > CHUNK_BYTES:  # It is never on the host as a whole.
+        target = xp.reshape(result := xp.empty(shape, dtype), counts)
+        for place, block in blocks:
+            xp.upload_part(target, place, block)
+        return result
+    order: Any = "F" if stored.is_column_major else "C"
+    target = (result := np.empty(shape, dtype, order)).reshape(counts, order=order)
+    if part is None and dtype == stored.element:
         parts.read_whole(source, stored, result)
-    elif 0 not in shape:
-        for place, block in parts.read_blocks(source, stored, part):
-            target[place] = NUMPY.astype(block, dtype, copy=False)
+    else:
+        for place, block in blocks:
+            target[place] = block
     return xp.asarray(result)

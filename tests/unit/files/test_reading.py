@@ -106,6 +106,7 @@ LIES = {
     "another method": zipped({"a.npy": header_of(0)}, zipfile.ZIP_BZIP2),
     "header is damaged": zipped({"a.npy": b"\x93NUMPY\2\0\xff\xff\xff\xff" + bytes(100_000)}),
     "no .npy files": zipped({"notes.txt": "Notes"}),
+    "directory has none": TWO[:-18] + bytes(18),
     "truncated or damaged": TWO[:-5],
 }
 
