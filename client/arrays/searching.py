@@ -103,6 +103,9 @@ def take_along_axis(x: Array, indices: Any, /, *, axis: int = -1) -> Array:
 def take_in_mode(x: Array, indices: Any, axis: int | None, mode: str) -> Array:
     """`take`, with NumPy's choice of what an index that is out of bounds means."""
     x = flattened(x) if axis is None or x.known_shape == () else x
+    if mode == "raise" and type(indices) is int:
+        taken = along(x, axis or 0, indices)
+        return taken if taken.known_shape == () else taken.copy()
     if mode != "raise":
         indices = bounded(as_indices(indices), x.shape[one_axis(axis or 0, x.ndim)], mode)
     return take(x, indices, axis=axis or 0)

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from teletensor import array_api as xp
 from teletensor.client.arrays.arguments import Array, array_like
 from teletensor.client.ndarray.functions.coordinates import unraveled
 from teletensor.client.ndarray.functions.writing import write_flat
@@ -21,8 +22,15 @@ def element(x: Array, position: int) -> Array:
     return x[unraveled(position, x.shape)]
 
 
+def _as_tensor(value: Any) -> Any:
+    """A function's argument, with read-only tensors in place of flat iterators."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_tensor, value))
+    return xp.broadcast_to(value.copy(), len(value)) if isinstance(value, FlatIterator) else value
+
+
 def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[["FlatIterator", Any], Any]:
-    return lambda self, other: compare(self.copy(), other.copy() if isinstance(other, FlatIterator) else other)
+    return lambda self, other: compare(self.copy(), _as_tensor(other))
 
 
 class FlatIterator:
@@ -60,13 +68,19 @@ class FlatIterator:
 
     def __setitem__(self, index: Any, value: Any) -> None:
         index = self._positions(index)
-        value = value.copy() if isinstance(value, FlatIterator) else value
+        value = _as_tensor(value)
         if isinstance(index, int) and array_like(value).size != 1:
             raise InvalidArgumentError(f"One element cannot take a value of shape {np.shape(value)}.")
         write_flat(self.base, np.array(index) if isinstance(index, int) else index, value)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         return np.asarray(self.copy(), dtype, copy=copy)
+
+    def __array_function__(self, function: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+        return function(*map(_as_tensor, args), **{name: _as_tensor(value) for name, value in kwargs.items()})
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return self.__array_function__(getattr(ufunc, method), (), inputs, options)
 
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)

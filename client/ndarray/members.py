@@ -24,6 +24,7 @@ from teletensor.common.dtypes import DType
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError, UnimplementedError
 from teletensor.common.specs import Shape, check_shape
 
+_DTYPES = frozenset(dtypes.ALL)
 # For each view that `setflags` has made read-only, the writable region that it replaced.
 _LOCKED: weakref.WeakKeyDictionary[View, Region] = weakref.WeakKeyDictionary()
 
@@ -133,9 +134,12 @@ class ArrayMembers(TensorBase):
     def astype(  # type: ignore[override]
         self, dtype: Any, order: Any = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
     ) -> Any:
+        """A dtype that tensors lack gives a NumPy array, by a download."""
         if type(order) is bool:  # The first release took `copy` in this place.
             order, copy = "K", order
-        dtype, order = dtypes.as_dtype(dtype), orders.order_letter(order, "K")
+        if (wanted := np.dtype(dtype)) not in _DTYPES:  # Such as strings, dates and the other byte order.
+            return np.asarray(self).astype(dtype, order, casting)
+        dtype, order = dtypes.as_dtype(wanted), orders.order_letter(order, "K")
         if casting != "unsafe" and not dtypes.can_cast(self.dtype, dtype, casting):
             raise InvalidTypeError(f"{self.dtype} does not become {dtype} with {casting!r} casting.")
         if dtype is self.dtype and not copy and orders.is_in_order(self, order):

@@ -88,7 +88,9 @@ def in_order(make: Callable[[Shape], Array], shape: Shape, axes: Shape | None, i
 
 def rebuilt(x: Array, order: str, convert: Callable[[Array], Array]) -> Array:
     """`convert(x)` in the given order, where `convert` makes a new tensor element by element."""
-    is_known = order in "CF" or has_known_order(x)
+    if order == "C" or (order == "K" and type(getattr(x, "region", None)) is Storage):  # The usual cases, unrolled.
+        return with_known_order(convert(x), order == "C" or x.region.has_known_order)
+    is_known = order == "F" or has_known_order(x)
     if (axes := memory_axes(x, order)) is None:
         return with_known_order(convert(x), is_known)
     return in_order(lambda _: convert(x.transpose(axes)), x.shape, axes, is_known)

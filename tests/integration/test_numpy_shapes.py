@@ -75,14 +75,14 @@ SELECTING = lines("""
 """)
 MEMBERS = lines("""
     t.T.flat[5] ; t.T.flat[-1] ; m.flat[::5] ; m.T.flat[i] ; m.flat[[[0], [3]]] ; list(m.T.flat) ; m.flat == 0
-    len(t.flat) ; m.flat.__setitem__(slice(None, None, 5), h[:2]) ; m.T.flat.__setitem__(slice(1, 9), v)
-    m.T.flat.__setitem__(-2, 1) ; m.flat.__setitem__(m.ravel() != 0, 1) ; setattr(m.T, "flat", v)
-    setattr(m, "real", w.real) ; t.T[::-1].strides ; t.item(5) ; t.T.item(1, 2, 0) ; t.item((0, 0, 1)) ; m.tobytes()
-    m.T.tobytes("A") ; m.view() ; m.view("uint8") ; m.view("uint8").view(dtype) ; m[::2].view("uint16")
-    m.byteswap().view("uint8") ; m.byteswap(True).byteswap(True) ; m.astype(complex, "F", "safe").strides
-    t.mT.astype(bool).strides ; m.T.astype(dtype, "C", copy=False).strides ; t.copy("F").strides ; repr(m.flags)
-    repr(m.T.flags) ; repr(t[:, 1].flags) ; m.T[1:].base is m ; m.base ; setattr(m, "shape", (2, -1)) ; m.resize(2, 6)
-    m.resize((5, 3), refcheck=False)
+    np.sum(m.flat) ; np.add(v.flat, w) ; len(t.flat) ; m.flat.__setitem__(slice(None, None, 5), h[:2])
+    m.T.flat.__setitem__(slice(1, 9), v) ; m.T.flat.__setitem__(-2, 1) ; m.flat.__setitem__(m.ravel() != 0, 1)
+    setattr(m.T, "flat", v) ; setattr(m, "real", w.real) ; t.T[::-1].strides ; t.item(5) ; t.T.item(1, 2, 0)
+    t.item((0, 0, 1)) ; m.tobytes() ; m.T.tobytes("A") ; m.view() ; m.view("uint8") ; m.view("uint8").view(dtype)
+    m[::2].view("uint16") ; m.byteswap().view("uint8") ; m.byteswap(True).byteswap(True)
+    m.astype(complex, "F", "safe").strides ; t.mT.astype(bool).strides ; m.T.astype(dtype, "C", copy=False).strides
+    t.copy("F").strides ; repr(m.flags) ; repr(m.T.flags) ; repr(t[:, 1].flags) ; m.T[1:].base is m ; m.base
+    setattr(m, "shape", (2, -1)) ; m.resize(2, 6) ; m.resize((5, 3), refcheck=False)
 """)
 REFUSED = lines("""
     np.block([[m], m]) ; np.block([(m, m)]) ; np.block([m, []]) ; np.split(v, 10**9) ; np.vsplit(v, 2)
@@ -263,6 +263,13 @@ def test_setflags_locks_a_tensor_but_unlocks_no_broadcast(session):
     assert_same(x, np.ones(3))
     with pytest.raises(ValueError, match="writable"):
         np.broadcast_to(x, (2, 3)).setflags(write=True)
+
+
+def test_a_dtype_that_tensors_lack_gives_numpys_array(connect):
+    array = np.arange(3)
+    x = connect().put(array)
+    for dtype in str, ">f4", "datetime64[D]":
+        np.testing.assert_array_equal(x.astype(dtype), array.astype(dtype), strict=True)
 
 
 def test_vast_counts_get_a_quick_answer(session):

@@ -109,7 +109,7 @@ def copy(a: Any, order: Any = "K", subok: bool = False) -> Array:
 
 @implements(np.astype)
 def astype(x: Array, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:
-    return (x if device_of(device) is None else xp.asarray(x, device=device)).astype(as_dtype(dtype), copy=copy)
+    return (x if device_of(device) is None else xp.asarray(x, device=device)).astype(dtype, copy=copy)
 
 
 def with_rank(x: Array, rank: int) -> Array:

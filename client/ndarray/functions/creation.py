@@ -13,6 +13,7 @@ from teletensor.client.arrays.elementwise import weak_or_array
 from teletensor.client.ndarray.functions.conversion import device_of, native
 from teletensor.client.ndarray.orders import copied, has_known_order, in_order, memory_axes, order_letter
 from teletensor.client.ndarray.table import implements
+from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.tensor.operand import Operand
 from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.specs import Shape
@@ -21,7 +22,7 @@ from teletensor.common.specs import Shape
 @implements(np.full, creates=True)
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, device: Any = None) -> Array:
     sizes = integers(shape, "shape")
-    axes = tuple(range(len(sizes)))[::-1] if order_letter(order, allowed="CF") == "F" and len(sizes) > 1 else None
+    axes = _reversed_axes(sizes) if order_letter(order, allowed="CF") == "F" else None
     return _filled(sizes, fill_value, native(dtype), axes, device_of(device))
 
 
@@ -51,11 +52,14 @@ def full_like(
     if shape is None and isinstance(a, Operand) and order != "F" and (a.known_shape is None or home_of(a) is None):
         return xp.full_like(a, fill_value, dtype=dtype, device=device)  # The worker will know the shape.
     sizes = a.shape if shape is None else integers(shape, "shape")
-    with placed(home_of(a)):
-        if order in "CF" or len(sizes) != a.ndim:
-            is_fortran = order == "F" or (order == "A" and memory_axes(a, "A") is not None)
-            return full(sizes, fill_value, dtype, "F" if is_fortran else "C", device=device)
-        return _filled(sizes, fill_value, dtype, memory_axes(a, order), device, has_known_order(a))
+    home = home_of(a)
+    device = evaluator_for(home).placer.requested(device) if home and device else device or home
+    if order != "K" or len(sizes) != a.ndim:
+        is_fortran = order == "F" or (order == "A" and memory_axes(a, "A") is not None)
+        axes = _reversed_axes(sizes) if is_fortran else None
+    else:
+        axes = memory_axes(a, "K")
+    return _filled(sizes, fill_value, dtype, axes, device, order in "CF" or has_known_order(a))
 
 
 @implements(np.zeros_like, np.empty_like, creates=True)
@@ -180,6 +184,10 @@ def meshgrid(*xi: Array, copy: bool = True, sparse: bool = False, indexing: str 
         )
     grids = lines if sparse else xp.broadcast_arrays(*lines)
     return tuple(copied(grid, "C") for grid in grids) if copy else grids
+
+
+def _reversed_axes(shape: Shape) -> Shape | None:
+    return tuple(range(len(shape)))[::-1] if len(shape) > 1 else None
 
 
 def _filled(shape: Shape, value: Any, dtype: Any, axes: Shape | None, device: Any, is_known: bool = True) -> Array:

@@ -46,6 +46,8 @@ def pad(array: Array, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> 
 
 
 def _widths(given: Any, rank: int) -> HostArray:
+    if type(given) is int and 0 <= given < 2**63:
+        return np.full((rank, 2), given, np.int64)
     if isinstance(given, dict):
         by_axis = {one_axis(axis, rank): np.broadcast_to(width, 2) for axis, width in given.items()}
         given = [by_axis.get(axis, (0, 0)) for axis in range(rank)]
