@@ -285,7 +285,7 @@ def written(x, write, *arguments):
 
 
 def function_of(expression):
-    return lambda x: eval(expression, {"np": np, "x": x, "windows": sliding_window_view, "written": written})
+    return eval(f"lambda x: {expression}", {"np": np, "windows": sliding_window_view, "written": written})
 
 
 def test_gradients_agree_with_finite_differences(session):
