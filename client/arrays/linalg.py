@@ -91,7 +91,7 @@ def eigvals(x: Array, /) -> Array:
 
 
 def det(x: Array, /) -> Array:
-    return call("MatrixDeterminant", floating(x))
+    return _without_bfloat16("MatrixDeterminant", floating(x))
 
 
 def slogdet(x: Array, /) -> SlogdetResult:
@@ -100,7 +100,7 @@ def slogdet(x: Array, /) -> SlogdetResult:
 
 
 def inv(x: Array, /) -> Array:
-    return call("MatrixInverse", floating(x))
+    return _without_bfloat16("MatrixInverse", floating(x))
 
 
 def solve(x1: Array, x2: Array, /) -> Array:
@@ -223,6 +223,11 @@ def norm(x: Array, ord: Any = None, axis: Axes = None, keepdims: bool = False) -
         raise InvalidArgumentError(f"A norm with an `ord` spans one axis or two, not {len(axes)}.")
     result = matrix_norm(moveaxis(x, axes, (-2, -1)), keepdims=keepdims, ord=ord)
     return moveaxis(result, (-2, -1), axes) if keepdims else result
+
+
+def _without_bfloat16(op_type: str, x: Array) -> Array:
+    """For TensorFlow's ops, which take float16 but not bfloat16."""
+    return call(op_type, x.astype(dtypes.FLOAT32)).astype(x.dtype) if x.dtype is dtypes.BFLOAT16 else call(op_type, x)
 
 
 def _cutoff(x: Array, rtol: Array) -> Array:

@@ -21,7 +21,7 @@ KEEPING = lines("""
     b.sum() ; b.mean(0) ; b.std() ; b.max(1) ; b.cumsum() ; np.linalg.norm(b) ; xp.special.softmax(b, 0)
     xp.special.logsumexp(b) ; np.nan_to_num(b) ; b.copy().__imul__(0.5) ; b.copy().__iadd__(np.ones(2, "float16"))
     np.add(b, 0.5, casting="unsafe") ; np.add(b.astype(float), 1, dtype=b.dtype) ; np.hypot.reduce(b) ; np.ldexp(b, 2)
-    tt.grad(lambda b: (np.tanh(b @ b * 0.125) ** 3).mean())(b)
+    np.linalg.inv(b) ; np.linalg.det(b) ; tt.grad(lambda b: (np.tanh(b @ b * 0.125) ** 3).mean())(b)
 """)
 
 

@@ -19,6 +19,7 @@ from tests.support.sweeps import slow_except
 
 WITHOUT_GRADIENT = {
     # What is drawn does not tell how it depends on the input.
+    "ArrayNumpyRandom",
     "ArrayRandom",
     "RandomShuffle",
     # The gradient would need a value that is gone after the update.
