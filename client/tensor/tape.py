@@ -28,7 +28,8 @@ from teletensor.common.specs import Shape
 StandIns: TypeAlias = dict[Hashable, Storage]
 
 _INEXACT = frozenset(dtypes.INEXACT)
-_STORING_OPS = frozenset({"Stage", "ArrayFileWrite"})
+# Ops that keep a value but give no float that a tape could follow, and what a warning says that they do.
+_ESCAPING_OPS = {"Stage": "stores", "ArrayFileWrite": "stores", "Bitcast": "takes the bits of"}
 
 # Inside `grad`, a variable's resource has a stand-in, by its identity, so that each thread tracks it on its own.
 STAND_INS: ContextVar[StandIns | None] = ContextVar("teletensor_stand_ins", default=None)
@@ -127,10 +128,10 @@ def record(bound: BoundOp, device: Device, inputs: Sequence[Input], outputs: Seq
     nodes = [given.tracked if type(given) is Storage and is_marked(given) else None for given in inputs]
     if not any(nodes):
         return
-    if bound.op.name in _STORING_OPS:
+    if bound.op.name in _ESCAPING_OPS and _INEXACT.isdisjoint(bound.output_dtypes):
         for given in inputs:
             if type(given) is Storage:
-                note_escape(given, "stores")
+                note_escape(given, _ESCAPING_OPS[bound.op.name])
         return
     if not outputs and bound.input_dtypes[0] is dtypes.RESOURCE:
         # What an update gives is the next value of each of its variables.

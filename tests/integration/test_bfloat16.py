@@ -27,9 +27,7 @@ KEEPING = lines("""
 
 @pytest.mark.parametrize("traced", [False, True])
 def test_bfloat16_is_kept(session, traced):
-    def results(b):
-        return [eval(expression, {"b": b, "np": np, "xp": xp, "tt": tt}) for expression in KEEPING]
-
+    results = eval(f"lambda b: [{', '.join(KEEPING)}]", {"np": np, "xp": xp, "tt": tt})
     values = np.array([[0.5, 1], [2, 3]])
     found = (tt.function(results) if traced else results)(session.put(values.astype(BFLOAT16)))
     for expression, result, exact in zip(KEEPING, found, results(session.put(values)), strict=True):

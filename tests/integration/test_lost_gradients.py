@@ -40,6 +40,7 @@ WARNED = {
     "item": lambda x: x[0] * x[1].item(),
     "tolist": lambda x: x[0] * x.tolist()[1],
     "numpy": lambda x: (x * x.numpy()).sum(),
+    "bits": lambda x: x.view("int64").view("float64").sum(),
     "a library": lambda x: x[0] * statistics.fmean(x),
     "the whole result": lambda x: xp.asarray(float(x[0])),
     "a write": lambda x: written(x, float(x[0])).sum(),
@@ -126,6 +127,11 @@ def test_a_number_that_cannot_have_come_back_is_quiet(session):
     log = []
     gradient, root = tt.grad(f, has_aux=True)(POINT)
     assert (gradient.tolist(), log, root) == ([2.5, -0.5], [[4, 0.25], 3.625], math.sqrt(7.25))
+
+
+@pytest.mark.parametrize("bins", [2, "sturges"])
+def test_the_edges_of_a_histogram_follow_its_values(session, bins):
+    assert tt.grad(lambda x: np.histogram(x, bins)[1][1])(POINT).tolist() == [0.5, 0.5]
 
 
 def test_a_named_variable_counts_through_any_of_its_objects(session, container):

@@ -43,7 +43,10 @@ def assert_zeros_stay(session, op, attrs, dtype):
     # SciPy's series for hyp1f1 does not end on huge arguments.
     points = [it for it in POINTS[dtype] if attrs.get("function") != "hyp1f1" or not abs(it) > 2]
     grid = np.array(list(itertools.product(points, repeat=len(op.inputs))), dtype).T
-    values = {arg.name: row if arg.dtype is None else row != 0 for arg, row in zip(op.inputs, grid, strict=True)}
+    values = {
+        arg.name: row if arg.dtype is None else ((row != 0) * 5000).astype(arg.dtype)  # A condition or an exponent.
+        for arg, row in zip(op.inputs, grid, strict=True)
+    }
     varying = {name: values[name] for name in partials if not isinstance(partials[name], Unknown)}
     unused = np.zeros(grid.shape[1], bool)
 

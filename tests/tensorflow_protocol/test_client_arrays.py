@@ -10,7 +10,7 @@ import teletensor as tt
 from teletensor.client.tensor.ufuncs import FUNCTIONS as UFUNCS
 from teletensor.common import dtypes
 from tests.support import expressions, indices
-from tests.support.comparing import TOLERANCES, compare
+from tests.support.comparing import TOLERANCES, compare, promoted_as_float16
 from tests.support.helpers import assert_same
 from tests.support.programs import Program
 from tests.support.sweeps import sweep
@@ -44,6 +44,8 @@ def test_ufuncs_at_the_extremes(on_stock, dtype):
         try:
             with np.errstate(all="ignore"):
                 expected = ufunc(*local)
+                if dtype == dtypes.BFLOAT16:
+                    expected = promoted_as_float16(expected, ufunc(*(x.astype(np.float16) for x in local)))
         except (TypeError, ValueError):
             continue
         try:

@@ -131,7 +131,7 @@ def _edges(x: Array, bins: Any, bounds: Any, weights: Array) -> Array:
 def _span(x: Array, bounds: Any) -> tuple[Array, Array]:
     """The first and last edge. They come from the values unless `bounds` gives them, and are never equal."""
     if bounds is None:
-        x = call("StopGradient", floating(x))
+        x = floating(x)
         low, high = x.min(initial=math.inf), x.max(initial=-math.inf)
         low, high = xp.where(low > high, 0, low), xp.where(low > high, 1, high)  # There are no values.
     else:
@@ -143,7 +143,7 @@ def _estimated_count(x: Array, rule: str, bounds: Any) -> int:
     """It decides the result's shape, so this waits for the worker."""
     if rule not in _WIDTHS:
         raise InvalidArgumentError(f"{rule!r:.80} is no estimator of `bins`. Use one of: {', '.join(_WIDTHS)}.")
-    low, high = _edges(x, 1, bounds, None).numpy()
+    low, high = call("StopGradient", _edges(x, 1, bounds, None)).numpy()
     inside = call("StopGradient", floating(x if bounds is None else x[(x >= low) & (x <= high)]))
     if not (inside.size and (spread := float(inside.max() - inside.min()))):
         return 1

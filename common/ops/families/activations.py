@@ -167,7 +167,11 @@ def softplus_grad(xp: Namespace, gradients: Array, features: Array) -> Array:
     return gradients / (xp.exp(-features) + 1)
 
 
-@FORWARD.op("Selu", dtypes.FLOATS, grad={"features": lambda xp, g, activations: xp.op("SeluGrad", g, activations)})
+def _selu_slope(xp: Namespace, activations: Array) -> Array:
+    return xp.op("SeluGrad", xp.ones_like(activations), activations)
+
+
+@FORWARD.op("Selu", dtypes.FLOATS, grad={"features": _selu_slope})
 def selu(xp: Namespace, features: Array) -> Array:
     """`1.0507 * 1.6733 * (exp(features) - 1)` where `features` is negative, and `1.0507 * features` elsewhere."""
     return _SELU_SCALE * (xp.maximum(features, 0) + _SELU_ALPHA * elu(xp, xp.minimum(features, 0)))
@@ -177,7 +181,7 @@ def selu(xp: Namespace, features: Array) -> Array:
     "SeluGrad",
     dtypes.FLOATS,
     grad={
-        "gradients": lambda xp, outputs: xp.op("SeluGrad", xp.ones_like(outputs), outputs),
+        "gradients": lambda xp, outputs: _selu_slope(xp, outputs),
         "outputs": lambda xp, gradients, outputs: xp.where(outputs < 0, gradients, 0),
     },
 )
