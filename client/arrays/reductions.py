@@ -20,6 +20,7 @@ from teletensor.client.arrays.calls import call, operand
 from teletensor.client.arrays.data_types import finfo
 from teletensor.client.arrays.elementwise import flat_at_zero, sqrt
 from teletensor.client.arrays.manipulation import concat
+from teletensor.client.arrays.outputs import written
 from teletensor.client.tensor.operand import Operand
 from teletensor.client.tensor.rearrangements import Broadcast
 from teletensor.client.tensor.scalars import of_rank_0
@@ -61,12 +62,12 @@ def min(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     return _extreme("Min", "All", operand(x), axis, keepdims)
 
 
-def all(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
-    return _reduce("All", truth(operand(x)), axis, keepdims)
+def all(x: Array, /, *, axis: Axes = None, keepdims: bool = False, out: Array = None) -> Array:
+    return written(out, _reduce("All", truth(operand(x)), axis, keepdims))
 
 
-def any(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
-    return _reduce("Any", truth(operand(x)), axis, keepdims)
+def any(x: Array, /, *, axis: Axes = None, keepdims: bool = False, out: Array = None) -> Array:
+    return written(out, _reduce("Any", truth(operand(x)), axis, keepdims))
 
 
 def argmax(x: Array, /, *, axis: int | None = None, keepdims: bool = False) -> Array:

@@ -3,7 +3,7 @@
 from math import e, inf, nan, pi
 
 # xarray expects these of a namespace. Given a tensor, NumPy hands each to its entry in our table.
-from numpy import cross, einsum, gradient, lib, pad, transpose
+from numpy import cross, cumsum, einsum, gradient, lib, pad, transpose
 
 from teletensor.array_api import fft, linalg, random, special
 from teletensor.client.arrays.conversion import asarray, astype, from_dlpack
@@ -228,6 +228,7 @@ __all__ = [
     "count_nonzero",
     "cov",
     "cross",
+    "cumsum",
     "cumulative_prod",
     "cumulative_sum",
     "diff",
