@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import teletensor as tt
+from teletensor.client.ndarray.table import FUNCTIONS, dispatched_functions
 
 INTRODUCTION = """\
 # API reference
@@ -20,7 +21,7 @@ MADE_BY_USERS = {"EagerSession", "Graph", "LocalCluster", "RayCluster", "Staging
 # Members by which the package's own modules use these classes. They may change in any release.
 INTERNAL = {
     *("as_input", "control", "evaluator", "known_shape", "link", "node", "parsed_name", "rearranged", "ref"),
-    *("resource", "resource_tensor", "types"),
+    *("resource", "resource_tensor", "settled_as_scalar", "types"),
 }
 
 
@@ -83,6 +84,14 @@ def error_lines():
         yield f"| `{error.__name__}` | `{error.code.name}` | {bases} |"
 
 
+def download_lines():
+    functions = dispatched_functions()
+    missing = sorted(name for function, name in functions.items() if function not in FUNCTIONS)
+    yield "\n## NumPy's functions that download\n"
+    yield f"Of the {len(functions)} functions that it dispatches, {len(functions) - len(missing)} run on workers."
+    yield f"The rest download their tensors: {', '.join(f'`{name}`' for name in missing)}."
+
+
 def lines():
     yield INTRODUCTION
     public = {name: getattr(tt, name) for name in tt.__all__ if not inspect.ismodule(getattr(tt, name))}
@@ -97,6 +106,7 @@ def lines():
             yield f"`{name}{signature(thing)}`\n\n{prose(thing)}"
         yield ""
     yield from error_lines()
+    yield from download_lines()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """A wave from an undersea earthquake crosses a bay and runs up a shoal. Plain NumPy, but for the import.
 
-The shallow-water equations are solved on a staggered grid, with upwind fluxes. The arrays stay on a worker, and only the
-printed figures and the plotted maps come back. Usage: shallow_water.py [PLOT.png] [CELLS]
+The shallow-water equations are solved on a staggered grid, with upwind fluxes. The arrays stay on a worker, and only
+the printed figures and the plotted maps come back. Usage: shallow_water.py [PLOT.png] [CELLS]
 """
 
 import sys

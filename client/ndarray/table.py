@@ -8,6 +8,9 @@ NumPy, on downloads, and so is one for which the entry raises `UnimplementedErro
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+from numpy.lib import stride_tricks
+
 F = TypeVar("F", bound=Callable[..., Any])
 Table: TypeAlias = dict[Any, Callable[..., Any]]
 
@@ -25,3 +28,10 @@ def implements(*functions: Any, creates: bool = False) -> Callable[[F], F]:
         return ours
 
     return enter
+
+
+def dispatched_functions() -> dict[Any, str]:
+    """NumPy's functions that ask their arguments how to run, each with its name below `numpy`."""
+    modules = {"": np, "linalg.": np.linalg, "fft.": np.fft, "emath.": np.emath, "lib.stride_tricks.": stride_tricks}
+    members = ((prefix + name, it) for prefix, module in modules.items() for name, it in vars(module).items())
+    return {function: name for name, function in members if type(function) is type(np.sum)}

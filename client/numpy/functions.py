@@ -34,11 +34,14 @@ def remote_function(function: Callable[..., Any]) -> Callable[..., Any]:
     def remote(*args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values()) if kwargs else args
         tensor = _find_operand(given)
-        if not is_in_table or (tensor is None and not creates) or "like" in kwargs or _has_other_arrays(given):
+        # A function that is passed in, as to `piecewise`, may well give tensors.
+        is_remote = is_in_table and (tensor is not None or creates or any(map(_is_function, given)))
+        if not is_remote or kwargs.get("like") is not None or _has_other_arrays(given):
             result = function(*args, **kwargs)
         else:
             if tensor is None:
                 current_session()
+            kwargs.pop("like", None)
             result = array_function(tensor, function, (), args, kwargs)
         return result if type(result) is Tensor else uploaded(result, given, tensor)
 
@@ -114,6 +117,10 @@ def _find_operand(given: Sequence[Any]) -> Operand | None:
         if holds_operands(item):
             return _find_operand(item)
     return None
+
+
+def _is_function(item: Any) -> bool:
+    return any(map(_is_function, item[:1])) if type(item) is list else callable(item) and not isinstance(item, type)
 
 
 def _has_other_arrays(given: Sequence[Any]) -> bool:

@@ -36,6 +36,9 @@ def mirror(original: ModuleType, name: str, counterpart: Callable[[Any], Any] = 
         if attribute.startswith("__") and attribute not in names:
             raise AttributeError(f"module {name!r} has no attribute {attribute!r}")
         value = getattr(original, attribute)
-        return own.setdefault(attribute, value if attribute in _LOCAL else counterpart(value))
+        ours = value if attribute in _LOCAL else counterpart(value)
+        if ours is not value and inspect.isfunction(ours):
+            ours.__module__, ours.__qualname__ = name, attribute  # Where `pickle` will look for it.
+        return own.setdefault(attribute, ours)
 
     return Mirror(list(names), get, lambda: sorted({*names, *own}))

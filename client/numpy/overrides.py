@@ -1,15 +1,31 @@
-"""The names of NumPy that ask what kind of object something is, or that set how errors are handled."""
+"""The names of NumPy that are no plain functions of arrays, and yet have to know of tensors."""
 
 import functools
 from typing import Any
 
 import numpy as np
 
+from teletensor.client.ndarray.functions import grids
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.numpy.functions import remote_function
+from teletensor.client.session import current_session
 from teletensor.client.support import callsite
 
 _empty = remote_function(np.empty)
+
+
+class _Brackets:
+    """`r_`, `mgrid` and the like, which make arrays, and so may have to open a session."""
+
+    def __init__(self, maker: grids.Grid | grids.Concatenator) -> None:
+        self._maker = maker
+
+    def __getitem__(self, key: Any) -> Any:
+        current_session()
+        return self._maker[key]
+
+
+c_, mgrid, ogrid, r_ = map(_Brackets, (grids.c_, grids.mgrid, grids.ogrid, grids.r_))
 
 
 class _AnyArray(type):

@@ -38,18 +38,13 @@ def _in_place(ufunc: np.ufunc) -> Callable[["TensorBase", Any], Any]:
 
     def update(self: "TensorBase", other: Any) -> Any:
         region = self.region
-        if not region.shape and _rebinds(self):
+        if not region.shape and self.settled_as_scalar():
             return self.evaluator.apply(CALLS[ufunc], (self, other))
         if region.is_writable and self.evaluator.apply(call, (self, other), region.type.device) is self:
             return self
         return update_in_steps(self, ufunc, other)
 
     return update
-
-
-def _rebinds(tensor: Remote) -> bool:
-    """Whether `+=` gives a new tensor. A trace runs once, so a scalar that it captures can only change in place."""
-    return not (is_tracing() and tensor.root.is_real) and tensor.settled_as_scalar()
 
 
 def _may_be_scalar(item: Any) -> bool:

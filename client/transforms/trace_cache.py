@@ -8,11 +8,14 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from teletensor.client.dispatch.placer import SCOPES
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.support import trees
 from teletensor.client.tensor.interpreter import Untraceable
 from teletensor.client.tensor.open_sessions import evaluator_for
+from teletensor.client.transforms.guards.bindings import are_sole_references, undo_rebindings
 from teletensor.client.transforms.guards.guard import MAX_COMPARED_BYTES, Baseline, Guard, identities
 from teletensor.client.transforms.guards.impurity import Impurity
 from teletensor.client.transforms.guards.reach import MAX_PLACES, Reach
@@ -93,7 +96,7 @@ class TraceCache:
             roots = [self._f, *leaves, *parts]
             if known is not None and (variant := self._valid_variant(known, roots)):
                 self._known.move_to_end(key)
-                call, is_new = variant.call, False
+                call, is_new = variant.call.bound_to(variant.guard.bindings(roots)), False
             else:
                 self._note_trace(known, roots, signatures)
                 known = known or self._remember(key, leaves)
@@ -137,8 +140,13 @@ class TraceCache:
             baseline, impurity, reachable = Baseline(before), Impurity(before), identities(before)
             # A trace for a tensor that has been replaced would only keep that alive.
             known.variants = [variant for variant in known.variants if variant.used <= reachable]
-            call = impurity.watch(lambda: TracedCall(trace, self._f, arguments, structure, leaves))
-            captured = set(map(id, trace.captures))
+            try:
+                traced = impurity.watch(lambda: TracedCall(trace, self._f, arguments, structure, leaves))
+            finally:
+                rebindings = undo_rebindings(before, trace)
+            bindings = [rebinding.binding for rebinding in rebindings]
+            can_swap = traced.rebind(rebindings)
+            call, captured = traced.bound_to(bindings), set(map(id, trace.captures))
             if not trace.used_elsewhere.isdisjoint(reachable | captured):
                 trace.check_order(call.written(leaves))
                 self._advice.note_other_threads()
@@ -154,8 +162,13 @@ class TraceCache:
                     elif changes:
                         self._advice.note_own_change(changes[0][0], known.discarded)
                     return call
-                guard, used = Guard(after, before, trace), reachable & captured.union(map(id, trace.resources))
-                variant = _Variant(call, guard, used, baseline.grown_tally(after))
+                if not (can_swap and are_sole_references(rebindings, after)):
+                    known.discarded += 1  # As a rule the first call gives each of them a scalar of its own.
+                    self._advice.note_own_change(rebindings[0].path, known.discarded)
+                    return call
+                guard = Guard(after, before, trace, bindings)
+                used = reachable & captured.union(map(id, trace.resources)) - {id(it.old.root) for it in rebindings}
+                variant = _Variant(traced, guard, used, baseline.grown_tally(after))
                 known.variants, known.discarded = [variant, *known.variants[: MAX_VARIANTS - 1]], 0
                 if blind_spot := _blind_spot(after, guard):
                     self._advice.warn_of_blind_spot(blind_spot)
@@ -217,9 +230,9 @@ def _blind_spot(reach: Reach, guard: Guard) -> str | None:
 
 def _signature_of(leaf: Any) -> object:
     if type(leaf) is Tensor and is_fed(leaf):
-        return leaf.dtype, leaf.shape, leaf.device
+        return leaf.dtype, leaf.shape or leaf.settled_as_scalar(), leaf.device
     if is_fed(leaf):
-        return leaf.dtype, leaf.shape
+        return leaf.dtype, leaf.shape or isinstance(leaf, np.generic)
     if isinstance(leaf, float | complex | slice):
         return repr(leaf)  # Unlike equality, it tells -0.0 from 0.0 and takes NaN for itself.
     if _goes_by_identity(leaf):

@@ -5,6 +5,7 @@ and dicts among its arguments are refilled. So Ctrl-C, a signal handler or a thr
 """
 
 import collections
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,9 +21,11 @@ from teletensor.client.tensor.assignment import replace
 from teletensor.client.tensor.interpreter import Untraceable, adopted
 from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.tensor.operand import run_op
+from teletensor.client.tensor.scalars import scalar_if
 from teletensor.client.tensor.storage import Storage, View
 from teletensor.client.tensor.values import host_array
 from teletensor.client.tensor.views import PendingView
+from teletensor.client.transforms.guards.bindings import Binding, Rebinding
 from teletensor.client.transforms.tracing import Trace, Traced
 from teletensor.client.transforms.write_checks import split_checks
 from teletensor.common import dtypes
@@ -62,7 +65,10 @@ class TracedCall:
     ) -> None:
         home = _home_of(leaves)
         self._fetches: list[Output] = []
+        self._are_scalars: list[bool | None] = []
         self._fetched: dict[Storage, int] = {}
+        self._rebound: list[tuple[int | None, _Result]] = []  # The capture that each binding feeds, and its new value.
+        self.bindings: Sequence[Binding] = ()
         proxies = (_proxy_for(leaf, trace, home) for leaf in leaves)
         trace.call(lambda: self._trace(trace, f, *_rebuilt_arguments(arguments, structure, proxies)))
         self._writes = {
@@ -80,7 +86,7 @@ class TracedCall:
         self.resources = trace.resources
         self._evaluator = trace.evaluator or evaluator_for(home)
         self._graph, self._effects = trace.graph, trace.effects
-        self._captures = [Tensor(storage, self._evaluator) for storage in trace.captures]
+        self.captures = [Tensor(storage, self._evaluator) for storage in trace.captures]
         self._placeholders = [proxy.placeholder.origin for proxy in trace.proxies]
         # A tensor has to survive a failed check. So either the checks run first on their own, or the writes copy it.
         self._bounds, last_check = split_checks(trace)
@@ -93,6 +99,25 @@ class TracedCall:
         self._must_wait = bool(self._late_checks) or not (
             self._evaluator.dispatcher.asynchronous or self._reuses_memory
         )
+
+    def rebind(self, rebindings: Sequence[Rebinding]) -> bool:
+        """Adds the new scalars to the results. Returns whether each old one is a capture that later calls can swap."""
+        numbers = {capture.region: number for number, capture in enumerate(self.captures)}
+        for _, old, new, _ in rebindings:
+            is_scalar = is_tensor(old) and old.settled_as_scalar()
+            self._rebound.append((numbers.pop(old.region, None) if is_scalar else None, self._result(new.resolved())))
+        return all(number is not None for number, _ in self._rebound)
+
+    def bound_to(self, bindings: Sequence[Binding]) -> "TracedCall":
+        """The call that reads and binds these places, which are in the order that `rebind` saw."""
+        if not bindings:
+            return self
+        call = copy.copy(self)
+        call.bindings, call.captures = bindings, self.captures.copy()
+        for binding, (number, _) in zip(bindings, self._rebound, strict=True):
+            if number is not None:
+                call.captures[number] = binding.get()
+        return call
 
     def written(self, leaves: Sequence[Any]) -> list[Storage]:
         inputs = self._inputs(leaves)
@@ -140,9 +165,14 @@ class TracedCall:
 
         def commit(handles: list[Handle]) -> tuple[Run, Any]:
             results = [self._evaluator.tensor(Storage.of(handle)) for handle in handles]
+            for result, is_scalar in zip(results, self._are_scalars, strict=True):
+                result.region.is_scalar = is_scalar
             for number, fetch in self._writes.items():
                 replace(inputs[number], results[fetch])
-            return run, self._returned(arguments, inputs + results)
+            sources = inputs + results
+            for binding, (_, new) in zip(self.bindings, self._rebound, strict=False):
+                binding.set(sources[new.source])
+            return run, self._returned(arguments, sources)
 
         try:
             with self._evaluator.dispatcher.connection.issuer.lock, uninterrupted():
@@ -203,7 +233,7 @@ class TracedCall:
         self._results = [self._result(leaf) if isinstance(leaf, Storage | View) else leaf for leaf in returned]
 
     def _inputs(self, leaves: Sequence[Any]) -> list[Any]:
-        return [leaf for leaf in leaves if is_fed(leaf)] + self._captures
+        return [leaf for leaf in leaves if is_fed(leaf)] + self.captures
 
     def _returned(self, arguments: Any, sources: list[Any]) -> Any:
         containers = trees.mutable_parts(arguments) if self._needs_containers else []
@@ -226,6 +256,7 @@ class TracedCall:
             assert isinstance(storage.handle.origin, Output)
             self._fetched[storage] = len(self._fetches)
             self._fetches.append(storage.handle.origin)
+            self._are_scalars.append(storage.is_scalar)
         return self._fetched[storage]
 
 
@@ -237,7 +268,8 @@ def _alias_without_layout(leaves: Sequence[Any]) -> bool:
     """Whether two tensors may alias through a shape that depends on data, which a graph's results cannot express."""
     tensors = {id(leaf): leaf for leaf in leaves if is_tensor(leaf) and not leaf.root.is_real}.values()
     counts = collections.Counter(tensor.root for tensor in tensors)
-    return any(type(tensor.region) is PendingView and counts[tensor.root] > 1 for tensor in tensors)
+    pending = (it.region for it in tensors if type(it.region) is PendingView and not it.region.is_picked)
+    return any(counts[region.root] > 1 for region in pending)
 
 
 def _is_real_resource(tensor: Tensor) -> bool:
@@ -264,9 +296,10 @@ def _proxy_for(leaf: Any, trace: Trace, home: Device) -> Any:
     if not is_fed(leaf):
         return leaf
     if isinstance(leaf, Tensor):
-        return Tensor(trace.proxy(leaf.dtype, leaf.shape, leaf.device), leaf.evaluator)
+        proxy = trace.proxy(leaf.dtype, leaf.shape, leaf.device)
+        return scalar_if(leaf.settled_as_scalar(), Tensor(proxy, leaf.evaluator))
     proxy = trace.proxy(dtypes.as_dtype(host_array(leaf).dtype), leaf.shape, home, is_placed=False)
-    return Tensor(proxy, evaluator_for(home))
+    return scalar_if(isinstance(leaf, np.generic), Tensor(proxy, evaluator_for(home)))
 
 
 def _is_cheap(graph: Graph, outputs: list[Output], budget: int) -> bool:

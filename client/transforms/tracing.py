@@ -124,6 +124,7 @@ class Trace(Tracer):
         if storage not in self._captured:
             shape = self._join(storage.device).learn_shape(storage)
             self._captured[storage] = self.proxy(storage.dtype, shape, storage.device)
+            self._captured[storage].is_scalar = storage.is_scalar
             self.captures.append(storage)
             self._first_keys[storage] = storage.handle.key
             if id(storage) in self._made_elsewhere:

@@ -83,3 +83,18 @@ def test_a_producer_process_feeds_the_trainer(example, cluster, capsys):
     assert (batches, sent) == (200, 64)
     assert first_loss > 1
     assert last_loss < 1e-3
+
+
+@pytest.mark.slow
+def test_the_shallow_water_model_prints_what_it_does_with_numpy(session, capsys, tmp_path):
+    pytest.importorskip("matplotlib")
+    source, printed = (ROOT / "examples" / "shallow_water.py").read_text("utf-8"), []
+    for text in source, source.replace("import teletensor.numpy as np", "import numpy as np"):
+        exec(text, names := {"__name__": "example"})
+        names["main"](tmp_path / "plot.png", 40)
+        names["plt"].close()
+        printed.append(capsys.readouterr().out)
+    assert printed[0] == printed[1]
+    assert printed[0].count("volume kept: True") == 5
+    assert (tmp_path / "plot.png").stat().st_size > 10_000
+    assert session.stats().bytes_received < 2 * 40 * 40 * 8 + 200

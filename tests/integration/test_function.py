@@ -13,7 +13,7 @@ import pytest
 import teletensor as tt
 import teletensor.array_api as xp
 from tests.support.helpers import assert_same, failing, tensor_counts
-from tests.support.programs import Program
+from tests.support.programs import NumpyProgram
 from tests.support.sweeps import sweep
 
 
@@ -289,7 +289,7 @@ def test_one_function_serves_several_sessions(connect):
 
 @pytest.mark.parametrize("seed", sweep(range(40), quick=range(3)))
 def test_random_programs(session, seed):
-    program = Program(seed, session.devices, traceable=True)
+    program = NumpyProgram(seed, session.devices, traceable=True)
     local, remote = [array.copy() for array in program.local], [tensor.copy() for tensor in program.remote]
     for _ in range(40):
         program.advance()
@@ -347,7 +347,7 @@ def test_a_captured_numpy_array_that_changes_is_noticed(session):
 
 
 def test_state_must_be_updated_in_place(session):
-    state, g = types.SimpleNamespace(m=session.put(0.0), lazy=None), session.put(1.0)
+    state, g = types.SimpleNamespace(m=session.put([0.0]), lazy=None), session.put(1.0)
 
     def rebinding(g):
         state.m = 0.9 * state.m + g
@@ -377,7 +377,7 @@ def test_changes_to_lists_and_dicts_among_the_arguments_reach_the_caller(session
         log[:] = [state["w"][0]]
         return state
 
-    pair, log = [session.put(0), session.put(1)], [session.put(0)]
+    pair, log = [session.put(0), session.put(1)], [session.put([0])[0]]
     state, traced = {"w": session.put([1]), "pair": pair}, counted(step)
     for _ in range(3):
         assert traced(state, log) is state

@@ -7,6 +7,7 @@ import pytest
 
 import teletensor as tt
 from teletensor import array_api as xp
+from teletensor.client.transforms.tracing import Trace
 from tests.support.comparing import lines
 from tests.support.helpers import assert_same
 
@@ -45,6 +46,7 @@ def test_augmented_assignment_rebinds_a_scalar_and_writes_to_an_array(session, i
                     actual = tt.function(updated)(expression, names)
             else:
                 actual = updated(expression, names)
+            assert actual[1].settled_as_scalar() == (expression in SCALARS), expression
             for tensor, array in zip(actual, expected, strict=True):
                 np.testing.assert_allclose(tensor.numpy(), array, err_msg=expression)
 
@@ -140,20 +142,51 @@ def test_reading_by_a_scalar_index_and_updating_by_a_masked_sum_do_not_wait(sess
     assert total.item() == 9
 
 
-def test_a_traced_function_updates_a_captured_scalar(session):
-    class Meter:
-        total = session.put([0.0]).sum()
+class Meter:
+    __slots__ = ("__dict__", "steps")
+    inherited = 0
 
-        @tt.function
-        def add(self, x):
-            self.total += x.sum()
+    def __init__(self, zero):
+        self.total = self.steps = self.rate = zero
+        self.by_name, self.by_number = {"a": 0, "b": zero}, [zero, 0.5]
+        smoothed = zero
 
-    meter = Meter()
-    meter.total = Meter.total
-    for _ in range(3):
-        meter.add(session.put([1.0, 2.0]))
-    assert meter.total.item() == 9
-    del Meter.total
+        def smooth(x):
+            nonlocal smoothed
+            smoothed = 0.5 * smoothed + x
+            return smoothed
+
+        self.smooth = smooth
+
+    def add(self, x, scale):
+        self.total += x.sum()
+        self.inherited += x[x > 1].sum()
+        steps = self.steps
+        steps += 1
+        self.steps = steps
+        for number, name in enumerate(self.by_name):
+            self.by_name[name] += x[number]
+            self.by_number[number] -= x[number]
+        rate = self.rate
+        rate += 1
+        scale *= rate + 1
+        return self.smooth(scale)
+
+    def state(self):
+        return [self.total, self.inherited, self.steps, self.rate, *self.by_name.values(), *self.by_number]
+
+
+def test_a_traced_function_rebinds_the_scalars_that_it_reaches(session, monkeypatch):
+    def history(put, add):
+        x = put(np.array([1, 2.5]))
+        meter, scale = Meter(put(np.array([0]))[0]), x.sum()
+        return [[add(meter, x, scale), scale, *meter.state()] for _ in range(8)]
+
+    traces = []
+    monkeypatch.setattr(Trace, "call", lambda *args, call=Trace.call: traces.append(1) or call(*args))
+    actual, expected = history(session.put, tt.function(Meter.add)), history(np.copy, Meter.add)
+    assert [[float(it) for it in row] for row in actual] == expected
+    assert len(traces) == 2
 
 
 def test_reading_all_elements_takes_a_few_round_trips(session):

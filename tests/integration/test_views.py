@@ -8,13 +8,13 @@ import pytest
 
 import teletensor as tt
 from tests.support.helpers import assert_same, tensor_counts
-from tests.support.programs import Program
+from tests.support.programs import NumpyProgram
 from tests.support.sweeps import sweep
 
 
 @pytest.mark.parametrize("seed", sweep(range(60), quick=range(6)))
 def test_random_programs(session, seed):
-    program = Program(seed, session.devices)
+    program = NumpyProgram(seed, session.devices)
     for _ in range(150):
         program.advance()
     program.compare()

@@ -138,6 +138,70 @@ class Program:
         return (*[slice(None)] * axis, self._values(self.random.randint(1, 3)) % array.shape[axis] - 1)
 
 
+class NumpyProgram(Program):
+    """Adds scalars, `out=`, `where=` and orders."""
+
+    def __init__(self, seed, devices, traceable=False):
+        super().__init__(seed, devices, traceable)
+        self.traceable = traceable
+        self.kinds += ("accumulate", "pick", "ufunc_into", "reduce_into", "flatten", "reorder")
+
+    def accumulate(self, target, array):
+        first = (0,) * array.ndim
+        start = self.random.choice([np.sum, np.count_nonzero, *[lambda x: x[first], np.argmax] * bool(array.size)])
+
+        def step(live):
+            old = total = start(live[target])
+            total += 3
+            total %= 50
+            live[target] ^= 1
+            halved = total
+            halved /= 2
+            return np.stack([old, total, (halved * 4).astype(int)])
+
+        return step
+
+    def pick(self, target, array):
+        """A row by a scalar. A trace cannot write through one, except by `+=`."""
+        source = self.random.randrange(len(self.local))
+
+        def step(live):
+            row = live[target][live[source].sum() % len(array)]
+            row += 1
+            return fresh(row) if self.traceable else row
+
+        return step if array.ndim > 1 and array.size else None
+
+    def ufunc_into(self, target, array):
+        index, ufunc = (*self._index(array), ...), self.random.choice([np.add, np.maximum, np.bitwise_xor])
+        values, is_masked = self._values(array[index].shape[1:]), self.random.random() < 0.7
+
+        def step(live):
+            part = live[target][index]
+            return ufunc(part, values, out=part, where=part % 2 == 0 if is_masked else True)
+
+        return step
+
+    def reduce_into(self, target, array):
+        reduce = self.random.choice([np.sum, np.max, np.bitwise_or.reduce])
+
+        def step(live):
+            x = live[target]
+            reduce(x[1:] % 7, axis=0, out=x[0, ...], where=x[1:] % 3 > 0, initial=2)
+
+        return step if array.ndim and array.size else None
+
+    def flatten(self, target, array):
+        order, name = self.random.choice("CFAK"), self.random.choice(["ravel", "flatten"])
+        return lambda live: getattr(live[target], name)(order)
+
+    def reorder(self, target, array):
+        order = self.random.choice("CFAK")
+        if order != "K" and self.random.random() < 0.5:
+            return lambda live: live[target].reshape(array.shape[::-1], order=order)
+        return lambda live: live[target].copy(order)
+
+
 def _kept(value):
     return fresh(value) if isinstance(value, np.generic) else value
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from teletensor import array_api as xp
+from teletensor.client.arrays.arguments import array_like
 from teletensor.client.arrays.calls import operand
 from teletensor.client.ndarray.methods import NumpyMethods, dot
 from teletensor.client.ndarray.table import FUNCTIONS, Table
@@ -65,9 +66,9 @@ FUNCTIONS |= {
     np.dot: dot,
     np.imag: lambda val: val.imag,
     np.min_scalar_type: lambda a, /: x.dtype if (x := operand(a)).ndim else np.min_scalar_type(x.item()),
-    np.ndim: lambda a: a.ndim,
+    np.ndim: lambda a: array_like(a).ndim,
     np.real: lambda val: val.real,
-    np.shape: lambda a: a.shape,
-    np.size: lambda a, axis=None: np.size(np.broadcast_to(0, a.shape), axis),
+    np.shape: lambda a: array_like(a).shape,
+    np.size: lambda a, axis=None: np.size(np.broadcast_to(0, array_like(a).shape), axis),
     np.where: xp.where,
 }

@@ -16,8 +16,10 @@ import numpy as np
 
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.state.variable import Variable
+from teletensor.client.tensor.scalars import is_scalar
 from teletensor.client.transforms.guards import lookups
 from teletensor.client.transforms.guards.accesses import Use
+from teletensor.client.transforms.guards.bindings import Binding, places_of
 from teletensor.client.transforms.guards.kinds import (
     can_tally,
     goes_by_value,
@@ -71,6 +73,7 @@ class _Checks:
                 elif place.links and test is not operator.is_:
                     self._aliases.append((numbers[place], len(self._paths)))
                 self._paths.append(place.path)
+        self._numbers = {id(place.value): number for place, number in numbers.items()}
 
     def _failures(self, roots: Sequence[Any]) -> Iterator[tuple[str, Any]]:
         """The path of each change, and what was expected there."""
@@ -159,15 +162,17 @@ class Guard(_Checks):
         unchecked: The paths of the arrays that are too large to compare.
     """
 
-    def __init__(self, reach: Reach, before: Reach, trace: Trace) -> None:
+    def __init__(self, reach: Reach, before: Reach, trace: Trace, bindings: Sequence[Binding]) -> None:
         self.unchecked: list[str] = []
+        self._rebound = places_of(bindings, reach)
         self._captured = set(map(id, trace.captures))
         self._before: Reach | None = before
         self._taken = list(trace.arrays.values())
         # Memory that another library lends to NumPy, as a torch tensor does, is not found by the search.
         self._parts = [(it, it.tobytes()) for it in self._taken if _owner(it).base is not None and not _is_frozen(it)]
         super().__init__(reach)
-        self._before, self._taken = None, []
+        self._bindings = [binding._replace(holder=self._numbers[id(binding.holder)]) for binding in bindings]
+        self._before, self._taken, self._rebound = None, [], set()
 
     def holds(self, roots: Sequence[Any]) -> bool:
         found = list(roots)
@@ -181,12 +186,21 @@ class Guard(_Checks):
                 return False
         return not self._parts or all(part.tobytes() == content for part, content in self._parts)
 
+    def bindings(self, roots: Sequence[Any]) -> list[Binding]:
+        """Where this call's rebound scalars are. Call it only if the guard holds."""
+        if not self._bindings:
+            return []
+        found = list(roots)
+        for holder, lookup, key, _, _ in self._checks:
+            found.append(lookup(found[holder], key, MISSING))
+        return [Binding(found[holder], lookup, key) for holder, lookup, key in self._bindings]
+
     def change(self, roots: Sequence[Any]) -> str:
         """What keeps it from holding."""
         return next((f"`{path}`" for path, _ in self._failures(roots)), "a NumPy array")
 
     def _tensor_test(self, place: Place) -> Test:
-        if id(place.value.root) in self._captured or Use.STORE in place.uses:
+        if place not in self._rebound and (id(place.value.root) in self._captured or Use.STORE in place.uses):
             return operator.is_, place.value
         return _has_tensor_spec, _tensor_spec_of(place.value)
 
@@ -280,7 +294,7 @@ def _is_same_method(value: Any, name: str) -> bool:
 
 
 def _tensor_spec_of(tensor: Tensor) -> object:
-    return tensor.dtype, tensor.known_shape, tensor.device
+    return tensor.dtype, is_scalar(tensor.resolved()) or tensor.known_shape, tensor.device
 
 
 def _has_tensor_spec(value: Any, expected: object) -> bool:
