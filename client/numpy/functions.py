@@ -73,7 +73,7 @@ class RemoteUfunc:
         return np.ufunc
 
     def __eq__(self, other: object) -> bool:
-        return other is self or other is self._ufunc
+        return self._ufunc is (other._ufunc if type(other) is RemoteUfunc else other)
 
     def __hash__(self) -> int:
         return hash(self._ufunc)

@@ -25,7 +25,8 @@ class _Brackets:
         return self._maker[key]
 
 
-c_, mgrid, ogrid, r_ = map(_Brackets, (grids.c_, grids.mgrid, grids.ogrid, grids.r_))
+c_, r_ = _Brackets(grids.c_), _Brackets(grids.r_)
+mgrid, ogrid = _Brackets(grids.mgrid), _Brackets(grids.ogrid)
 
 
 class _AnyArray(type):

@@ -94,9 +94,9 @@ def _on_worker(generator: HostGenerator, name: str, shape: Shape, parameters: li
     return values
 
 
-def _permutation(generator: HostGenerator, x: Any, *axis: Any, **options: Any) -> Any:
+def _permutation(generator: HostGenerator, x: Any, *more: Any, **options: Any) -> Any:
     if isinstance(x, Operand) and x.ndim:
-        axis = _axis_for(generator, *axis, **options)
+        axis = _axis_for(generator, *more, **options)
         return take(x, draw(generator, "permutation", x.shape[axis]), axis=axis)
     if not isinstance(x, int | np.integer | Operand):
         return NotImplemented
@@ -105,11 +105,12 @@ def _permutation(generator: HostGenerator, x: Any, *axis: Any, **options: Any) -
     return uploaded(_on_client(generator, "permutation", count)) if order is NotImplemented else order
 
 
-def _shuffle(generator: HostGenerator, x: Any, *axis: Any, **options: Any) -> Any:
+def _shuffle(generator: HostGenerator, x: Any, *more: Any, **options: Any) -> Any:
     if not isinstance(x, Operand):
         return NotImplemented
-    len(x)  # Refuses a scalar.
-    x[...] = _permutation(generator, x, *axis, **options)  # type: ignore[index]
+    if not x.ndim:
+        raise InvalidTypeError("A tensor of rank 0 cannot be shuffled.")
+    x[...] = _permutation(generator, x, *more, **options)  # type: ignore[index]
     return None
 
 

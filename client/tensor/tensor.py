@@ -177,15 +177,15 @@ class TensorBase(Remote):
         if all(number is not None or item is None for number, item in zip(known, items, strict=True)):
             return self[known]
         result = super().__getitem__(items)
-        if type(result) is not type(self):
-            return result
+        if not isinstance(value := getattr(result, "region", None), Storage):
+            return result  # The index belongs to a graph.
         if result.known_shape == ():
             return scalar_if(not any(item is ... for item in items), result)
         if isinstance(parent := self.region, PendingView) and parent.depth >= MAX_PENDING_DEPTH and not is_tracing():
             self.resolved(settle=True)
         parent = self.region if not (is_tracing() and self.root.is_real) else adopted(self.resolved())
         pick = Pick(tuple(item if type(item) in BASIC_TYPES else item.copy() for item in items))
-        return type(self)(PendingView(parent, pick, result.region), self.evaluator)
+        return type(self)(PendingView(parent, pick, value), self.evaluator)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         assign(self, index, value)

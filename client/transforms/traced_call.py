@@ -21,10 +21,11 @@ from teletensor.client.tensor.assignment import replace
 from teletensor.client.tensor.interpreter import Untraceable, adopted
 from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.tensor.operand import run_op
+from teletensor.client.tensor.rearrangements import Rearrangement
 from teletensor.client.tensor.scalars import scalar_if
 from teletensor.client.tensor.storage import Storage, View
 from teletensor.client.tensor.values import host_array
-from teletensor.client.tensor.views import PendingView
+from teletensor.client.tensor.views import PendingView, Pick
 from teletensor.client.transforms.guards.bindings import Binding, Rebinding
 from teletensor.client.transforms.tracing import Trace, Traced
 from teletensor.client.transforms.write_checks import split_checks
@@ -42,6 +43,13 @@ class _Result(NamedTuple):
     source: int
     layout: Layout | None
     is_writable: bool
+
+
+class _Picked(NamedTuple):
+    """A returned view whose position is a tensor. Each call makes it anew, from results in place of the tensors."""
+
+    parent: "_Result | _Picked"
+    step: Rearrangement | Pick
 
 
 class _Container(NamedTuple):
@@ -164,9 +172,10 @@ class TracedCall:
         handles: list[Handle] | None = None
 
         def commit(handles: list[Handle]) -> tuple[Run, Any]:
-            results = [self._evaluator.tensor(Storage.of(handle)) for handle in handles]
-            for result, is_scalar in zip(results, self._are_scalars, strict=True):
-                result.region.is_scalar = is_scalar
+            storages = list(map(Storage.of, handles))
+            for storage, is_scalar in zip(storages, self._are_scalars, strict=True):
+                storage.is_scalar = is_scalar
+            results = list(map(self._evaluator.tensor, storages))
             for number, fetch in self._writes.items():
                 replace(inputs[number], results[fetch])
             sources = inputs + results
@@ -226,24 +235,32 @@ class TracedCall:
         returned = [numbered.get(id(leaf), leaf) for leaf in returned]
         if _alias_without_layout(returned):
             raise Untraceable
-        returned = [
-            adopted(leaf.resolved()) if is_tensor(leaf) and not _is_real_resource(leaf) else leaf for leaf in returned
-        ]
+        returned = [_region_of(leaf) if is_tensor(leaf) and not _is_real_resource(leaf) else leaf for leaf in returned]
         self._sources = {proxy.storage: number for number, proxy in enumerate(trace.proxies)}
-        self._results = [self._result(leaf) if isinstance(leaf, Storage | View) else leaf for leaf in returned]
+        self._results = [self._described(it) if isinstance(it, Storage | View | PendingView) else it for it in returned]
 
     def _inputs(self, leaves: Sequence[Any]) -> list[Any]:
         return [leaf for leaf in leaves if is_fed(leaf)] + self.captures
 
     def _returned(self, arguments: Any, sources: list[Any]) -> Any:
         containers = trees.mutable_parts(arguments) if self._needs_containers else []
-        leaves = (_rebuilt(leaf, sources[leaf.source]) if type(leaf) is _Result else leaf for leaf in self._results)
+        leaves = (_rebuilt(leaf, sources) if type(leaf) in (_Result, _Picked) else leaf for leaf in self._results)
         if containers:
             leaves = (containers[leaf.number] if type(leaf) is _Container else leaf for leaf in leaves)
         result, refills = trees.unflatten(self._structure, leaves)
         for number, contents in refills.items():
             trees.refill(containers[number], contents)
         return result
+
+    def _described(self, region: Storage | View | PendingView) -> _Result | _Picked:
+        if not isinstance(region, PendingView):
+            return self._result(region)
+        if not isinstance(region.origin, tuple):
+            return self._result(region.origin)
+        parent, step = region.origin
+        if isinstance(step, Pick):
+            step = Pick(tuple(self._result(it.resolved()) if is_tensor(it) else it for it in step.items))
+        return _Picked(self._described(parent), step)
 
     def _result(self, region: Storage | View) -> _Result:
         source = self._sources.get(region.storage)
@@ -321,7 +338,21 @@ def _is_row_major(given: Any) -> bool:
     return all(size == 1 or a == b for size, a, b in zip(shape, strides, row_major(shape).strides, strict=True))
 
 
-def _rebuilt(result: _Result, source: Any) -> Any:
+def _region_of(tensor: Tensor) -> Storage | View | PendingView:
+    region = tensor.region
+    if type(region) is PendingView and region.is_picked and not region.root.is_real:
+        return region
+    return adopted(tensor.resolved())
+
+
+def _rebuilt(result: _Result | _Picked, sources: list[Any]) -> Any:
+    if isinstance(result, _Picked):
+        parent, step = _rebuilt(result.parent, sources), result.step
+        parent = parent if isinstance(parent, Tensor) else evaluator_for(None).put(parent)
+        if not isinstance(step, Pick):
+            return parent.rearranged(step)
+        return parent[tuple(_rebuilt(item, sources) if type(item) is _Result else item for item in step.items)]
+    source = sources[result.source]
     if result.layout is None:
         return source
     source = source if isinstance(source, Tensor) else evaluator_for(None).put(source)

@@ -134,6 +134,15 @@ def test_a_scalar_index_gives_a_view(session, step, is_traced):
             assert_same(actual, expected)
 
 
+def test_a_traced_function_returns_a_view_by_a_scalar_index(session):
+    rows = tt.function(lambda matrix, at: (matrix[at], matrix[matrix[:, 0].argmax()][1:]))
+    matrix = session.put(np.arange(6).reshape(3, 2))
+    for at in np.arange(2):
+        for row in rows(matrix, at):
+            row *= 10
+    assert_same(matrix, [[0, 10], [20, 30], [4, 500]])
+
+
 def test_reading_by_a_scalar_index_and_updating_by_a_masked_sum_do_not_wait(session):
     matrix, total = session.put(np.eye(3)), 0
     for _ in range(3):

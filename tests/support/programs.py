@@ -1,6 +1,7 @@
 """Seeded random programs of views, writes and moves, run on NumPy arrays and on tensors side by side."""
 
 import random
+import warnings
 
 import numpy as np
 
@@ -14,7 +15,7 @@ KINDS += ("scatter", "fill_where", "check", "filter")
 
 def fresh(value):
     """Copies a NumPy result to row-major order. Tensor results are always row-major; NumPy's follow their inputs."""
-    return np.array(value, order="C") if isinstance(value, np.ndarray | np.generic) else value
+    return np.array(value, order="C") if isinstance(value, np.ndarray) else _kept(value)
 
 
 class Program:
@@ -168,7 +169,7 @@ class NumpyProgram(Program):
         def step(live):
             row = live[target][live[source].sum() % len(array)]
             row += 1
-            return fresh(row) if self.traceable else row
+            return row.copy() if self.traceable else row
 
         return step if array.ndim > 1 and array.size else None
 
@@ -193,17 +194,29 @@ class NumpyProgram(Program):
 
     def flatten(self, target, array):
         order, name = self.random.choice("CFAK"), self.random.choice(["ravel", "flatten"])
-        return lambda live: getattr(live[target], name)(order)
+        return _row_major(lambda live: getattr(live[target], name)(order))
 
     def reorder(self, target, array):
         order = self.random.choice("CFAK")
         if order != "K" and self.random.random() < 0.5:
-            return lambda live: live[target].reshape(array.shape[::-1], order=order)
-        return lambda live: live[target].copy(order)
+            return _row_major(lambda live: live[target].reshape(array.shape[::-1], order=order))
+        return _row_major(lambda live: live[target].copy(order))
+
+
+def _row_major(step):
+    """`fresh` makes NumPy's results row-major, so the warning that they might not be does not apply."""
+
+    def quiet(live):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Order '[AK]' takes the result of an op to be row-major")
+            return step(live)
+
+    return quiet
 
 
 def _kept(value):
-    return fresh(value) if isinstance(value, np.generic) else value
+    """Makes an array of a scalar, so that later steps can write to it."""
+    return tt.array_api.asarray(value) if isinstance(value, tt.Tensor) else np.asarray(value)
 
 
 def _place(live, slot, value):
