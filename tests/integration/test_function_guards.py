@@ -152,6 +152,7 @@ CHANGES = {
         *("c.k0 = 2", "c.other = 3"),
     ],
     "attrgetter": ["c, get = NS(k=1), operator.attrgetter('k')\nf = lambda x: x * get(c)", "c.k = 2"],
+    "eval": ["names = {'c': NS(k=1)}\nf = lambda x: x * eval('c.k', dict(names))", "names['c'].k = 2"],
     "format": ["c = NS(k=1)\nf = lambda x: x * int(f'{c.k}')", "c.k = 2"],
     "user dict": ["c = collections.UserDict(k=1)\nf = lambda x: x * c['k']", "c['k'] = 2"],
     "chain map": ["d = {}\nc = collections.ChainMap(d, {'k': 1})\nf = lambda x: x * c.get('k')", "d['k'] = 2"],
@@ -167,7 +168,7 @@ CHANGES = {
     "bytearray": ["c = bytearray([1])\nf = lambda x: x * c[0]", "c[0] = 2"],
     "array": [
         "c = np.ones(2)\nf = lambda x: x * float(c.sum()) + (c * 2)",
-        *("c[0] = 2", "c *= 2", "c = c.astype('float32') + 1", "c.shape = (2, 1)"),
+        *("c[0] = 2", "c *= 2", "c = c.astype('float32') + 1", "c = c.reshape(2, 1)"),
     ],
     "element": ["c = np.ones(2)\nf = lambda x: x * c[1]", "c[1] = 2"],
     "large array": ["c, i = np.ones((300, 300)), 1\nf = lambda x: x * c[i, :2] * c.max()", "c[-1, -1] = 2"],

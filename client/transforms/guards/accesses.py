@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 _MAX_OPERAND_LENGTH = 64  # How many instructions to look ahead for the one that takes a value.
 _REFLECTIVE = frozenset({"getattr", "hasattr", "vars", "asdict", "astuple"})
+_CALLS_WITH_NAMESPACE = (("CALL", 2), ("CALL", 3))
 _JUMPS = frozenset(dis.hasjrel)
 _IGNORED = frozenset({"EXTENDED_ARG", "NOP", "NOT_TAKEN"})
 _ALIASES = {
@@ -156,6 +157,9 @@ class _Reader:
             if is_store:
                 yield Access(scope, name, tuple(steps), Use.STORE)
                 return
+        if scope is Scope.GLOBAL and name in ("eval", "exec") and self._consumer()[0][:2] in _CALLS_WITH_NAMESPACE:
+            yield _ANYTHING  # The code sees only the namespace that it is given, which escapes.
+            return
         last, argument = self._at(-1), self._at(self._at(0).name == "PUSH_NULL")
         if _is_reflective(last) and argument.name not in _NAME_LOADS:
             yield _ANYTHING
@@ -192,19 +196,22 @@ class _Reader:
 
     def _use(self) -> Use:
         """What the instruction that takes the value on top of the stack does with it."""
+        consumer, is_left_operand = self._consumer()
+        if consumer.name == "COMPARE_OP":
+            return Use.COMPARE
+        if is_left_operand and consumer.name == "BINARY_SUBSCR":
+            return Use.INDEX
+        return Use.ADD_TO if is_left_operand and consumer.name == "IN_PLACE_OP" else Use.READ
+
+    def _consumer(self) -> tuple[_Instruction, bool]:
+        """The instruction that takes the value on top of the stack, and whether its result takes that value's place."""
         depth = 0
-        for offset in range(_MAX_OPERAND_LENGTH):
-            name, _, effect, _ = self._at(offset)
-            if effect is None:
+        for instruction in map(self._at, range(_MAX_OPERAND_LENGTH)):
+            if instruction.effect is None:
                 break
-            depth += effect
-            if depth <= 0:
-                if name == "COMPARE_OP":
-                    return Use.COMPARE
-                if depth == 0 and name == "BINARY_SUBSCR":
-                    return Use.INDEX
-                return Use.ADD_TO if depth == 0 and name == "IN_PLACE_OP" else Use.READ
-        return Use.READ
+            if (depth := depth + instruction.effect) <= 0:
+                return instruction, depth == 0
+        return _Instruction(""), False
 
     def _at(self, offset: int) -> _Instruction:
         position = self._position + offset
