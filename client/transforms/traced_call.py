@@ -109,12 +109,16 @@ class TracedCall:
         )
 
     def rebind(self, rebindings: Sequence[Rebinding]) -> bool:
-        """Adds the new scalars to the results. Returns whether each old one is a capture that later calls can swap."""
+        """Adds the new scalars to the results. Returns whether later calls can swap each old one for their own.
+
+        An old scalar that was not captured is only overwritten, as an intermediate result is that the function stores.
+        """
         numbers = {capture.region: number for number, capture in enumerate(self.captures)}
-        for _, old, new, _ in rebindings:
-            is_scalar = is_tensor(old) and old.settled_as_scalar()
-            self._rebound.append((numbers.pop(old.region, None) if is_scalar else None, self._result(new.resolved())))
-        return all(number is not None for number, _ in self._rebound)
+        regions = [it.old.region if is_tensor(it.old) and it.old.settled_as_scalar() else None for it in rebindings]
+        for region, rebinding in zip(regions, rebindings, strict=True):
+            number = None if region is None else numbers.get(region)
+            self._rebound.append((number, self._result(rebinding.new.resolved())))
+        return None not in regions and len(set(regions)) == len(regions)
 
     def bound_to(self, bindings: Sequence[Binding]) -> "TracedCall":
         """The call that reads and binds these places, which are in the order that `rebind` saw."""

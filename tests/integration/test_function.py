@@ -368,6 +368,7 @@ def test_state_must_be_updated_in_place(session):
     with pytest.raises(tt.errors.FailedPreconditionError, match="in place"):
         lazy(g)
     assert [scratch(g + step).item() for step in range(3)] == [3, 5, 7]
+    assert state.activation.item() == 6
 
 
 def test_changes_to_lists_and_dicts_among_the_arguments_reach_the_caller(session):
