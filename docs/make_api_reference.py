@@ -20,7 +20,18 @@ the [op reference](ops.md) what `execute` runs.
 MADE_BY_USERS = {"EagerSession", "Graph", "LocalCluster", "RayCluster", "StagingArea", "Tls", "Variable"}
 # Members by which the package's own modules use these classes. They may change in any release.
 INTERNAL = {
-    *("as_input", "control", "evaluator", "known_shape", "link", "node", "parsed_name", "rearranged", "ref"),
+    *(
+        "as_input",
+        "control",
+        "evaluator",
+        "is_current",
+        "known_shape",
+        "link",
+        "node",
+        "parsed_name",
+        "rearranged",
+        "ref",
+    ),
     *("resource", "resource_tensor", "settled_as_scalar", "types"),
 }
 

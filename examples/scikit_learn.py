@@ -23,6 +23,6 @@ with tt.EagerSession() as session:
     model = make_pipeline(MinMaxScaler(), PCA(30, svd_solver="full"), LogisticRegression())
     model.fit(train_images, train_labels)
 
-    print(f"Principal components: {model['pca'].components_}")
+    print(f"Principal components: {model['pca'].components_!r}")
     print(f"Test accuracy: {model.score(test_images, test_labels):.1%}")
     print(f"Downloaded {session.stats().bytes_received:,} bytes. The images take {images.nbytes:,}.")

@@ -98,4 +98,4 @@ def together(*values: Any) -> list[Array]:
 def is_on_older_worker(x: Array) -> bool:
     """Whether `x` is on a worker of the first release or of TensorFlow, which lack the ops that came later."""
     home = home_of(x)
-    return isinstance(home, Device) and not home.link.takes_views
+    return isinstance(home, Device) and not home.is_current

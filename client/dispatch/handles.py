@@ -32,6 +32,11 @@ class Device:
         self.link = link
         self._types: dict[DType, TypesByRank] = {}
 
+    @property
+    def is_current(self) -> bool:
+        """False on a worker of the first release or of TensorFlow. Views as operands came with the ops they lack."""
+        return self.link.takes_views
+
     def types(self, dtype: DType) -> "TypesByRank":
         return self._types.get(dtype) or self._types.setdefault(dtype, TypesByRank(self, dtype))
 

@@ -87,7 +87,7 @@ def _on_worker(generator: HostGenerator, name: str, shape: Shape, parameters: li
     home = home_of(tensors[0]) if tensors else None
     placer = evaluator_for(home).placer
     device = placer.requested(home) or placer.first
-    if not device.link.takes_views or (state := pack_state(generator)) is None:  # Older workers lack the op.
+    if not device.is_current or (state := pack_state(generator)) is None:
         return NotImplemented
     values, state = call_all("ArrayNumpyRandom", shape, state, parameters, device=device, method=name, dtype=dtype)
     restore_state(generator, state.numpy())

@@ -384,7 +384,7 @@ class Eager(Generic[T]):
         except OverflowError:  # A Python integer does not fit the other operand's dtype.
             if ufunc is None:
                 raise
-        is_recent = all(each.link.takes_views for each in self.placer.devices)
+        is_recent = all(each.is_current for each in self.placer.devices)
         return NotImplemented if call.updates else lower_and_run(ufunc, operands, self, device, is_recent)
 
     def _need_no_conversion(self, operands: Sequence[Any], also: frozenset[type] = frozenset()) -> bool:

@@ -40,7 +40,7 @@ class Planner:
             chosen = self.place(regions, requested)
             if requested is None and any(region.device is not chosen for region in regions):
                 key = (call, chosen, *types)  # The choice went by sizes, so the next call has to make it again.
-            if call.function is np.matmul and chosen.link.takes_views:
+            if call.function is np.matmul and chosen.is_current:
                 lowering = without_casts(lowering, list(map(kind_of, inputs)))
             op, attrs, input_dtypes, _ = lowering
             given = [it.type if isinstance(it, Region) else _host_spec(it) for it in inputs]

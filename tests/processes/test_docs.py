@@ -23,10 +23,10 @@ def test_a_page_runs(page, tmp_path):
 
 
 def test_the_readme_shows_the_quick_start_example():
-    _, with_numpy = blocks_of("README.md")
+    *_, with_numpy = blocks_of("README.md")
     assert with_numpy == (ROOT / "examples/quick_start.py").read_text("utf-8")
     with process("-c", with_numpy) as child:
-        assert child.communicate()[0].endswith("task:1/device:CPU:0> 513.0\n")
+        assert child.communicate()[0].endswith("task:1/device:CPU:0 513.0\n")
 
 
 def test_the_commands_have_the_flags_and_targets_that_are_shown():

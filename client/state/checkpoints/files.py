@@ -84,17 +84,12 @@ def as_text(path: FilePath) -> str:
 
 
 def require_current(device: Device, action: str) -> None:
-    if not _is_current(device):
+    if not device.is_current:
         raise errors.UnimplementedError(f"{device} cannot {action}. That takes a teletensor worker of this release.")
 
 
-def _is_current(device: Device) -> bool:
-    """Views as operands came with the same release as folders, archives, parts and metadata."""
-    return device.link.takes_views
-
-
 def _open(path: str, device: Device) -> OpenFile:
-    is_current = _is_current(device)
+    is_current = device.is_current
     attrs: dict[str, Any] = {"version": 2} if is_current else {}
     try:
         reader, index = call_all("ArrayFileOpen", device=device, path=path, **attrs)
