@@ -20,7 +20,7 @@ test: $(VENV)/.test
 	$(BIN)/pytest -m "not huge and not slow and not tensorflow and not torch and not ray" --numprocesses $(PROCESSES) $(ARGS)
 
 # Adds the slow sweeps, a model download, and the multi-gigabyte transfers, which need about 14 GiB of memory.
-test-full: $(VENV)/.test $(VENV)/.gpt2
+test-full: $(VENV)/.library-test $(VENV)/.gpt2
 	$(BIN)/pytest -m "not tensorflow and not torch and not ray" $(ARGS)
 
 test-torch: $(VENV)/.test $(VENV)/.torch $(VENV)/.gpt2

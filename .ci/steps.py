@@ -40,7 +40,7 @@ MAKE_OPTIONAL = 'make VENV="$OPTIONAL" PROCESSES=0 ${ISOLATED:+"ISOLATED=$ISOLAT
 
 # A free slot takes the first step that is ready. So steps that others need come first, and then the longest.
 STEPS = (
-    Step("install", "make .venv/.test .venv/.gpt2 .venv/.lint .venv/.demo"),
+    Step("install", "make .venv/.test .venv/.gpt2 .venv/.lint .venv/.demo .venv/.library-test"),
     Step("package", 'bash .ci/package "$WHEELS"'),
     # On a new machine this sets up a Docker engine, which mostly waits for downloads. It needs no wheels for that.
     Step(

@@ -30,9 +30,12 @@ def scalar_if(condition: bool | None, result: T) -> T:
 
 
 def of_rank_0(result: T) -> T:
-    """Makes a new result a scalar, although its shape may not be known yet."""
+    """Makes a new result a scalar. That is also its shape, which the op's rule may not have known."""
     if type(region := getattr(result, "region", None)) is Storage:
         region.is_scalar = True
+        if region.shape is None and region.is_real:  # A graph keeps its own account of shapes.
+            region.handle.shape = ()
+            region.refresh()
     return result
 
 
