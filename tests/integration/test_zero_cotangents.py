@@ -112,6 +112,10 @@ def test_an_unused_column_of_a_reduction_gets_zeros(session, reduce):
     assert not gradient[:, 1:].any()
 
 
+def test_so_does_a_vector_whose_norm_is_unused(session):
+    assert tt.grad(lambda x: xp.where(x[0] > 0, x[0], np.linalg.norm(x)))(np.array([1, nan])).tolist() == [1, 0]
+
+
 def test_a_cotangent_of_zero_still_has_a_derivative(session):
     """At a minimum every residual is zero, and the curvature comes from how those zeros change."""
     assert tt.grad(tt.grad(lambda w: (xp.exp(3 * w) * xp.cos(w) - 1) ** 2))(0.0).item() == 18

@@ -96,13 +96,13 @@ def _matmul_shape(x: Operand, y: Operand) -> Shape:
 
 def _matmul_by_x(xp: Namespace, g: Array, x_shape: Shape, y: Array) -> Array:
     if y.ndim == 1:
-        return g[..., None] * y
+        return derivatives.times(xp, g[..., None], y)
     return (y @ g[..., None])[..., 0] if len(x_shape) == 1 else g @ y.mT
 
 
 def _matmul_by_y(xp: Namespace, g: Array, x: Array, y_shape: Shape) -> Array:
     if len(y_shape) == 1:
-        return g * x if x.ndim == 1 else (g[..., None, :] @ x)[..., 0, :]
+        return derivatives.times(xp, g, x) if x.ndim == 1 else (g[..., None, :] @ x)[..., 0, :]
     return x[:, None] * g[..., None, :] if x.ndim == 1 else x.mT @ g
 
 

@@ -56,7 +56,7 @@ def _by_blocks(wide: HostArray, narrow: HostArray) -> HostArray:
 
 
 def _parts(lines: int, length: int, other_lines: int) -> list[slice]:
-    step = max(BLOCK // length, min(8 * other_lines, _MAX_LINES))
+    step = max(BLOCK // length, min(2 * other_lines, _MAX_LINES))
     return [slice(start, start + step) for start in range(0, lines, step)]
 
 

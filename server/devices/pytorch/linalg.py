@@ -1,12 +1,13 @@
 """Matrix products, solvers and factorisations."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from teletensor.common.dtypes import HostArray
+from teletensor.common.dtypes import BFLOAT16, DType, HostArray
 from teletensor.common.errors import LinAlgError
 from teletensor.common.ops.registry import Namespace
 from teletensor.server.devices.numpy import NUMPY
@@ -22,17 +23,24 @@ def matmul(xp: Namespace, x: TorchArray, y: TorchArray, out: TorchArray | None =
     return product
 
 
-def half_matmul(xp: Namespace, x: TorchArray, y: TorchArray) -> TorchArray:
+def half_matmul(xp: Namespace, x: TorchArray, y: TorchArray) -> Any:
     """Torch accumulates in float32 by itself, but does not mix dtypes."""
-    if x.dtype == y.dtype:
-        return matmul(xp, x, y)
-    if x.tensor.is_cpu and x.size and y.size:  # NumPy's kernel reads the same memory, and widens it in blocks.
+    is_mixed = x.dtype != y.dtype
+    if x.tensor.is_cpu and x.size and y.size and (is_mixed or not _has_cpu_kernel(x.dtype)):
         return xp.asarray(NUMPY.half_matmul(*map(_shared_with_numpy, (x, y))))
-    return TorchArray(xp, torch.matmul(x.tensor.float(), y.tensor.float()))
+    return TorchArray(xp, torch.matmul(x.tensor.float(), y.tensor.float())) if is_mixed else matmul(xp, x, y)
+
+
+@functools.cache
+def _has_cpu_kernel(dtype: DType) -> bool:
+    """Where oneDNN lacks the processor's instructions, torch's plain loops take up to 30 times as long as NumPy's."""
+    name = "_is_mkldnn_bf16_supported" if dtype == BFLOAT16 else "_is_mkldnn_fp16_supported"
+    return bool(getattr(torch.ops.mkldnn, name, bool)())
 
 
 def _shared_with_numpy(x: TorchArray) -> HostArray:
-    return x.tensor.view(BITS_OF_WIDTH[x.dtype.itemsize]).numpy().view(x.dtype)
+    bits: HostArray = x.tensor.view(BITS_OF_WIDTH[x.dtype.itemsize]).numpy()
+    return bits.view(x.dtype)
 
 
 def vecdot(xp: Namespace, x: TorchArray, y: TorchArray) -> TorchArray:
