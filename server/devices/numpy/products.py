@@ -44,14 +44,13 @@ def _product(x: HostArray, y: HostArray) -> HostArray:
 def _by_blocks(wide: HostArray, narrow: HostArray) -> HostArray:
     """A block is some of the rows or of the columns of `narrow`, whichever lie together in memory."""
     (inner, columns), rows = narrow.shape, len(wide)
-    if abs(narrow.strides[0]) < abs(narrow.strides[1]):
-        transposed = np.empty((columns, rows), FLOAT32)
-        for part in _parts(columns, inner, rows):
-            np.matmul(_wide(narrow.T[part]), wide.T, out=transposed[part])
-        return transposed.T
     product = np.zeros((rows, columns), FLOAT32)
-    for part in _parts(inner, columns, rows):
-        product += wide[:, part] @ _wide(narrow[part])
+    if abs(narrow.strides[0]) < abs(narrow.strides[1]):
+        for part in _parts(columns, inner, rows):
+            product[:, part] = wide @ _wide(narrow[:, part])
+    else:
+        for part in _parts(inner, columns, rows):
+            product += wide[:, part] @ _wide(narrow[part])
     return product
 
 
