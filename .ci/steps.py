@@ -71,7 +71,7 @@ STEPS = (
     Step("slow-processes-1", f"{SLOW} tests/processes/test_[a-k]*.py", ("generated",)),
     Step("slow-processes-2", f"{SLOW} tests/processes/test_[!a-k]*.py", ("generated",)),
     Step("slow", f"{SLOW} --ignore tests/processes", ("generated",)),
-    Step("test", "make test PROCESSES=2 ARGS=--quiet", ("generated",)),
+    Step("test", "make test PROCESSES=2 ARGS='--quiet --sample'", ("generated",)),
     # The engine's set-up also installs iproute2, which a step needs to enter a network namespace.
     Step(
         "tensorflow",

@@ -61,7 +61,7 @@ def squeeze(x: Array, /, axis: Axes = None) -> Array:
     axes = [axis for axis, size in enumerate(x.shape) if size == 1] if axis is None else distinct_axes(axis, x.ndim)
     if any(x.shape[axis] != 1 for axis in axes):
         raise InvalidArgumentError(f"Only axes of size 1 can be squeezed, not {axis} of shape {x.shape}.")
-    return x[(*[0 if axis in axes else slice(None) for axis in range(x.ndim)], ...)]
+    return x[(*[0 if axis in axes else slice(None) for axis in range(x.ndim)], ...)] if x.ndim else x
 
 
 def flip(x: Array, /, *, axis: Axes = None) -> Array:

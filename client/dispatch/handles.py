@@ -156,6 +156,6 @@ class Handle:
 def resource_made_by(op: Op, attrs: Attrs, first_input: ResourceSpec | None) -> ResourceSpec | None:
     """The declaration of the variable behind an op's first output, if there is one."""
     if op.name == "VarHandleOp":
-        name = None if attrs["shared_name"] == ANONYMOUS else (attrs["container"], attrs["shared_name"])
-        return ResourceSpec(attrs["dtype"], attrs["shape"], name)
+        name = attrs.get("container", ""), attrs.get("shared_name", "")
+        return ResourceSpec(attrs["dtype"], attrs["shape"], None if name[1] == ANONYMOUS else name)
     return first_input if op.name == "Identity" else None

@@ -189,6 +189,12 @@ class ArrayMembers(TensorBase):
         is_fortran = orders.order_letter(order) != "K" and orders.index_order(self, order) == "F"
         return self.numpy().tobytes("F" if is_fortran else "C")
 
+    def __bytes__(self) -> bytes:
+        return self.tobytes()
+
+    def is_integer(self) -> bool:
+        return bool(self._number() % 1 == 0)
+
     def tofile(self, fid: Any, /, sep: str = "", format: str = "%s") -> None:
         """Writes to a file on the client."""
         self.numpy().tofile(fid, sep, format)

@@ -16,8 +16,10 @@ from teletensor.client.arrays.outputs import written
 from teletensor.client.ndarray import functions  # noqa: F401 - It fills the table.
 from teletensor.client.ndarray.table import FUNCTIONS
 from teletensor.client.ndarray.ufunc_options import call_with_options
+from teletensor.client.tensor import foreign
 from teletensor.client.tensor.operand import Operand, apply_ufunc
 from teletensor.client.tensor.ufuncs import FUNCTIONS as UFUNCS
+from teletensor.client.tensor.values import WEAK_TYPES
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import InvalidTypeError, UnimplementedError
 
@@ -56,6 +58,12 @@ def array_function(
 
 
 def array_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    for item in inputs:
+        if type(item) is not type(self) and type(item) not in WEAK_TYPES:
+            if foreign.needs_arrays(item):
+                return _on_downloads(getattr(ufunc, method), inputs, options)
+            if foreign.wraps_arrays(item):
+                return NotImplemented
     if method == "__call__" and not options and ufunc in UFUNCS:
         return apply_ufunc(ufunc, inputs, self.evaluator)
     if method != "__call__":
@@ -94,7 +102,7 @@ class _Downloads:
         """An argument, with arrays in place of the tensors in it."""
         if isinstance(value, Operand):
             if id(value) not in self._by_id:
-                array = np.asarray(value)
+                array = np.array(value)
                 self._by_id[id(value)] = value, array, array.tobytes()
             return self._by_id[id(value)][1]
         kind = next((kind for kind in (list, tuple, deque) if isinstance(value, kind)), None)

@@ -26,9 +26,9 @@ class NumpyProtocols(NumpyMethods):
             raise InvalidArgumentError(f"{api_version!r} is not one of the versions {', '.join(API_VERSIONS)}.")
         return array_api
 
-    def to_numpy(self) -> Any:
+    def to_numpy(self, dtype: Any = None) -> Any:
         """`np.asarray(self)`. Matplotlib looks for this method, and without it would fetch row after row."""
-        return np.asarray(self)
+        return np.asarray(self, dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """Where an export lies: no consumer could reach the worker's memory."""

@@ -19,12 +19,15 @@ from teletensor.client.ndarray.numpy_dispatch import array_function
 from teletensor.client.ndarray.table import CREATORS, FUNCTIONS
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.session import current_session
+from teletensor.client.support import trees
+from teletensor.client.tensor.foreign import wraps_arrays
 from teletensor.client.tensor.operand import Operand
 from teletensor.client.tensor.ufuncs import CALLS
 from teletensor.client.tensor.values import WEAK_TYPES
 from teletensor.common import dtypes
 
 _METHODS = ("accumulate", "at", "outer", "reduce", "reduceat")
+_PLAIN = WEAK_TYPES | {Tensor, np.ndarray}
 
 
 def remote_function(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,6 +49,24 @@ def remote_function(function: Callable[..., Any]) -> Callable[..., Any]:
         return result if type(result) is Tensor else uploaded(result, given, tensor)
 
     return remote
+
+
+def on_arrays(member: Any) -> Any:
+    """For an assertion of `numpy.testing`, one that downloads the tensors in its arguments. That is not implicit."""
+    if not getattr(member, "__name__", "").startswith("assert_"):
+        return member
+
+    def local(leaf: Any) -> Any:
+        return leaf.numpy()[()] if isinstance(leaf, Tensor) else leaf
+
+    @functools.wraps(member)
+    def assertion(*args: Any, **kwargs: Any) -> Any:
+        leaves: list[Any] = []
+        structure = trees.flatten((args, kwargs), leaves)
+        args, kwargs = trees.unflatten(structure, map(local, leaves))
+        return member(*args, **kwargs)
+
+    return assertion
 
 
 class RemoteUfunc:
@@ -126,15 +147,11 @@ def _is_function(item: Any) -> bool:
 def _has_other_arrays(given: Sequence[Any]) -> bool:
     """Whether another library has to be asked first, as for a `DataArray`, a `Series` or a masked array."""
     for item in given:
-        kinds = set(map(type, item)) if type(item) in (list, tuple) else (type(item),)
-        if any(map(_is_other_array, kinds)):
-            return True
+        one_of_each = {type(part): part for part in item}.values() if type(item) in (list, tuple) else (item,)
+        for part in one_of_each:
+            if type(part) not in _PLAIN and (isinstance(part, np.ndarray) or wraps_arrays(part)):
+                return True
     return False
-
-
-@functools.lru_cache(maxsize=256)
-def _is_other_array(kind: type) -> bool:
-    return hasattr(kind, "__array_ufunc__") and kind is not np.ndarray and not issubclass(kind, Operand)
 
 
 def _arrays_in(given: Sequence[Any]) -> Iterator[Any]:

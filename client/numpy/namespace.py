@@ -1,5 +1,6 @@
 """Gives a module all the public names of one of NumPy's. Each is looked up when it is first used."""
 
+import importlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -35,6 +36,8 @@ def mirror(original: ModuleType, name: str, counterpart: Callable[[Any], Any] = 
     def get(attribute: str) -> Any:
         if attribute.startswith("__") and attribute not in names:
             raise AttributeError(f"module {name!r} has no attribute {attribute!r}")
+        if attribute == "testing":  # It takes a while to import, so NumPy loads it late too.
+            return importlib.import_module(f"{name}.testing")
         value = getattr(original, attribute)
         ours = value if attribute in _LOCAL else counterpart(value)
         if ours is not value and inspect.isfunction(ours):

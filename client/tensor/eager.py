@@ -21,7 +21,7 @@ from teletensor.client.dispatch.plans import (
     call_of,
 )
 from teletensor.client.support import callsite
-from teletensor.client.tensor import scalars, tape
+from teletensor.client.tensor import foreign, scalars, tape
 from teletensor.client.tensor.implicit import ImplicitDownloads
 from teletensor.client.tensor.inputs import constant_value, flatten_inputs
 from teletensor.client.tensor.interpreter import RECORDERS, TRACE, Untraceable, adopted, is_tracing
@@ -367,6 +367,8 @@ class Eager(Generic[T]):
         ufunc = call.function if isinstance(call.function, np.ufunc) else None
         if isinstance(call.function, Op) and not self._need_no_conversion(operands):
             operands = self.checked(call.function, operands, call.attrs)[1]
+        if ufunc in foreign.ARITHMETIC and not call.updates and any(map(self._needs_arrays, operands)):
+            return foreign.ARITHMETIC[ufunc](*foreign.downloaded(operands))
         if ufunc and not self._need_no_conversion(operands, WEAK_TYPES):
             evaluator = evaluator_of(operands) or self
             if not all(map(suits_operators, operands)) or (call.updates and evaluator.defers):
@@ -386,6 +388,9 @@ class Eager(Generic[T]):
                 raise
         is_recent = all(each.is_current for each in self.placer.devices)
         return NotImplemented if call.updates else lower_and_run(ufunc, operands, self, device, is_recent)
+
+    def _needs_arrays(self, operand: Any) -> bool:
+        return type(operand) is not self._tensor_class and foreign.needs_arrays(operand)
 
     def _need_no_conversion(self, operands: Sequence[Any], also: frozenset[type] = frozenset()) -> bool:
         for operand in operands:

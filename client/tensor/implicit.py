@@ -2,8 +2,12 @@
 
 import math
 import warnings
+import weakref
+import zlib
 from collections.abc import Callable
 from typing import Literal, TypeAlias, get_args
+
+import numpy as np
 
 from teletensor.client.support import callsite
 from teletensor.client.tensor import tape
@@ -57,6 +61,36 @@ class ImplicitDownloads:
         )
         warnings.warn(DownloadWarning(message), stacklevel=callsite.user_frame()[1])
         self._policy = "allow"  # After the warning, so that a filter which makes it an error refuses every download.
+
+
+def watched(download: HostArray, tensor: object) -> HostArray:
+    """The download, for a caller that takes it for a view. If it has been written to, dropping it gives a warning."""
+    memory = _Memory(download)
+    check = weakref.finalize(
+        memory, _warn_if_written, download, _checksum(download), weakref.ref(tensor), callsite.caller()
+    )
+    check.atexit = False
+    return np.asarray(memory).view(download.dtype)
+
+
+class _Memory:
+    """The base of an array and of all its views, which tells when the last of them has gone."""
+
+    def __init__(self, array: HostArray) -> None:
+        self.__array_interface__ = array.__array_interface__
+
+
+def _checksum(array: HostArray) -> int:
+    return zlib.crc32(array.reshape(-1).view(np.uint8).data)
+
+
+def _warn_if_written(download: HostArray, checksum: int, tensor: "weakref.ref[object]", source: int) -> None:
+    if tensor() is not None and _checksum(download) != checksum:
+        message = (
+            f"The array that {callsite.describe(source)} took from a tensor was written to. It was only a download, so "
+            "the tensor has not changed. Work on x.numpy(), and assign the result to x[...]."
+        )
+        warnings.warn(DownloadWarning(message), stacklevel=callsite.user_frame()[1])
 
 
 def _protect_gradient(region: Region) -> None:

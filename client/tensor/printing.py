@@ -17,7 +17,7 @@ _READY_SECONDS = 0.3
 
 def text_of(tensor: Remote, deadline: Deadline = NEVER, as_field: bool = False) -> str:
     """`str`, or with `as_field` what an f-string shows. They differ for NumPy's narrow floats."""
-    if is_tracing() or not tensor.root.is_real or tensor.dtype is dtypes.RESOURCE:
+    if is_tracing() or tensor.dtype is dtypes.RESOURCE:
         return repr(tensor)
     try:
         return _fetch_text(tensor, deadline, as_field)

@@ -16,11 +16,12 @@ from teletensor.client.tensor.assignment import assign, update_in_steps
 from teletensor.client.tensor.eager import Remote
 from teletensor.client.tensor.elements import elements_of, prefetched
 from teletensor.client.tensor.escapes import is_formatting
+from teletensor.client.tensor.implicit import watched
 from teletensor.client.tensor.indexing import items_of
 from teletensor.client.tensor.interpreter import RECORDERS, TRACE, adopted, is_tracing, refuse_in_trace
 from teletensor.client.tensor.printing import html_of, text_if_ready, text_of
 from teletensor.client.tensor.projections import Projection
-from teletensor.client.tensor.rearrangements import Diagonal, Index, Rearrangement, Reshape
+from teletensor.client.tensor.rearrangements import Diagonal, Index, Permute, Rearrangement, Reshape
 from teletensor.client.tensor.scalars import is_scalar, scalar_if
 from teletensor.client.tensor.storage import Storage, View
 from teletensor.client.tensor.tape import note_escape
@@ -128,7 +129,8 @@ class TensorBase(Remote):
         evaluator, region = self.evaluator, self.resolved(settle=needs_layout)
         if is_scalar(region):  # It has no views: NumPy makes an array of it first.
             array = scalar_if(False, evaluator.tensor(self.snapshot()))
-            return array.rearranged(step)
+            result = array.rearranged(step)
+            return self.copy() if result.known_shape == () and type(step) in (Permute, Reshape) else result
         if region is self.region and region.owner is None:
             region.owner = weakref.ref(self)
         parent = self.region  # If it is pending, `region` is only its value, and a view of that would be cut off.
@@ -226,12 +228,17 @@ class TensorBase(Remote):
         if (value := prefetched(self)) is not None:
             return np.asarray(value, dtype)
         downloads, region = self.evaluator.implicit_downloads, self.resolved()
-        return np.asarray(downloads.run(region, lambda: self.shape, self.numpy), dtype)
+        array = downloads.run(region, lambda: self.shape, self.numpy)
+        is_meant_as_view = not copy and array.ndim and dtype in (None, array.dtype)
+        return watched(array, self) if is_meant_as_view else np.asarray(array, dtype)
 
     def __bool__(self) -> bool:
         return bool(self._number())
 
     def __int__(self) -> int:
+        return int(self._number())
+
+    def __trunc__(self) -> int:
         return int(self._number())
 
     def __floor__(self) -> int:

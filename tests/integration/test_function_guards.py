@@ -594,3 +594,14 @@ def test_many_writes_by_an_index_take_at_most_one_round_trip(session, position, 
     for cache in caches:
         assert_same(cache[:, :4], np.tile([1.0, 2, 3, 0], (3, 1)))
     session.sync()
+
+
+@pytest.mark.parametrize("read", [lambda path: np.loadtxt(path), lambda path: float(path.read_text())])
+def test_a_file_that_a_library_reads_is_read_each_time(session, tmp_path, read):
+    path = tmp_path / "scale.txt"
+    scaled = tt.function(lambda x: x * read(path))
+    path.write_text("1")
+    with pytest.warns(tt.TraceWarning, match="opens a file"):
+        assert scaled(session.put(3)).item() == 3
+    path.write_text("2")
+    assert scaled(session.put(3)).item() == 6

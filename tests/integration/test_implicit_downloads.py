@@ -71,3 +71,15 @@ def test_a_session_can_forbid_or_allow_them(connect):
     assert np.asarray(connect(implicit_downloads="allow").put(np.ones(1 << 20))).all()
     with pytest.raises(tt.errors.InvalidArgumentError, match="implicit_downloads"):
         connect(implicit_downloads=True)
+
+
+def test_a_write_that_a_library_makes_to_a_download_is_not_lost_silently(session):
+    from scipy import ndimage
+
+    x = session.put(np.arange(4.0))
+    with pytest.warns(tt.DownloadWarning, match="the tensor has not changed") as caught:
+        ndimage.uniform_filter(x, 3, output=x)
+    assert caught[0].filename == __file__
+    with pytest.warns(tt.DownloadWarning, match="the tensor has not changed"):
+        np.asarray(x)[::-1].sort()
+    np.array(x)[0] = np.asarray(x, "float32")[0] = np.asarray(x + 1)[0] = x.numpy()[0] = 5

@@ -34,6 +34,11 @@ PLOTS = lines("""
     axes.contourf(m) ; axes.boxplot(v) ; axes.violinplot(m) ; axes.errorbar(v, v, abs(v)) ; axes.axhline(v.mean())
     pd.Series(v) ; pd.DataFrame(m) ; pd.DataFrame({"a": v, "b": v}) ; pd.cut(v, 3)
 """)
+FOREIGN = lines("""
+    np.maximum(v, series) ; np.maximum(series, v[0]) ; v * series ; np.maximum(v, labelled) ; matrix * v[:, None]
+    v * matrix ; np.multiply(v, matrix) ; v[0] * csr ; csr / v[0] ; v @ csr ; np.datetime64("2020-01-01") + v
+    v * np.timedelta64(1, "D")
+""")
 RANDOM = np.random.default_rng(0)
 FIRST, SECOND = RANDOM.normal(size=(2, 24, 4, 6))
 FIRST[3, 1, 2] = np.nan
@@ -64,3 +69,14 @@ def test_matplotlib_and_pandas_take_a_few_round_trips(session):
         before = session.stats().round_trips
         eval(expression, names | {"axes": figure.Figure().subplots()})
         assert session.stats().round_trips - before <= 10, expression
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_labels_dates_and_matrices_keep_their_meaning(session):
+    xr, pd, sparse = map(pytest.importorskip, ["xarray", "pandas", "scipy.sparse"])
+    names = {"np": np, "series": pd.Series([1.0, 2], [1, 0]), "labelled": xr.DataArray([1.0, 2], {"k": [1, 0]})}
+    names |= {"matrix": np.matrix([[1.0, 2], [3, 4]]), "csr": sparse.csr_matrix(np.eye(2))}
+    for expression in FOREIGN:
+        expected, actual = (eval(expression, names | {"v": put(np.array([3, 0]))}) for put in (np.copy, session.put))
+        assert type(actual) is type(expected), expression
+        assert np.array_equal(*(it.toarray() if sparse.issparse(it) else np.array(it) for it in (actual, expected)))

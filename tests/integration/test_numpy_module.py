@@ -94,3 +94,11 @@ def test_the_first_array_opens_a_session():
     with process("-c", code) as child:
         assert child.communicate()[0] == "0 [1 2]\n"
     assert child.returncode == 0
+
+
+def test_assertions_take_tensors(connect):
+    connect(implicit_downloads="error")
+    x = tnp.arange(3.0)
+    tnp.testing.assert_equal({"x": x}, {"x": [0, 1, 2]})
+    with pytest.raises(AssertionError, match="not almost equal"):
+        tnp.testing.assert_almost_equal(x, x + 1)

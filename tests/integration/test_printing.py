@@ -29,11 +29,11 @@ def test_only_what_shows_is_fetched(connect):
 
 
 def test_a_failed_tensor_shows_its_failure(session):
-    failed = np.linalg.inv(session.put(np.zeros((2, 2))))
+    failed = session.put([1, 2])[session.put([5]) + 1]
     for text in str(failed), f"{failed.sum()}":
-        assert "LinAlgError" in text
+        assert "OutOfRangeError" in text
         assert __file__ in text
-    with pytest.raises(np.linalg.LinAlgError):
+    with pytest.raises(IndexError):
         failed.numpy()
 
 

@@ -14,7 +14,7 @@ from tests.support.helpers import assert_same
 SCALARS = lines("""
     v.sum() ; v[1] ; m[0, 1] ; m[::-1][0, 1] ; v @ v ; v.max() ; v.argmax() ; v.std() ; s + 1 ; -s ; np.sin(s) ; s[()]
     v[v.argmax()] ; m[v.argmin(), 1] ; v[v > 1].sum() ; v[v > 1][0] ; v[v > 1].sum(0) ; v[v > 1] @ v[v > 1]
-    v[v > 1].var() ; np.astype(v.sum(), float)
+    v[v > 1].var() ; np.astype(v.sum(), float) ; np.squeeze(v[0]) ; v[0].T
     v[v > 1].max() * 2 ; v.sum().copy() ; v.sum().astype("int32") ; np.median(v) ; np.linalg.norm(v) ; np.dot(v, v)
     np.einsum("i,i", v, v) ; m.trace() ; v.take(1) ; np.linalg.det(m) ; np.count_nonzero(v) ; next(iter(v))
 """)

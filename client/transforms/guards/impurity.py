@@ -6,6 +6,7 @@ import operator
 import pickle
 import queue
 import random
+import re
 import sys
 import types
 import weakref
@@ -29,7 +30,11 @@ _CLOCKS = frozenset(
     }
 )
 _INPUTS = frozenset({"input", "open"})
-_WATCHED_MODULES = frozenset({"datetime", "numpy.random", "os", "posix", "random", "secrets", "time", "uuid"})
+_WATCHED_MODULES = frozenset(
+    {"datetime", "numpy.random", "os", "pathlib", "posix", "random", "secrets", "time", "uuid"}
+)
+_READERS = re.compile(r"(load|read|fromfile|genfromtxt|open)\w*$")  # Libraries' functions, by name.
+_HOUSEKEEPING = frozenset({"_frozen_importlib", "importlib", "linecache", "logging"})  # Their files are no input.
 _DRAW = "draws from {} on the client. To draw on the worker, use teletensor.array_api.random"
 _PASS = "Do that outside, and pass the value as a NumPy array or scalar"
 
@@ -45,7 +50,8 @@ class Impurity:
 
     def watch(self, function: Callable[[], T]) -> T:
         """Clocks and the system's entropy have no state to compare, so calls of them are caught in the act."""
-        if self._modules.isdisjoint(_WATCHED_MODULES) and _INPUTS.isdisjoint(self._reach.builtins):
+        may_read = any(_READERS.search(place.path) for place in self._reach.places if callable(place.value))
+        if self._modules.isdisjoint(_WATCHED_MODULES) and _INPUTS.isdisjoint(self._reach.builtins) and not may_read:
             return function()
         if sys.getprofile() is not None:  # The hook is a profiler's, so any clock that the code names counts as read.
             for place in self._reach.places:
@@ -83,7 +89,12 @@ class Impurity:
                 frame = frame.f_back
             if not is_library(_module_in(frame)):
                 self._called = _DRAW.format("the system's entropy")
-        elif not is_library(_module_in(frame)) and (_is_clock(function) or function in (open, input)):
+        elif function in (open, np.fromfile):
+            while frame.f_back and is_library(module := _module_in(frame)) and package_of(module) not in _HOUSEKEEPING:
+                frame = frame.f_back
+            if not is_library(_module_in(frame)):
+                self._called = f"opens a file at {frame.f_code.co_filename}:{frame.f_lineno}. {_PASS}"
+        elif not is_library(_module_in(frame)) and (_is_clock(function) or function is input):
             self._called = f"calls {function.__qualname__}() at {frame.f_code.co_filename}:{frame.f_lineno}. {_PASS}"
 
 
