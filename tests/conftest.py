@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, settings
 import teletensor as tt
 from tests.support.helpers import describe, eventually, tensor_counts
 from tests.support.ops import harness
+from tests.support.sweeps import unsampled
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads this when it is first imported.
 # A background job inherits Ctrl-C as ignored, and would pass that on to the processes that it starts.
@@ -34,7 +35,7 @@ collect_ignore = ["tele"]
 def pytest_addoption(parser):
     parser.addoption("--chaos-seeds", default="20", metavar="[FIRST:]END", help="the seeds of the chaos test")
     parser.addoption("--device", default="cpu", help="what the op tests and the shared workers use, such as cuda:0")
-    parser.addoption("--sample", action="store_true", help="run a third of the examples, slow seeds and slow dtypes")
+    parser.addoption("--sample", action="store_true", help="run a third of the examples, and of wide slow sweeps")
 
 
 def pytest_configure(config):
@@ -45,8 +46,9 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--sample"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("unsampled")])
-        items[:] = [item for item in items if not item.get_closest_marker("unsampled")]
+        left_out = unsampled(items)
+        config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+        items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

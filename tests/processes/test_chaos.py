@@ -29,7 +29,7 @@ from tests.support.helpers import describe, eventually, frozen, lanes_of, tensor
 from tests.support.relay import RelayedCluster
 from tests.support.workloads import WORKLOADS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.every_case]
 
 # No lease or keepalive runs out within a test, so neither can clean up what a session has left behind.
 FLAGS = ("--lease=600",)

@@ -16,6 +16,7 @@ MANUAL = {page: page.read_text("utf-8") for page in [*ROOT.glob("*.md"), *ROOT.g
 
 
 @pytest.mark.slow
+@pytest.mark.every_case
 @pytest.mark.parametrize("page", PAGES)
 def test_a_page_runs(page, tmp_path):
     with process("-c", code_of(page), cwd=tmp_path) as child:

@@ -1,8 +1,11 @@
 """Marks the cases of a parametrized test that `make test` and `pytest --sample` leave out."""
 
+import collections
+
 import pytest
 
 SAMPLE_STEP = 3
+_WIDE = 6  # A test with this many slow cases is a sweep, whatever they are.
 
 
 def slow_except(cases, quick):
@@ -11,11 +14,21 @@ def slow_except(cases, quick):
 
 
 def sweep(cases, quick):
-    """Like `slow_except`, but `--sample` runs only every third of the slow cases.
-
-    Use it for seeds and dtypes, whose cases repeat one check. Where each case is a feature, use `slow_except`.
-    """
+    """Like `slow_except`, but `--sample` runs only every third of the slow cases, however few they are."""
     return _marked(cases, quick, lambda index: [pytest.mark.slow, *[pytest.mark.unsampled] * (index % SAMPLE_STEP > 0)])
+
+
+def unsampled(items):
+    """The items that `--sample` leaves out."""
+    left_out = {item for item in items if item.get_closest_marker("unsampled")}
+    slow_cases = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("slow") and not item.get_closest_marker("every_case"):
+            slow_cases[item.path, item.originalname].append(item)
+    for cases in slow_cases.values():
+        if len(cases) >= _WIDE and left_out.isdisjoint(cases):
+            left_out.update(case for index, case in enumerate(cases) if index % SAMPLE_STEP)
+    return left_out
 
 
 def _marked(cases, quick, marks_for):
