@@ -23,7 +23,7 @@ torch = pytest.importorskip("torch")
 
 # Those that docs/gpu.md describes, family by family and then one by one.
 WAITING_FAMILIES = ("Files", "Gather and scatter", "NumPy's indexing", "NumPy's linear algebra", "Random", "Segments")
-WAITING_OPS = """ArrayBincount ArrayRepeat ArrayUnique ArrayVariance Assert CheckNumerics ListDiff
+WAITING_OPS = """ArrayBincount ArrayRepeat ArrayRequire ArrayUnique ArrayVariance Assert CheckNumerics ListDiff
 MatrixDiagV3 MatrixInverse MatrixSetDiagV3 MatrixSolve MaxPoolGrad OneHot Qr SparseSoftmaxCrossEntropyWithLogits
 StagePeek Unique Where""".split()  # noqa: SIM905
 WAITING_ON_INTEGERS = ("ArrayBinary", "Div", "FloorDiv", "FloorMod", "Mod", "Pow", "RealDiv", "Reciprocal")

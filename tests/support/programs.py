@@ -184,7 +184,7 @@ class NumpyProgram(Program):
         return step
 
     def reduce_into(self, target, array):
-        reduce = self.random.choice([np.sum, np.max, np.bitwise_or.reduce])
+        reduce = self.random.choice([np.sum, np.max, np.minimum.reduce])
 
         def step(live):
             x = live[target]

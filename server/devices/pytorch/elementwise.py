@@ -1,6 +1,5 @@
 """Elementwise functions. NumPy chooses the dtypes, so torch sees operands of one dtype and promotes nothing."""
 
-import cmath
 import contextlib
 import functools
 from collections.abc import Callable
@@ -185,11 +184,8 @@ def cleared_at_zeros(xp: Namespace, temporary: TorchArray, x: TorchArray) -> Tor
 
 
 def multiply_keeping_zeros(xp: Namespace, x: TorchArray, y: TorchArray) -> TorchArray:
-    """On a CPU, looking for a NaN is cheaper than the mask. On a GPU it would be a wait."""
-    product = x.tensor * y.tensor
-    if not product.is_cpu or cmath.isnan(product.sum().item()):
-        product.masked_fill_(y.tensor == 0, 0)
-    return x.like(product)
+    """It always applies the mask, since looking for a NaN first would be a wait on a GPU."""
+    return x.like((x.tensor * y.tensor).masked_fill_(y.tensor == 0, 0))
 
 
 def real(xp: Namespace, x: TorchArray) -> TorchArray:
