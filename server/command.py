@@ -17,11 +17,11 @@ import click
 from teletensor.common.addresses import Address, parse_address
 from teletensor.common.errors import Error, InvalidArgumentError
 from teletensor.common.flags import DEFAULT_ADDRESS, FILE, IGNORES_ENVIRONMENT, flag, parsed_by, seconds, token_flag
-from teletensor.common.sizes import DEFAULT_MEMORY_PERCENT, parse_size
+from teletensor.common.sizes import DEFAULT_MEMORY_PERCENT, MAX_THREADS, parse_size
 from teletensor.common.tls import Tls
 from teletensor.server.devices.device import Device, open_devices
 from teletensor.server.logs import FORMATS, log_to_stderr
-from teletensor.server.memory.process import keep_freed_memory, prepare_to_be_shared
+from teletensor.server.memory.process import keep_freed_memory, prepare_to_be_shared, use_threads
 from teletensor.server.services.status import VERSION
 from teletensor.server.sessions.allowed_peers import AllowedPeers
 from teletensor.server.sessions.settings import DEFAULT_CLIENT_TIMEOUT_SECONDS, DEFAULT_LEASE_SECONDS, Settings
@@ -105,6 +105,12 @@ def _reporting_to_supervisor(ctx: click.Context, is_supervised: bool) -> Iterato
     help="A device to own; repeat for more.  [default: cpu]",
 )
 @flag("--tf32", is_flag=True, help="Let GPUs multiply float32 with TF32's shorter mantissa, which is faster.")
+@flag(
+    "--threads",
+    type=click.IntRange(1, MAX_THREADS),
+    metavar="N",
+    help="How many threads a large kernel uses.  [default: OMP_NUM_THREADS, or the cores that the worker may use]",
+)
 @token_flag
 @flag(
     "--data-dir",
@@ -174,6 +180,7 @@ def worker_command(
     listen: Address,
     devices: Sequence[str],
     tf32: bool,
+    threads: int | None,
     token: str | None,
     data_dir: DataDir | None,
     tls_cert: Path | None,
@@ -191,6 +198,7 @@ def worker_command(
     """
     log_to_stderr((log_level or ("warning" if supervised else "info")).upper(), log_format)
     prepare_to_be_shared()
+    use_threads(threads)
     if flags["pytorch"]:
         keep_freed_memory()
     stop_requests: queue.SimpleQueue[object] = queue.SimpleQueue()  # Unlike an Event, safe in a signal handler.

@@ -12,10 +12,9 @@ from typing import Any, Self
 
 from teletensor.client.support.exits import BEFORE_WORKERS_STOP
 from teletensor.common.errors import InvalidArgumentError, UnavailableError
-from teletensor.common.sizes import DEFAULT_MEMORY_PERCENT
+from teletensor.common.sizes import BLAS_THREAD_VARIABLES, DEFAULT_MEMORY_PERCENT, MAX_THREADS, usable_cores
 
 STOP_SECONDS = 3
-_BLAS_THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _USAGE_ERROR = 2  # The exit status with which click refuses a command line.
 
 # Each cluster's finalizer and workers.
@@ -43,7 +42,7 @@ class LocalCluster:
         if flags.get("memory_limit") is None:
             flags["memory_limit"] = f"{DEFAULT_MEMORY_PERCENT / workers:f}%"
         flags = {"listen": "127.0.0.1:0", "device": devices, **flags}
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        cores = usable_cores()
         self._workers: list[WorkerProcess] = []
         self._stop = weakref.finalize(self, stop_all, self._workers)
         self._stop.atexit = False  # Finalizers would run before sessions have finished their work.
@@ -89,15 +88,18 @@ class WorkerProcess:
 
     Args:
         flags: The flags of `teletensor worker`, with `_` for `-`.
-        threads: The number of BLAS threads, unless the environment sets it.
+        threads: Its share of the cores, for kernels and for BLAS, unless the flags or the environment say otherwise.
     """
 
     def __init__(self, flags: Mapping[str, Any], token: str | None, threads: int) -> None:
+        share = min(max(threads, 1), MAX_THREADS)
+        if flags.get("threads") is None and "OMP_NUM_THREADS" not in os.environ:
+            flags = {**flags, "threads": share}
         # -P keeps the user's files, such as a `queue.py` in the current folder, out of the worker's imports.
         command = [sys.executable, "-P", "-m", "teletensor", "worker", "--supervised", *_arguments(flags)]
         environment = os.environ | {"TELETENSOR_TOKEN": token or ""}
-        if not any(name in environment for name in _BLAS_THREADS):
-            environment |= dict.fromkeys(_BLAS_THREADS, str(max(threads, 1)))
+        if not any(name in environment for name in BLAS_THREAD_VARIABLES):
+            environment |= dict.fromkeys(BLAS_THREAD_VARIABLES, str(flags["threads"]))
         # A separate process session keeps the terminal's Ctrl-C from reaching the worker.
         self.process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, env=environment, start_new_session=True

@@ -21,7 +21,7 @@ import enum
 import functools
 import math
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -101,7 +101,14 @@ class Op:
         is_view: As a rule, the result shares an input's memory.
         is_lean: The op is stateless and has one output, whose shape depends on no data but a mask. Its shape rule is
             cheap enough to call every time, and its temporaries are at most a few times its inputs and output together.
-        takes_out: The kernel can write its result to the array `out`, as a NumPy ufunc can.
+        is_free: Tells from the attrs that an elementwise kernel makes no pass over its elements.
+        is_row_major: The result is row-major, whatever the order of the input.
+        takes_out: The kernel can write its result to the array `out`, as a NumPy ufunc can, and fails on no data.
+        reduces: Names the namespace's reduction that the op applies to its first input, over the axes in its second.
+            Only for one whose parts can be merged in any order: `sum`, `mean`, `max`, `min`, `all` or `any`.
+        batch_axes: Gives the axes along which the first input and the output can be cut alike, so that the kernel
+            works on each piece apart. It takes the attrs, that input's rank and the other inputs, which it may read
+            only if they are const.
         touches_part: The kernel visits only a part of its first input, so that input's size costs it nothing.
         is_random: The kernel draws random numbers, which it does on the host whatever the device.
         is_explicit_copy: The op is how a user asks for a copy on another device, so no placement policy refuses it.
@@ -127,7 +134,11 @@ class Op:
     is_elementwise: bool = False
     is_view: bool = False
     is_lean: bool = False
+    is_free: Callable[[Attrs], bool] | None = None
+    is_row_major: bool = False
     takes_out: bool = False
+    reduces: Callable[[Attrs], str | None] | None = None
+    batch_axes: Callable[..., Sequence[int]] | None = None
     touches_part: bool = False
     is_random: bool = False
     is_explicit_copy: bool = False

@@ -14,6 +14,7 @@ from teletensor.common.errors import Error, InvalidArgumentError, ResourceExhaus
 from teletensor.common.failure import Failure
 from teletensor.common.ops.state import VariableCell
 from teletensor.common.packed import FIRST_OPERAND, MAX_OP_ID, OUTPUT_BITS, RELEASE_RECORD, RELEASE_SLOT, key_of
+from teletensor.server.execution.chain import Call, Chain, may_be_large
 from teletensor.server.execution.entries import Entry, Pending, Table
 from teletensor.server.execution.prepared import PeerInput, Prepared
 from teletensor.server.execution.profiling import Recorder
@@ -42,6 +43,7 @@ class Executor:
         self.mail: deque[Callable[[], None]] = deque()
         self._watches = Watches(self.table)
         self.scheduler = Scheduler(self.table, self._watches, outbox, self.post)
+        self._chain = Chain(self.scheduler, self.dispatch, self._deliver)
         self.recorder: Recorder | None = None  # Any thread may set it.
         self.op_count = 0
         self._outbox = outbox
@@ -84,6 +86,7 @@ class Executor:
             steps.pop()()
             self.catch_up()
         self.run_packed(records)
+        self.run_chain()
         if watches.by_key or watches.unissued:
             for read in reads:
                 watches.review(abs(read))
@@ -105,12 +108,19 @@ class Executor:
             self._reported = progress
             self.report_progress(*progress)
 
+    def run_chain(self) -> None:
+        """Runs the ops that were held back to run together, which frees the inputs that only they still needed."""
+        if self._chain.links:
+            self._chain.run()
+
     def watched_count(self) -> int:
         return len(self._watches.by_key)
 
     def watch(self, reader: Reader, reads: Iterable[int]) -> None:
         for read in reads:
             self._watches.add(reader, read, self._last_op_id)
+        if self._is_chain_awaited():
+            self._chain.run()
 
     def define(self, slot: int, op: Prepared, layout: struct.Struct) -> None:
         self._slots[slot] = op, layout.unpack_from, layout.size
@@ -175,12 +185,20 @@ class Executor:
             return
         operands = record[FIRST_OPERAND : op.layouts_start or None]
         inputs = list(map(table.__getitem__, operands)) if op.is_direct else self._gather(op, operands)
+        if self._chain.links or (op.may_chain and may_be_large(inputs)):
+            entry = self._chain.offer(Call(op, op_id, record[2], record if op.layouts_start else None), inputs)
         if op.consumes_input:
             table.pop(operands[0], None)
-        if op.is_elementwise:  # A temporary is released right after its one use, so the op can write over it.
+        if op.is_elementwise or entry:  # A temporary is released right after its one use, and can be written over.
             for released in _leading_releases(records, offset):
                 if released in operands:
                     table.pop(released, None)
+        if entry:
+            inputs.clear()
+            self.store(key, entry)
+            if key in self._watches.by_key:
+                self._chain.run()
+            return
         if op.layouts_start:
             inputs.append((record, LAYOUTS))
         elif shortcuts.repeats and not op.is_direct and (entry := shortcuts.repeat(*inputs)):
@@ -195,6 +213,7 @@ class Executor:
             raise InvalidArgumentError(f"the graph has {program.feed_count} feeds, but the run has {len(feeds)}")
         if program.steps:
             self._check_ids(base + program.steps[0].number, base + program.steps[-1].number)
+        self.run_chain()
         slots: list[Any] = program.slots.copy()
         self._running = slots
         slots[: len(feeds)] = map(self.table.__getitem__, feeds)
@@ -210,9 +229,12 @@ class Executor:
                 self._run_step(step, slots, base)
             for slot in step.spent:
                 slots[slot] = None
+            if step.kept and self._is_chain_awaited():
+                self._chain.run()
             if mail or ready:
                 self._last_op_id = base + step.number
                 self.catch_up()
+        self.run_chain()
         self._running = []
         if program.steps:
             self._last_op_id = base + program.steps[-1].number
@@ -236,7 +258,7 @@ class Executor:
             self._watches.publish(key, entry)
 
     def held(self) -> Iterator[Any]:
-        entries = [*self.table.copy().values(), *filter(None, self._running.copy())]
+        entries = [*self.table.copy().values(), *filter(None, self._running.copy()), *self._chain.held()]
         for task in self.scheduler.parked.copy().values():
             entries += task.inputs
         for value, _ in entries:
@@ -248,6 +270,7 @@ class Executor:
         return len(self.table) + len(self.scheduler.parked)
 
     def clear(self) -> None:
+        self._chain.clear()
         self.scheduler.clear()
         self.table.clear()
         self.mail.clear()
@@ -259,12 +282,23 @@ class Executor:
         for slot, origin, key in step.pulls:
             slots[slot] = self._from_peer(origin, key_of(base) + key)
         inputs = [slots[slot] for slot in step.inputs]
+        op, op_id, entry = step.op, base + step.number, None
+        if self._chain.links or (op.may_chain and may_be_large(inputs)):
+            entry = self._chain.offer(Call(op, op_id, step.source, slot=step.output), inputs)
         if step.first in step.spent:
             slots[step.first] = None  # So that the op can be the sole owner, and write in place.
-        outputs = self.dispatch(step.op, base + step.number, step.source, inputs)
+        outputs = [entry] if entry else self.dispatch(op, op_id, step.source, inputs)
         slots[step.output : step.output + len(outputs)] = outputs
         for slot, key in step.kept:
             self.store(key_of(base) + key, slots[slot])
+
+    def _is_chain_awaited(self) -> bool:
+        return bool(self._chain.links) and any(key in self._watches.by_key for key in self._chain.output_keys())
+
+    def _deliver(self, pending: Pending, result: Entry, slot: int | None) -> None:
+        if slot is not None and self._running[slot] is not None:
+            self._running[slot] = result
+        self.scheduler.resolve(pending, result)
 
     def _gather(self, op: Prepared, operands: Sequence[Any]) -> list[Entry]:
         if op.failure is not None:

@@ -14,6 +14,8 @@ from teletensor.common.ops.binding import BoundOp
 from teletensor.common.ops.registry import Kernel, Namespace
 from teletensor.common.specs import TensorSpec, spec_of
 from teletensor.server.devices.device import Device
+from teletensor.server.devices.numpy.formulas import Stage
+from teletensor.server.devices.numpy.totals import Reduction
 from teletensor.server.execution.entries import Entry
 from teletensor.server.memory.budget import LARGE_BYTES
 
@@ -37,6 +39,9 @@ class Plan:
     Attributes:
         plain: The kernel, if that and its one output's spec are all there is to the plan.
         into: The same, if it can also write its result to the NumPy array `out`.
+        write: What a run calls for that, which for large arrays works in blocks.
+        stage: How it works on a block in a chain, if it is elementwise or a write, and large.
+        reduction: Likewise, if it is a reduction.
         unasked_bytes: The host memory that the results take without NumPy's allocator.
         cost: The most memory that a run leaves behind, once that is known to be small.
     """
@@ -47,6 +52,9 @@ class Plan:
     outputs: list[TensorSpec]
     plain: Kernel | None = None
     into: Kernel | None = None
+    write: Kernel | None = None
+    stage: Stage | None = None
+    reduction: Reduction | None = None
     unasked_bytes: int = 0
     cost: int = 0
 
@@ -54,6 +62,11 @@ class Plan:
     def new_outputs(self) -> list[TensorSpec]:
         """The outputs that take new memory, given that an op which overwrites its input owns it."""
         return [] if self.bound.op.overwrites else self.outputs
+
+    @property
+    def assigns(self) -> bool:
+        """Whether its stage only casts and broadcasts its last operand."""
+        return self.bound.op.name in ("ArrayAssign", "ArrayWrite")
 
     def can_reuse(self, position: int) -> bool:
         """Writing over a spent input pays for large tensors, since it keeps the caches warm."""
@@ -94,7 +107,8 @@ def make_plan(
         into = kernel if is_local and op.is_elementwise and (op.takes_out or isinstance(kernel, np.ufunc)) else None
         asarray = device.xp.asarray  # NumPy gives scalars in place of 0-d arrays.
         run: Kernel = kernel if spec.shape else lambda *values: asarray(kernel(*values))
-        return Plan(lambda *values: [(run(*values), spec)], bound, inputs, outputs, kernel if is_local else run, into)
+        plain = kernel if is_local else run
+        return Plan(lambda *values: [(run(*values), spec)], bound, inputs, outputs, plain, into, write=into)
 
     completion: list[Entry] = [(_COMPLETION, spec_of(dtypes.BOOL, (), str(device.name)))] * extras.keeps_completion
 

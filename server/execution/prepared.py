@@ -22,6 +22,7 @@ from teletensor.common.device_names import parse_device_name
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import Error, InvalidArgumentError
 from teletensor.common.failure import Failure
+from teletensor.common.layout import Layout
 from teletensor.common.ops import find_op
 from teletensor.common.ops.binding import BoundOp, bind_flat, convert_attrs, count_outputs, flat_args
 from teletensor.common.ops.registry import Kernel
@@ -30,6 +31,7 @@ from teletensor.common.placement import judge
 from teletensor.common.specs import TensorSpec
 from teletensor.protos.operation_pb2 import Operation
 from teletensor.server.devices.device import Device
+from teletensor.server.execution.blockwise import plan_blocks
 from teletensor.server.execution.context import OpState, SessionContext
 from teletensor.server.execution.entries import Entry
 from teletensor.server.execution.plans import Deferred, Extras, Plan, make_plan, ufunc_for
@@ -57,8 +59,12 @@ class Prepared:
     Attributes:
         is_direct: Every operand is a key of this worker's table.
         indirect: The positions of the other operands, each with the spec of its literal or the peer that has it.
+        may_chain: It is of a kind that can join a chain, if its inputs are large.
+        updates: It writes its result to its first input.
         layouts_start: Where the layouts of views begin among a record's operands, or 0 if it has none.
     """
+
+    updates = False
 
     def __init__(self, message: Operation, context: SessionContext) -> None:
         self.op_type = message.name[:80]
@@ -66,12 +72,13 @@ class Prepared:
         self.failure: Failure | None = None
         self.output_count = 1
         self.is_ordered = False
-        self.overwrites = self.is_elementwise = False
+        self.overwrites = self.is_elementwise = self.is_view = self.may_chain = False
         self.consumes_input = message.consumes_input and len(message.op_inputs) > 0
         self.reads_peers = False
         self.is_direct = False
         self.layouts_start = 0
         self.indirect: list[tuple[int, TensorSpec | PeerInput]] = []
+        self.meter = context.meter
         self._context = context
         self._allowance = context.allowance
         self._plans: dict[tuple[Hashable, ...], Plan] = {}
@@ -97,10 +104,10 @@ class Prepared:
             return None
         candidates = range(self._input_count) if self.is_elementwise else range(self.overwrites)
         owned = [position for position in candidates if is_sole_owner(inputs, position)] if candidates else ()
-        plan, values = self._plan_for(inputs)
+        plan, values = self.plan_for(inputs)
         for position in owned:
-            if plan.into and plan.can_reuse(position):
-                return [(plan.into(*values, out=values[position]), plan.outputs[0])]
+            if plan.write and plan.can_reuse(position):
+                return [(plan.write(*values, out=values[position]), plan.outputs[0])]
         if self.overwrites and not owned:
             return self._run_metered(plan, partial(self._run_on_copy, plan), values)
         if plan.cost and self._allowance.spend(plan.cost):
@@ -129,7 +136,11 @@ class Prepared:
         if self.failure is None:
             self._device.synchronize()
 
-    def _plan_for(self, inputs: Sequence[Entry]) -> tuple[Plan, list[Any]]:
+    def layouts(self, record: Sequence[int]) -> dict[int, Layout]:
+        """Those of the inputs that are views, by position."""
+        return {}
+
+    def plan_for(self, inputs: Sequence[Entry]) -> tuple[Plan, list[Any]]:
         """Also returns the inputs' values, with those that give shapes or axes on the host."""
         values = []
         signature: list[Any] = []
@@ -211,6 +222,9 @@ class Prepared:
         self.is_direct = not self.indirect
         self.overwrites, self.is_elementwise = op.overwrites, op.is_elementwise
         self._validate_layouts(message)
+        self.is_view = op.is_view
+        is_local = not (self._device.accelerator or self.reads_peers)
+        self.may_chain = is_local and (op.is_elementwise or op.reduces is not None or op.name == "ArrayWrite")
 
     def _validate_layouts(self, message: Operation) -> None:
         if has_layouts(message):
@@ -236,6 +250,8 @@ class Prepared:
         plan = make_plan(bound, self._context.adapt(kernel, bound, device, specs), specs, outputs, device, extras)
         if device.accelerator:
             plan.unasked_bytes = device.accelerator.host_bytes(self._op, plan.new_outputs)
+        elif all(spec.device == here for spec in specs):
+            plan_blocks(plan, values, self.meter)
         return plan
 
     def _device_for(self, specs: list[TensorSpec]) -> Device:

@@ -1,15 +1,18 @@
 """Records when one session's ops run. The executor wraps ops only while recording, so it is free otherwise."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from teletensor.common.errors import ResourceExhaustedError
 from teletensor.common.packed import FIRST_OPERAND, key_of, split_key
 from teletensor.common.specs import TensorSpec
 from teletensor.protos.inspection_pb2 import RecordingPart
+from teletensor.server.devices.numpy.formulas import Stage
+from teletensor.server.devices.numpy.totals import Reduction
 from teletensor.server.execution.entries import Entry, Table
 from teletensor.server.execution.plans import Deferred
 from teletensor.server.execution.prepared import Prepared
@@ -22,6 +25,8 @@ MAX_SPANS = 250_000  # A copy counts as one too.
 _SPANS_PER_PART = 2048
 _SPAN_BYTES = 512
 _INPUTS_SHOWN = 4
+
+P = TypeVar("P", Stage, Reduction)
 
 now = time.monotonic_ns
 
@@ -129,7 +134,7 @@ class _Timed:
 
     @property
     def shortcuts(self) -> "_TimedShortcuts":
-        return _TimedShortcuts(self._op, self._record)
+        return _TimedShortcuts(self._op, self.record)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._op, name)
@@ -139,24 +144,24 @@ class _Timed:
         try:
             outcome = self._op.run(inputs)
         except Exception:
-            self._record(start, specs, failed=True)
+            self.record(start, specs, failed=True)
             raise
         if isinstance(outcome, Deferred):
             return Deferred(outcome.future, partial(self._conclude, outcome.to_entries, specs))
         if outcome is not None:
-            self._record(start, specs)
+            self.record(start, specs)
         return outcome
 
     def _conclude(
         self, to_entries: Callable[[Any], list[Entry]], specs: list[TensorSpec | None], result: Any
     ) -> list[Entry]:
         start, entries = now(), to_entries(result)
-        self._record(start, specs)
+        self.record(start, specs)
         return entries
 
-    def _record(self, start: int, specs: list[TensorSpec | None], failed: bool = False) -> None:
+    def record(self, start: int, specs: Sequence[TensorSpec | None], failed: bool = False, end: int = 0) -> None:
         self._op.synchronize()
-        end, op, arrivals = now(), self._op, self._recorder.arrivals
+        end, op, arrivals = end or now(), self._op, self._recorder.arrivals
         copies = [
             _Copy(key, spec, min(arrivals.pop(key, start), start))
             for key, spec in zip(self._operands, specs, strict=False)
@@ -164,6 +169,38 @@ class _Timed:
         ]
         times, inputs = (self._reached, start, end), specs[:_INPUTS_SHOWN]
         self._recorder.add(_Span(self._op_id, op.op_type, op.device_name, self._source, *times, inputs, failed, copies))
+
+
+class SharedTime:
+    """Divides the time of a chain among its ops, as their kernels divide it. Their spans lie end to end."""
+
+    def __init__(self, ops: Sequence[tuple[Any, Sequence[TensorSpec]]]) -> None:
+        self._ops = ops
+        self._spent = [0] * len(ops)
+        self._lock = threading.Lock()
+        self._start = now()
+
+    @classmethod
+    def among(cls, ops: Sequence[tuple[Prepared, Sequence[TensorSpec]]]) -> "SharedTime | None":
+        """Takes each op with its inputs. None unless some are being recorded."""
+        return cls(ops) if any(isinstance(op, _Timed) for op, _ in ops) else None
+
+    def timed(self, number: int, part: P) -> P:
+        def kernel(*inputs: Any, **options: Any) -> Any:
+            start, result = now(), part.kernel(*inputs, **options)
+            with self._lock:
+                self._spent[number] += now() - start
+            return result
+
+        return part._replace(kernel=kernel)
+
+    def record(self) -> None:
+        start, scale = self._start, (now() - self._start) / max(sum(self._spent), 1)
+        for (op, specs), spent in zip(self._ops, self._spent, strict=True):
+            end = start + int(spent * scale)
+            if isinstance(op, _Timed):
+                op.record(start, specs, end=end)
+            start = end
 
 
 class _TimedShortcuts:

@@ -86,7 +86,7 @@ class Scheduler(Backlog[Task, Pending]):
         key = op_id << OUTPUT_BITS
         outputs = [Pending(key)] if op.output_count == 1 else list(map(Pending, range(key, key + op.output_count)))
         task = Task(op, op_id, source, self.batch, list(inputs), outputs)
-        awaited = _refresh(task.inputs)
+        awaited = refresh(task.inputs)
         self._admit(task)
         if deferred is not None:
             self._await(task, deferred)
@@ -101,7 +101,7 @@ class Scheduler(Backlog[Task, Pending]):
         outcome: list[Entry] | Deferred | None = None
         if task.op_id in self.parked:
             op, inputs = task.op, task.inputs
-            _refresh(inputs)
+            refresh(inputs)
             try:
                 outcome = op.run(inputs) or self._inherited(task)
             except Exception as error:
@@ -243,7 +243,7 @@ class Scheduler(Backlog[Task, Pending]):
         task.inputs, task.outputs, task.deferred = [], [], None
 
 
-def _refresh(inputs: list[Entry]) -> list[Pending]:
+def refresh(inputs: list[Entry]) -> list[Pending]:
     """Replaces the inputs that have been resolved by their values, and returns those that are still pending."""
     awaited = []
     for position, (value, _) in enumerate(inputs):

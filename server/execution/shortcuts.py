@@ -23,6 +23,7 @@ from teletensor.server.execution.plans import Plan
 from teletensor.server.memory.budget import LARGE_BYTES, TENSOR_OVERHEAD, Allowance
 
 MAX_REPEATS = 64
+CHAINED_VIEW_BYTES = 384 << 10  # From this size on, an op on a view with several rows is better off in a chain.
 _MAX_LITERALS, _MAX_LITERAL_BYTES = 4, 64
 ABSENT: Entry = (None, None)  # The second input of an op that has one.
 
@@ -80,6 +81,7 @@ class Shortcuts:
         self._operands = list(enumerate(literals, FIRST_OPERAND))
         self._views = views
         self._updates = updates
+        self._large = CHAINED_VIEW_BYTES if any(view.rank > 1 for view in views) else LARGE_BYTES
         self._can_repeat = len(literals) in (1, 2) and not (views or updates or literals.count(None) < len(literals))
 
     def add(self, plan: Plan, kernel: Kernel) -> None:
@@ -132,13 +134,13 @@ class Shortcuts:
             for position, start, rank in self._views:
                 values[position] = _view(values[position], record, start, rank)
             if self._updates:
-                if not 0 < values[0].nbytes < LARGE_BYTES or rule(*values) != values[0].shape:
+                if not 0 < values[0].nbytes < self._large or rule(*values) != values[0].shape:
                     return None
                 kernel(*values, out=values[0])  # No value makes it fail, so it cannot stop half way.
                 return table[record[FIRST_OPERAND]]
             shape = rule(*values)
             output = spec_of(dtype, shape, device)
-            if not 0 < output.nbytes < LARGE_BYTES:
+            if not 0 < output.nbytes < self._large:
                 return None
             for value in () if is_elementwise else values:
                 if not 0 < value.nbytes < LARGE_BYTES:
@@ -159,11 +161,11 @@ class Shortcuts:
         return np.ascontiguousarray(result) if self._views and len(shape) > 1 else result, output
 
 
-def is_sole_owner(entries: Any, key: int, holders: int = 1) -> bool:
-    """Whether nothing but `holders` references in `entries` leads to an entry's memory. Views count too."""
+def is_sole_owner(entries: Any, key: int, holders: int = 1, views: int = 0) -> bool:
+    """Whether nothing leads to an entry's memory but `holders` references in `entries`, and that many views."""
     return (
         count_references(getitem, entries, key) == holders
-        and count_references(getitem, entries[key], 0) == 1
+        and count_references(getitem, entries[key], 0) == 1 + views
         and is_exclusive(entries[key][0])
     )
 

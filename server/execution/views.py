@@ -48,7 +48,7 @@ def layouts_of(message: Operation) -> list[int]:
 class PreparedOnViews(Prepared):
     def __init__(self, message: Operation, context: SessionContext) -> None:
         self._views: list[ViewInput] = []
-        self._updates = message.updates_input
+        self.updates = message.updates_input
         self._adapted: dict[tuple[Kernel, object], Kernel] = {}
         start = layouts_start = FIRST_OPERAND + len(message.op_inputs) + len(message.control_op_ids)
         positions = [position for position, given in enumerate(message.op_inputs) if given.HasField("view")]
@@ -57,15 +57,15 @@ class PreparedOnViews(Prepared):
             start += 1 + 2 * rank
         super().__init__(message, context)
         self.layouts_start = layouts_start
-        self.shortcuts = Shortcuts(context.allowance, self._literals, self._views, self._updates)
+        self.shortcuts = Shortcuts(context.allowance, self._literals, self._views, self.updates)
 
     def run(self, inputs: Sequence[Entry]) -> list[Entry] | Deferred | None:
         """Replaces the inputs by their views in place, since another list of them would hide a sole owner."""
         if self.failure is not None or any(spec is None for _, spec in inputs):
             return None
         assert isinstance(inputs, list)
-        layouts = self._layouts(inputs.pop()[0])
-        if not self._updates:
+        layouts = self.layouts(inputs.pop()[0])
+        if not self.updates:
             self._take_views(inputs, layouts)
             return super().run(inputs)
         is_owned = is_sole_owner(inputs, 0, sum([entry is inputs[0] for entry in inputs]))
@@ -73,46 +73,46 @@ class PreparedOnViews(Prepared):
             inputs[0], is_owned = self._metered(_copied, inputs[0]), True
         whole = inputs[0]
         self._take_views(inputs, layouts)
-        plan, values = self._plan_for(inputs)
+        plan, values = self.plan_for(inputs)
         target = plan.inputs[0]
         if (plan.outputs[0].dtype, plan.outputs[0].shape) != (target.dtype, target.shape):
             raise InvalidArgumentError(f"a {plan.outputs[0]} result does not fit in place of {target}")
         if 0 in layouts and layouts[0].may_overlap:
             raise InvalidArgumentError("a view that overlaps itself, such as a broadcast, is read-only")
-        if is_owned and (into := plan.into):
+        if is_owned and (into := plan.write):
             self._context.meter.run(lambda *values: [(into(*values, out=values[0]), None)], values, Demand())
             return [whole]
         result: Any = super().run(inputs)
         return [self._metered(_written, whole, layouts[0], result[0][0])] if 0 in layouts else result
 
+    def layouts(self, record: Sequence[int]) -> dict[int, Layout]:
+        return {
+            position: Layout(
+                tuple(record[at + 1 : at + 1 + rank]), tuple(record[at + 1 + rank : at + 1 + 2 * rank]), record[at]
+            )
+            for position, at, rank in self._views
+        }
+
     def input_specs(self, inputs: Sequence[Entry]) -> list[TensorSpec | None]:
         specs = [spec for _, spec in inputs if spec is not LAYOUTS]
-        for position, layout in self._layouts(inputs[-1][0]).items() if self.failure is None else ():
+        for position, layout in self.layouts(inputs[-1][0]).items() if self.failure is None else ():
             if spec := specs[position]:
                 specs[position] = TensorSpec(spec.dtype, layout.shape, spec.device, 0, spec.kind)
         return specs
 
     def _validate_layouts(self, message: Operation) -> None:
         unsuited = {*self._const_positions, *(position for position, _ in self.indirect)}
-        if any(view.position in unsuited for view in self._views) or (self._updates and 0 in unsuited):
+        if any(view.position in unsuited for view in self._views) or (self.updates and 0 in unsuited):
             raise InvalidArgumentError("a view or a target must be a tensor on this worker, and give no shapes or axes")
-        if self._updates and not self._op.is_elementwise:
+        if self.updates and not self._op.is_elementwise:
             raise InvalidArgumentError("only an elementwise op can update its input")
         if self._op.overwrites and self._views and self._views[0].position == 0:
             raise InvalidArgumentError("it overwrites its first input, which therefore cannot be a view")
 
     def _shortcut_kernel(self, plan: Plan) -> Kernel | None:
-        if not self._updates:
+        if not self.updates:
             return super()._shortcut_kernel(plan)
         return plan.into if self.consumes_input and plan.outputs[0].kind is plan.inputs[0].kind else None
-
-    def _layouts(self, numbers: Sequence[int]) -> dict[int, Layout]:
-        return {
-            position: Layout(
-                tuple(numbers[at + 1 : at + 1 + rank]), tuple(numbers[at + 1 + rank : at + 1 + 2 * rank]), numbers[at]
-            )
-            for position, at, rank in self._views
-        }
 
     def _take_views(self, inputs: list[Entry], layouts: dict[int, Layout]) -> None:
         for position, layout in layouts.items():

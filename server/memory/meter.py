@@ -5,8 +5,9 @@ array as it is about to be allocated, and one that allocates nothing runs howeve
 that BLAS, LAPACK, the FFT and torch take without asking has to be estimated beforehand.
 """
 
+import contextlib
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from teletensor.common.device_arrays import Allocation
@@ -14,6 +15,7 @@ from teletensor.common.errors import ResourceExhaustedError
 from teletensor.common.ops.state import VariableCell
 from teletensor.server.devices.numpy.allocator import approving_context
 from teletensor.server.devices.numpy.buffers import host_bytes, owners_of
+from teletensor.server.devices.numpy.threads import POOL
 from teletensor.server.memory.budget import LARGE_BYTES, TENSOR_OVERHEAD, Allowance, Memory
 
 T = TypeVar("T")
@@ -83,6 +85,21 @@ class Meter:
                 self._keep_variables(inputs)
             self._reset()
         return outcome
+
+    @contextlib.contextmanager
+    def room_for_threads(self, scratch: int) -> Iterator[int]:
+        """Claims `scratch` bytes for each of the pool's threads, or else for one. Yields for how many, perhaps 0."""
+        if scratch < _ASKED_BYTES:
+            yield POOL.size
+            return
+        for threads in (POOL.size, 1, 0):
+            with contextlib.suppress(ResourceExhaustedError):
+                self._memory.claim(threads * scratch, may_refuse=threads > 0)
+                break
+        try:
+            yield threads
+        finally:
+            self._memory.release(threads * scratch)
 
     def _keep(self, values: Iterable[Any], old: Iterable[Any] = (), may_refuse: bool = True) -> None:
         """Counts the buffers that the kernel has made and that stay. Those of `old` were there before."""

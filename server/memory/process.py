@@ -2,9 +2,13 @@
 
 import contextlib
 import ctypes
+import os
 import platform
 import resource
 import sys
+
+from teletensor.common.sizes import BLAS_THREAD_VARIABLES, MAX_THREADS, usable_cores
+from teletensor.server.devices.numpy.threads import POOL
 
 _SWITCH_SECONDS = 0.0005
 _FIRST_FREED_BYTES = 4 << 20
@@ -29,6 +33,22 @@ def prepare_to_be_shared() -> None:
     # glibc keeps twice the largest block that it has seen freed. Until that is a few MiB, a loop over mid-sized tensors
     # gives its pages back and faults them in again on every turn, which can double its time.
     bytes(_FIRST_FREED_BYTES)
+
+
+def use_threads(count: int | None) -> None:
+    """Sets how many threads a kernel may use. BLAS and torch follow a given count, unless their own variables are set.
+
+    Call it before torch is imported. By default the count is `OMP_NUM_THREADS`, or else that of the usable cores.
+    """
+    if count is None:
+        given = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+        count = min((int(given) if given.isdecimal() else 0) or usable_cores(), MAX_THREADS)
+    elif not any(name in os.environ for name in BLAS_THREAD_VARIABLES):
+        from threadpoolctl import threadpool_limits
+
+        threadpool_limits(count)  # For NumPy's BLAS, which is loaded already.
+        os.environ.update(dict.fromkeys(BLAS_THREAD_VARIABLES, str(count)))
+    POOL.resize(count)
 
 
 def keep_freed_memory() -> None:

@@ -124,6 +124,7 @@ class Decoder:
             return Failure.of(error).blaming(*blame), None
 
         def store(array: HostArray, spec: TensorSpec, device: Device) -> None:
+            executor.run_chain()
             try:
                 entry: Entry = context.place(array, device), spec  # Only now, when earlier releases have made room.
             except Error as error:

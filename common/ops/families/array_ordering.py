@@ -1,7 +1,7 @@
 """NumPy's sorting, searching, sets and `repeat`, which TensorFlow lacks."""
 
 from teletensor.common.dtypes import HostArray
-from teletensor.common.ops import attrs, rules
+from teletensor.common.ops import attrs, batches, rules
 from teletensor.common.ops.gradients import ZERO
 from teletensor.common.ops.registry import Array, Family, Kernel, Namespace, Operand, Origin
 from teletensor.common.specs import Shape
@@ -22,7 +22,7 @@ def _sorted_shape(x: Operand, *, axis: int) -> Shape:
     return x.shape
 
 
-SORTS = FAMILY.having(attrs=_SORT_ATTRS, shape=_sorted_shape, widen=True, is_lean=True)
+SORTS = FAMILY.having(attrs=_SORT_ATTRS, shape=_sorted_shape, widen=True, is_lean=True, batch_axes=batches.beside_axis)
 
 
 def in_order(xp: Namespace, ascending: Kernel, x: Array, axis: int, descending: bool, stable: bool) -> Array:

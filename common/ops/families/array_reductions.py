@@ -5,14 +5,14 @@ import math
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.errors import InvalidArgumentError
-from teletensor.common.ops import attrs, rules
+from teletensor.common.ops import attrs, batches, rules
 from teletensor.common.ops.derivatives import conj, times
 from teletensor.common.ops.families.reductions import extreme_gradient
 from teletensor.common.ops.gradients import ZERO
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand, Origin
 from teletensor.common.specs import Shape
 
-FAMILY = Family("NumPy's semantics", origin=Origin.TELETENSOR, is_lean=True)
+FAMILY = Family("NumPy's semantics", origin=Origin.TELETENSOR, is_lean=True, batch_axes=batches.before_given_axes)
 
 _SEARCHES = ("argmax", "argmin")
 _EXTREMES = ("max", "min")
@@ -44,6 +44,7 @@ def _reduce_shape(x: Operand, axes: HostArray, *, function: str, keep_dims: bool
     },
     shape=_reduce_shape,
     grad=lambda given: _OF_EXTREME if given["function"] in _EXTREMES else ZERO,
+    reduces=lambda bound: bound["function"] if bound["function"] in _EXTREMES else None,
 )
 def array_reduce(xp: Namespace, x: Array, axes: HostArray, *, function: str, keep_dims: bool, Tout: DType) -> Array:
     """The array API standard's reduction `function`, with NumPy's result: NaN is both the largest and the smallest

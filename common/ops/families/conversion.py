@@ -18,8 +18,10 @@ TO_REAL = FAMILY.having(attrs={"T": _COMPLEX_DTYPE, "Tout": _PART_DTYPE}, shape=
     attrs={"SrcT": attrs.dtype(), "DstT": attrs.dtype(), "Truncate": attrs.flag(False)},
     shape=rules.unchanged,
     grad={"x": lambda xp, g: g},
+    is_free=lambda bound: bound["SrcT"] == bound["DstT"],
+    takes_out=True,
 )
-def cast(xp: Namespace, x: Array, *, SrcT: DType, DstT: DType, Truncate: bool) -> Array:
+def cast(xp: Namespace, x: Array, out: Array = None, *, SrcT: DType, DstT: DType, Truncate: bool) -> Array:
     """Converts to `DstT`: complex numbers lose their imaginary part, and floats round toward zero to become integers.
 
     `Truncate` cuts off the mantissa bits that a narrower float lacks, rather than rounding to the nearest.
@@ -28,7 +30,10 @@ def cast(xp: Namespace, x: Array, *, SrcT: DType, DstT: DType, Truncate: bool) -
         x = xp.real(x)
     if Truncate and SrcT in MANTISSA_BITS and DstT in MANTISSA_BITS:
         x = _truncated(xp, x, MANTISSA_BITS[SrcT] - MANTISSA_BITS[DstT])
-    return xp.astype(x, DstT, copy=False)
+    if out is None:
+        return xp.astype(x, DstT, copy=False)
+    xp.cast_into(out, x)
+    return out
 
 
 def _truncated(xp: Namespace, x: Array, dropped_bits: int) -> Array:

@@ -2,7 +2,7 @@
 
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
-from teletensor.common.ops import attrs, rules, scratch
+from teletensor.common.ops import attrs, batches, rules, scratch
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand, Origin
 from teletensor.common.specs import Shape
 
@@ -57,6 +57,7 @@ def _gradient(xp: Namespace, g: Array, x_shape: Shape, function: str, n: int, ax
     },
     shape=_shape,
     grad={"x": _gradient},
+    batch_axes=batches.beside_axis,
     scratch=scratch.transform,
 )
 def transform(xp: Namespace, x: Array, *, function: str, n: int, axis: int, norm: str, Tout: DType) -> Array:

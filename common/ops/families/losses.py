@@ -2,13 +2,14 @@
 
 from teletensor.common import dtypes
 from teletensor.common.errors import InvalidArgumentError
-from teletensor.common.ops import attrs, rules
+from teletensor.common.ops import attrs, batches, rules
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand
 from teletensor.common.specs import Shape
 
 _FLOAT = {"T": attrs.dtype(dtypes.FLOATS)}
 
 FAMILY = Family("Softmax and losses", attrs=_FLOAT, widen=True)
+BY_ROWS = FAMILY.having(is_lean=True, batch_axes=batches.before_last)
 
 
 def _shifted(xp: Namespace, logits: Array) -> Array:
@@ -33,7 +34,7 @@ def _softmax_gradient(xp: Namespace, g: Array, softmax: Array) -> Array:
     return softmax * (g - xp.sum(g * softmax, axis=-1, keepdims=True))
 
 
-@FAMILY.op("Softmax", "logits: T -> softmax: T", shape=_softmax_shape, grad={"logits": _softmax_gradient}, is_lean=True)
+@BY_ROWS.op("Softmax", "logits: T -> softmax: T", shape=_softmax_shape, grad={"logits": _softmax_gradient})
 def softmax(xp: Namespace, logits: Array) -> Array:
     """`exp(logits) / sum(exp(logits))` along the last axis, without overflow."""
     if 0 in logits.shape:
@@ -48,12 +49,11 @@ def _log_softmax_gradient(xp: Namespace, g: Array, logsoftmax: Array) -> Array:
     return g - xp.exp(logsoftmax) * xp.sum(g, axis=-1, keepdims=True)
 
 
-@FAMILY.op(
+@BY_ROWS.op(
     "LogSoftmax",
     "logits: T -> logsoftmax: T",
     shape=_softmax_shape,
     grad={"logits": _log_softmax_gradient},
-    is_lean=True,
 )
 def log_softmax(xp: Namespace, logits: Array) -> Array:
     """`logits - log(sum(exp(logits)))` along the last axis, without overflow."""

@@ -4,6 +4,7 @@ A generator's state travels as a vector of integers. A worker checks it, because
 rejection sampling would never end.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,7 +114,10 @@ def draw(
             values = generator.choice(int(given[0]), size, bool(given[1]), *given[2:])
         else:
             options = {} if dtype == METHODS[method].dtype else {"dtype": dtype}
-            values = getattr(generator, method)(*given, size=size, **options)
+            if any(map(np.ndim, given)):
+                values = getattr(generator, method)(*given, size=size, **options)
+            else:
+                values = xp.draw(generator, method, math.prod(size), *given, **options).reshape(size)
     except (TypeError, AttributeError) as error:
         raise InvalidTypeError(str(error)) from None
     except (ValueError, OverflowError) as error:

@@ -89,16 +89,20 @@ def _truncated_normal(stream: _Stream, groups: HostArray, dtype: DType, attempts
 
 
 def _draw(
-    distribution: Distribution, shape: HostArray, key: Array, counter: Array, alg: Array, dtype: DType
+    xp: Namespace, distribution: Distribution, shape: HostArray, key: Array, counter: Array, alg: Array, dtype: DType
 ) -> HostArray:
     rules.require(int(alg) in (_PHILOX, _ANY_ALGORITHM), f"alg must be 1 (Philox) or 3 (any), but is {int(alg)}")
     key, counter = to_host(key), to_host(counter)
     stream = _Stream(int(key[0]), int(counter[0]), int(counter[1]))
     count, size = math.prod(shape.tolist()), _group_size(dtype)
     values = np.empty((-(-count // size), size), dtype)
-    for first in range(0, len(values), _GROUPS_AT_ONCE):
+
+    def fill(number: int) -> None:
+        first = number * _GROUPS_AT_ONCE
         part = values[first : first + _GROUPS_AT_ONCE]
         part[...] = distribution(stream, np.arange(first, first + len(part), dtype=np.uint64), dtype)
+
+    xp.in_parallel(fill, -(-len(values) // _GROUPS_AT_ONCE))
     return values.reshape(-1)[:count].reshape(shape.tolist())
 
 
@@ -112,7 +116,7 @@ def _drawn_shape(shape: HostArray, key: Operand, counter: Operand, *scalars: Ope
 
 def _kernel_of(distribution: Distribution) -> Kernel:
     def kernel(xp: Namespace, shape: HostArray, key: Array, counter: Array, alg: Array, *, dtype: DType) -> Array:
-        return xp.asarray(_draw(distribution, shape, key, counter, alg, dtype))
+        return xp.asarray(_draw(xp, distribution, shape, key, counter, alg, dtype))
 
     return kernel
 
@@ -121,7 +125,7 @@ def uniform_int(
     xp: Namespace, shape: HostArray, key: Array, counter: Array, alg: Array, minval: Array, maxval: Array
 ) -> Array:
     low, high, width = int(minval), int(maxval), minval.dtype.itemsize
-    values = _draw(_bits, shape, key, counter, alg, np.dtype(f"u{width}"))
+    values = _draw(xp, _bits, shape, key, counter, alg, np.dtype(f"u{width}"))
     if values.size:
         rules.require(low < high, f"minval must be less than maxval, but the range is [{low}, {high})")
         values %= high - low

@@ -18,7 +18,7 @@ from teletensor.common.specs import Shape
 
 FAMILY = Family("Random", is_random=True)
 
-Distribution: TypeAlias = Callable[[Generator, int, DType], HostArray]
+Distribution: TypeAlias = Callable[[Namespace, Generator, int, DType], HostArray]
 
 _STATEFUL = "Calls with the same `seed` and `seed2`, not both 0, continue one stream: NumPy's, not TensorFlow's."
 _STATELESS = "The two integers in `seed` decide the values, which are NumPy's, not TensorFlow's."
@@ -46,8 +46,8 @@ def _drawn_as(dtype: DType) -> DType:
     return dtypes.FLOAT32 if dtype in dtypes.HALVES else dtype
 
 
-def _uniform(generator: Generator, count: int, dtype: DType) -> HostArray:
-    values: HostArray = generator.random(count, _drawn_as(dtype))
+def _uniform(xp: Namespace, generator: Generator, count: int, dtype: DType) -> HostArray:
+    values: HostArray = xp.draw(generator, "random", count, dtype=_drawn_as(dtype))
     if dtype not in dtypes.HALVES:
         return values
     # Rounding to the nearest would reach 1, so round down to a grid that the dtype holds exactly.
@@ -56,22 +56,22 @@ def _uniform(generator: Generator, count: int, dtype: DType) -> HostArray:
     return on_grid
 
 
-def _normal(generator: Generator, count: int, dtype: DType) -> HostArray:
-    values: HostArray = generator.standard_normal(count, _drawn_as(dtype))
+def _normal(xp: Namespace, generator: Generator, count: int, dtype: DType) -> HostArray:
+    values: HostArray = xp.draw(generator, "standard_normal", count, dtype=_drawn_as(dtype))
     return values
 
 
-def _truncated_normal(generator: Generator, count: int, dtype: DType) -> HostArray:
-    values = _normal(generator, count, dtype)
+def _truncated_normal(xp: Namespace, generator: Generator, count: int, dtype: DType) -> HostArray:
+    values = _normal(xp, generator, count, dtype)
     rejected = np.flatnonzero(np.abs(values) >= 2)
     if rejected.size:
-        values[rejected] = _truncated_normal(generator, rejected.size, dtype)
+        values[rejected] = _truncated_normal(xp, generator, rejected.size, dtype)
     return values
 
 
 def _floats(xp: Namespace, distribution: Distribution, generator: Generator, shape: HostArray, dtype: DType) -> Array:
     sizes = shape.tolist()
-    return xp.asarray(distribution(generator, math.prod(sizes), dtype).astype(dtype, copy=False).reshape(sizes))
+    return xp.asarray(distribution(xp, generator, math.prod(sizes), dtype).astype(dtype, copy=False).reshape(sizes))
 
 
 def _integers(xp: Namespace, generator: Generator, shape: HostArray, minval: Array, maxval: Array) -> Array:

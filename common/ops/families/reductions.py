@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.errors import InvalidArgumentError
-from teletensor.common.ops import attrs, rules
+from teletensor.common.ops import attrs, batches, rules
 from teletensor.common.ops.derivatives import over, times
 from teletensor.common.ops.gradients import Partials
 from teletensor.common.ops.registry import Array, Family, K, Kernel, Namespace, Operand
@@ -26,7 +27,7 @@ def _reduced_shape(x: Operand, indices: HostArray, *, keep_dims: bool) -> Shape:
     return rules.reduced("reduction_indices", shape, _axes(indices), keep_dims)
 
 
-def _reduction(name: str, allowed: tuple[DType, ...] | None = None, grad: Partials | None = None) -> Callable[[K], K]:
+def _reduction(name: str, allowed: tuple[DType, ...] | None = None, **fields: Any) -> Callable[[K], K]:
     """Declares a reduction of the `allowed` dtypes, or else of bools."""
     element, type_attr = ("T", {"T": attrs.dtype(allowed)}) if allowed else ("bool", {})
     return FAMILY.op(
@@ -34,8 +35,9 @@ def _reduction(name: str, allowed: tuple[DType, ...] | None = None, grad: Partia
         f"input: {element}, const reduction_indices: Tidx -> output: {element}",
         attrs={"keep_dims": attrs.flag(False), **type_attr, "Tidx": attrs.index_dtype()},
         shape=_reduced_shape,
-        grad=grad,
+        batch_axes=batches.before_given_axes,
         widen=True,
+        **fields,
     )
 
 
@@ -48,7 +50,7 @@ def _sum_gradient(xp: Namespace, g: Array, input_shape: Shape, reduction_indices
     return xp.broadcast_to(_with_kept_axes(g, input_shape, reduction_indices), input_shape)
 
 
-@_reduction("Sum", dtypes.NUMBERS, grad={"input": _sum_gradient})
+@_reduction("Sum", dtypes.NUMBERS, grad={"input": _sum_gradient}, reduces=lambda _: "sum")
 def reduce_sum(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool) -> Array:
     """The sum over the given axes, which `keep_dims` leaves in place with size 1. An empty list reduces nothing."""
     return xp.sum(x, axis=_axes(indices), dtype=x.dtype, keepdims=keep_dims)
@@ -75,7 +77,12 @@ def _mean_gradient(xp: Namespace, g: Array, input_shape: Shape, reduction_indice
     return _sum_gradient(xp, g * (1 / max(count, 1)), input_shape, reduction_indices)  # float16 may not hold the count.
 
 
-@_reduction("Mean", dtypes.NUMBERS, grad={"input": _mean_gradient})
+@_reduction(
+    "Mean",
+    dtypes.NUMBERS,
+    grad={"input": _mean_gradient},
+    reduces=lambda bound: None if bound["T"].kind in "iu" else "mean",
+)
 def reduce_mean(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool, T: DType) -> Array:
     """The mean over the given axes: with no elements it is NaN, or 0 for integers.
 
@@ -98,7 +105,7 @@ def extreme_gradient(xp: Namespace, g: Array, input: Array, reduction_indices: H
     return is_extreme * over(xp, g.astype(ties.dtype, copy=False), ties)
 
 
-@_reduction("Max", dtypes.REALS, grad={"input": extreme_gradient})
+@_reduction("Max", dtypes.REALS, grad={"input": extreme_gradient}, reduces=lambda _: "max")
 def reduce_max(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool, T: DType) -> Array:
     """The largest element over the given axes, or NaN if any is. No elements give -inf, or the lowest integer."""
     if 0 in x.shape:
@@ -106,7 +113,7 @@ def reduce_max(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool, 
     return xp.max(x, axis=_axes(indices), keepdims=keep_dims)
 
 
-@_reduction("Min", dtypes.REALS, grad={"input": extreme_gradient})
+@_reduction("Min", dtypes.REALS, grad={"input": extreme_gradient}, reduces=lambda _: "min")
 def reduce_min(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool, T: DType) -> Array:
     """The smallest element over the given axes, or NaN if any is. No elements give inf, or the highest integer."""
     if 0 in x.shape:
@@ -114,13 +121,13 @@ def reduce_min(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool, 
     return xp.min(x, axis=_axes(indices), keepdims=keep_dims)
 
 
-@_reduction("All")
+@_reduction("All", reduces=lambda _: "all")
 def reduce_all(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool) -> Array:
     """Whether every element over the given axes is true."""
     return xp.all(x, axis=_axes(indices), keepdims=keep_dims)
 
 
-@_reduction("Any")
+@_reduction("Any", reduces=lambda _: "any")
 def reduce_any(xp: Namespace, x: Array, indices: HostArray, *, keep_dims: bool) -> Array:
     """Whether some element over the given axes is true."""
     return xp.any(x, axis=_axes(indices), keepdims=keep_dims)
@@ -146,6 +153,7 @@ def _search(name: str, axis_dtypes: tuple[DType, ...], output_dtypes: tuple[DTyp
             "output_type": attrs.dtype(output_dtypes, dtypes.INT64),
         },
         shape=_search_shape,
+        batch_axes=batches.before_given_axes,
         widen=True,
     )
 
@@ -185,6 +193,7 @@ def _scan(name: str, grad: Partials) -> Callable[[K], K]:
             "Tidx": attrs.index_dtype(),
         },
         shape=_scan_shape,
+        batch_axes=batches.before_given_axes,
         grad=grad,
         widen=True,
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from teletensor.common import dtypes
 from teletensor.common.dtypes import HostArray
-from teletensor.common.ops import attrs, rules
+from teletensor.common.ops import attrs, batches, rules
 from teletensor.common.ops.gradients import Unknown
 from teletensor.common.ops.registry import Array, Family, Namespace, Operand, Origin
 from teletensor.common.specs import Shape
@@ -42,6 +42,7 @@ def _median_gradient(xp: Namespace, g: Array, x: Array, axis: int, skip_nan: boo
     "x: T -> median: T",
     attrs={**_ALONG_AXIS, "T": attrs.dtype(dtypes.FLOATS)},
     shape=_median_shape,
+    batch_axes=batches.before_axis,
     grad={"x": _median_gradient},
     widen=True,
     is_lean=True,

@@ -99,9 +99,15 @@ def array_view(xp: Namespace, x: Array, offset: Array, *, shape: Shape, strides:
     shape=rules.unchanged,
     grad={"x": lambda xp, g: g},
     is_elementwise=True,
+    is_free=lambda bound: bound["may_share"],
+    is_row_major=True,
+    takes_out=True,
 )
-def array_copy(xp: Namespace, x: Array, *, may_share: bool) -> Array:
+def array_copy(xp: Namespace, x: Array, out: Array = None, *, may_share: bool) -> Array:
     """`x`, which is usually a view, as a tensor with memory of its own. With `may_share`, nothing is copied."""
+    if out is not None:
+        out[...] = x
+        return out
     return x if may_share else xp.asarray(x, copy=True, order="C")
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from teletensor.server.devices.numpy import (
     arrays,
     casts,
+    draws,
     elementary,
     numerics,
     products,
@@ -22,6 +23,7 @@ from teletensor.server.devices.numpy import (
 _PARTS = (
     arrays,
     casts,
+    draws,
     elementary,
     numerics,
     products,

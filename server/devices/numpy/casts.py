@@ -8,7 +8,7 @@ import numpy as np
 from teletensor.common.dtypes import FLOAT16, FLOAT32, HostArray
 from teletensor.server.devices.numpy.blocks import LARGE, by_blocks
 
-__all__ = ["astype"]
+__all__ = ["astype", "cast_into"]
 
 _ROUNDS_TO_INFINITY = 65520
 _EXPONENT = 0x7F800000
@@ -23,6 +23,10 @@ def astype(x: HostArray, dtype: Any, copy: bool = True) -> HostArray:
         if x.dtype == FLOAT32 and dtype == FLOAT16:
             return by_blocks(_narrow, FLOAT16, x)
     return x.astype(dtype, copy=copy)
+
+
+def cast_into(out: HostArray, x: HostArray) -> None:
+    out[...] = astype(x, out.dtype, copy=False) if FLOAT16 in (x.dtype, out.dtype) else x
 
 
 @functools.cache

@@ -47,9 +47,6 @@ def _keep_tiny(out: HostArray, x: HostArray) -> None:
 def _tan(out: HostArray, x: HostArray) -> None:
     """Lambert's continued fraction, of what is left after the nearest count of quarter turns."""
     rest = x.astype(FLOAT64)
-    if not np.abs(x).max() < _MAX_ANGLE:
-        out[...] = np.tan(rest, out=rest)
-        return
     turns = np.rint(rest * (2 / math.pi))
     turns += 0.0  # Turns -0 into 0. Subtracting -0 would lose the sign of an angle of -0.
     for part in _QUARTER_TURN:
@@ -59,6 +56,9 @@ def _tan(out: HostArray, x: HostArray) -> None:
     rest /= _polynomial((-1, 210, -4725, 10395), square)
     is_odd = (turns.astype(np.int32) & 1).astype(bool)
     out[...] = where(is_odd, (-1 / rest).astype(FLOAT32), rest.astype(FLOAT32))
+    if not (sizes := np.abs(x)).max() < _MAX_ANGLE:
+        is_far = ~(sizes < _MAX_ANGLE)
+        out[is_far] = np.tan(x[is_far].astype(FLOAT64))
 
 
 def _atan2(out: HostArray, y: HostArray, x: HostArray) -> None:
@@ -99,7 +99,7 @@ def _unary(ufunc: np.ufunc, fill: Callable[..., None]) -> Callable[..., Any]:
 
 
 def _angle(y: HostArray, x: HostArray) -> Any:
-    is_large_single = (y.size >= LARGE or x.size >= LARGE) and y.dtype == x.dtype == FLOAT32
+    is_large_single = y.size * x.size >= LARGE and y.dtype == x.dtype == FLOAT32 and np.broadcast(y, x).size >= LARGE
     return by_blocks(_atan2, FLOAT32, y, x) if is_large_single else np.arctan2(y, x)
 
 

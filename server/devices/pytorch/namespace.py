@@ -13,7 +13,7 @@ import torch
 
 from teletensor.common.device_arrays import to_host
 from teletensor.common.dtypes import DType
-from teletensor.server.devices.numpy import NUMPY
+from teletensor.server.devices.numpy import NUMPY, draws
 from teletensor.server.devices.pytorch import (
     convolution,
     creation,
@@ -45,6 +45,7 @@ class TorchNamespace:
     convolutions = convolution
     own_kernels = kernels.OWN
     to_host = staticmethod(to_host)
+    draw, in_parallel = staticmethod(draws.draw), staticmethod(draws.in_parallel)  # Both work on the host's arrays.
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

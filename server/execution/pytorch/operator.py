@@ -35,7 +35,7 @@ class PreparedOperator:
     """
 
     is_direct = is_ordered = True
-    reads_peers = consumes_input = is_elementwise = False
+    reads_peers = consumes_input = is_elementwise = is_view = updates = may_chain = False
     indirect = ()
 
     def __init__(self, message: Operation, context: SessionContext, strands: Collection[Hashable]) -> None:

@@ -1,0 +1,146 @@
+"""Which ops on large NumPy arrays are cut into blocks for the pool's threads, and how one of them runs alone.
+
+An op is cut in the same places whether it runs alone or in a chain, and on one thread or on many.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from teletensor.common.dtypes import HostArray
+from teletensor.common.ops import OPS
+from teletensor.common.ops.binding import bind_flat
+from teletensor.common.ops.registry import Kernel
+from teletensor.common.specs import Shape, TensorSpec
+from teletensor.server.devices.numpy import NUMPY
+from teletensor.server.devices.numpy.formulas import MIN_BLOCK, REDUCED_BLOCK, Formula, Stage, collide, stage_of
+from teletensor.server.devices.numpy.grids import ROW_MAJOR, common_order, grid_of, order_of
+from teletensor.server.devices.numpy.threads import POOL
+from teletensor.server.devices.numpy.totals import Reduction, reduction_of
+from teletensor.server.execution.plans import Plan
+from teletensor.server.memory.budget import LARGE_BYTES
+from teletensor.server.memory.meter import Meter
+
+_MIN_COLUMNS = 16  # So that two pieces seldom share a cache line.
+_PIECE_COPIES = 6  # About the most that a kernel which works on lines makes of its input.
+
+
+def plan_blocks(plan: Plan, values: Sequence[Any], meter: Meter) -> None:
+    """Changes a plan for NumPy's arrays so that it works in blocks, if the op allows that and is large enough."""
+    op, kernel = plan.bound.op, plan.plain
+    if op.name == "ArrayWrite":
+        plan.stage = _stage_of_write(plan)
+    if kernel is None:
+        return
+    (output,), run = plan.outputs, None
+    is_large = max((spec.nbytes for spec in (*plan.inputs, output)), default=0) >= LARGE_BYTES
+    plan.stage = _stage_of(plan, kernel)
+    if plan.stage and is_large:
+        run = _mapping(plan.stage, output, op.is_row_major)
+        plan.write = plan.into and _writing(run, plan.into)
+    elif is_large and (reduction := _reduction_of(plan, values)):
+        plan.reduction, run = reduction, _reducing(reduction, output)
+    elif is_large:
+        run = _in_pieces(plan, kernel, values, meter)
+    if run:
+        plan.run = lambda *values: [(run(*values), output)]
+
+
+def _stage_of(plan: Plan, kernel: Kernel) -> Stage | None:
+    op, attrs, (output,) = plan.bound.op, plan.bound.attrs, plan.outputs
+    if not op.is_elementwise or op.is_view or (op.is_free and op.is_free(attrs)) or not _can_cut(output.shape, plan):
+        return None
+    return stage_of(kernel, output.dtype, op.takes_out, may_fail=not (op.takes_out or op.function_name(attrs)))
+
+
+def _stage_of_write(plan: Plan) -> Stage | None:
+    """Without indices, it is ArrayAssign on a view."""
+    attrs, (x, _, value, *indices) = plan.bound.attrs, plan.inputs
+    if indices or attrs["accumulate"] or len(value.shape or ()) > len(attrs["shape"]):
+        return None
+    if math.prod(attrs["shape"]) < MIN_BLOCK:
+        return None
+    kernel = bind_flat(OPS["ArrayAssign"], [x.dtype, value.dtype], {}).kernel(NUMPY)
+    return stage_of(kernel, x.dtype, takes_out=True, may_fail=False)
+
+
+def _can_cut(shape: Shape | None, plan: Plan) -> bool:
+    """An assigned value may have more axes than its target."""
+    return bool(
+        shape and math.prod(shape) >= MIN_BLOCK and all(len(it.shape or ()) <= len(shape) for it in plan.inputs)
+    )
+
+
+def _reduction_of(plan: Plan, values: Sequence[Any]) -> Reduction | None:
+    reduces, x = plan.bound.op.reduces, plan.inputs[0] if plan.inputs else None
+    if not (reduces and x and x.shape and (function := reduces(plan.bound.attrs))):
+        return None
+    axes = tuple(sorted(axis % len(x.shape) for axis in values[1].ravel().tolist()))
+    return reduction_of(function, x.dtype, axes) if axes and math.prod(x.shape) >= 2 * REDUCED_BLOCK else None
+
+
+def _mapping(stage: Stage, output: TensorSpec, is_row_major: bool) -> Kernel:
+    """The kernel of a lone elementwise op. No input may `collide` with `out`."""
+    shape = output.shape or ()
+
+    def run(*values: HostArray, out: HostArray | None = None) -> HostArray:
+        orders = (order_of(value.shape, value.strides, shape) for value in values)
+        formula = Formula(shape, ROW_MAJOR if is_row_major else common_order(orders))
+        out = formula.empty(output.dtype) if out is None else out
+        formula.step(stage, list(map(formula.operand, values)), out)
+        formula.run()
+        return out
+
+    return run
+
+
+def _writing(in_blocks: Kernel, whole: Kernel) -> Kernel:
+    """A kernel that takes any `out`. NumPy makes the copy that an overlap needs."""
+    return lambda *values, out: (whole if any(collide(it, out) for it in values) else in_blocks)(*values, out=out)
+
+
+def _reducing(reduction: Reduction, output: TensorSpec) -> Kernel:
+    def run(x: HostArray, _axes: HostArray) -> HostArray:
+        formula = Formula(x.shape, order_of(x.shape, x.strides, x.shape) or ROW_MAJOR)
+        formula.reduce(reduction, formula.operand(x), out := np.empty(output.shape or (), output.dtype))
+        formula.run()
+        return out
+
+    return run
+
+
+def _in_pieces(plan: Plan, kernel: Kernel, values: Sequence[Any], meter: Meter) -> Kernel | None:
+    """The kernel of an op that works on each line or slice of its first input apart, if that has enough of them."""
+    bound, op, inputs, (output,) = plan.bound, plan.bound.op, plan.inputs, plan.outputs
+    if not op.batch_axes or inputs[0].nbytes < LARGE_BYTES:
+        return None
+    shape = inputs[0].shape or ()
+    axes = op.batch_axes(bound.attrs, len(shape), *values[1:])
+    batch = tuple(shape[axis] for axis in axes)
+    least = -(-REDUCED_BLOCK * math.prod(batch) // math.prod(shape))
+    if not batch or (grid := grid_of(batch, max(least, _MIN_COLUMNS * (len(shape) - 1 in axes)))).blocks == 1:
+        return None
+    piece_bytes = max(inputs[0].nbytes, output.nbytes) // grid.blocks
+
+    def run(x: HostArray, *others: HostArray) -> Any:
+        if not x.flags.c_contiguous:  # Its pieces might each touch all of its cache lines.
+            return kernel(x, *others)
+        out = np.empty(output.shape or (), output.dtype)
+
+        def fill(number: int) -> None:
+            parts = dict(zip(axes, grid.block(number), strict=False))
+            index = tuple(parts.get(axis, slice(None)) for axis in range(max(parts) + 1))
+            out[index] = kernel(x[index], *others)
+
+        unasked = op.scratch([x, *others], [output], bound.attrs) if op.scratch else 0
+        with meter.room_for_threads(_PIECE_COPIES * piece_bytes + unasked) as threads:
+            if threads > 1:
+                POOL.run(fill, grid.blocks)
+                return out
+        for number in range(grid.blocks):  # Here the meter is asked for each temporary.
+            fill(number)
+        return out
+
+    return run
