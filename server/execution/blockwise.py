@@ -3,6 +3,7 @@
 An op is cut in the same places whether it runs alone or in a chain, and on one thread or on many.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +16,9 @@ from teletensor.common.ops.binding import bind_flat
 from teletensor.common.ops.registry import Kernel
 from teletensor.common.specs import Shape, TensorSpec
 from teletensor.server.devices.numpy import NUMPY
-from teletensor.server.devices.numpy.formulas import MIN_BLOCK, REDUCED_BLOCK, Formula, Stage, collide, stage_of
-from teletensor.server.devices.numpy.grids import ROW_MAJOR, common_order, grid_of, order_of
+from teletensor.server.devices.numpy.cutters import Access, collide
+from teletensor.server.devices.numpy.formulas import MIN_BLOCK, REDUCED_BLOCK, Ending, Formula, Stage, Step, stage_of
+from teletensor.server.devices.numpy.grids import ROW_MAJOR, Order, common_order, grid_of, order_of
 from teletensor.server.devices.numpy.threads import POOL
 from teletensor.server.devices.numpy.totals import Reduction, reduction_of
 from teletensor.server.execution.plans import Plan
@@ -38,7 +40,7 @@ def plan_blocks(plan: Plan, values: Sequence[Any], meter: Meter) -> None:
     is_large = max((spec.nbytes for spec in (*plan.inputs, output)), default=0) >= LARGE_BYTES
     plan.stage = _stage_of(plan, kernel)
     if plan.stage and is_large:
-        run = _mapping(plan.stage, output, op.is_row_major)
+        run = _mapping(plan, plan.stage)
         plan.write = plan.into and _writing(run, plan.into)
     elif is_large and (reduction := _reduction_of(plan, values)):
         plan.reduction, run = reduction, _reducing(reduction, output)
@@ -81,16 +83,21 @@ def _reduction_of(plan: Plan, values: Sequence[Any]) -> Reduction | None:
     return reduction_of(function, x.dtype, axes) if axes and math.prod(x.shape) >= 2 * REDUCED_BLOCK else None
 
 
-def _mapping(stage: Stage, output: TensorSpec, is_row_major: bool) -> Kernel:
+def _mapping(plan: Plan, stage: Stage) -> Kernel:
     """The kernel of a lone elementwise op. No input may `collide` with `out`."""
-    shape = output.shape or ()
+    specs, count, is_row_major = [*plan.inputs, *plan.outputs], len(plan.inputs), plan.bound.op.is_row_major
+    shape, width = specs[-1].shape or (), max(spec.dtype.itemsize for spec in specs)
+    accesses: list[Access | None] = [Access(at, spec.shape or ()) for at, spec in enumerate(specs)]
+
+    @functools.lru_cache(maxsize=2)
+    def formula_in(order: Order) -> Formula:
+        return Formula(shape, order, width, accesses, [Step(stage, range(count), count)])
 
     def run(*values: HostArray, out: HostArray | None = None) -> HostArray:
         orders = (order_of(value.shape, value.strides, shape) for value in values)
-        formula = Formula(shape, ROW_MAJOR if is_row_major else common_order(orders))
-        out = formula.empty(output.dtype) if out is None else out
-        formula.step(stage, list(map(formula.operand, values)), out)
-        formula.run()
+        formula = formula_in(ROW_MAJOR if is_row_major else common_order(orders))
+        out = formula.empty(stage.dtype) if out is None else out
+        formula.run([*values, out])
         return out
 
     return run
@@ -103,9 +110,9 @@ def _writing(in_blocks: Kernel, whole: Kernel) -> Kernel:
 
 def _reducing(reduction: Reduction, output: TensorSpec) -> Kernel:
     def run(x: HostArray, _axes: HostArray) -> HostArray:
-        formula = Formula(x.shape, order_of(x.shape, x.strides, x.shape) or ROW_MAJOR)
-        formula.reduce(reduction, formula.operand(x), out := np.empty(output.shape or (), output.dtype))
-        formula.run()
+        order = order_of(x.shape, x.strides, x.shape) or ROW_MAJOR
+        out = np.empty(output.shape or (), output.dtype)
+        Formula(x.shape, order, x.itemsize, [Access(0, x.shape)], [], Ending(reduction, 0, 1)).run([x, out])
         return out
 
     return run

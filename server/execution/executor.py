@@ -110,7 +110,7 @@ class Executor:
 
     def run_chain(self) -> None:
         """Runs the ops that were held back to run together, which frees the inputs that only they still needed."""
-        if self._chain.links:
+        if self._chain.calls:
             self._chain.run()
 
     def watched_count(self) -> int:
@@ -185,19 +185,21 @@ class Executor:
             return
         operands = record[FIRST_OPERAND : op.layouts_start or None]
         inputs = list(map(table.__getitem__, operands)) if op.is_direct else self._gather(op, operands)
-        if self._chain.links or (op.may_chain and may_be_large(inputs)):
+        if self._chain.calls or (op.may_chain and may_be_large(inputs)):
             entry = self._chain.offer(Call(op, op_id, record[2], record if op.layouts_start else None), inputs)
         if op.consumes_input:
             table.pop(operands[0], None)
+        if entry:
+            self.store(key, entry)
+            if key not in self._watches.by_key:
+                return
         if op.is_elementwise or entry:  # A temporary is released right after its one use, and can be written over.
             for released in _leading_releases(records, offset):
                 if released in operands:
                     table.pop(released, None)
-        if entry:
+        if entry:  # A reader is waiting.
             inputs.clear()
-            self.store(key, entry)
-            if key in self._watches.by_key:
-                self._chain.run()
+            self._chain.run()
             return
         if op.layouts_start:
             inputs.append((record, LAYOUTS))
@@ -283,7 +285,7 @@ class Executor:
             slots[slot] = self._from_peer(origin, key_of(base) + key)
         inputs = [slots[slot] for slot in step.inputs]
         op, op_id, entry = step.op, base + step.number, None
-        if self._chain.links or (op.may_chain and may_be_large(inputs)):
+        if self._chain.calls or (op.may_chain and may_be_large(inputs)):
             entry = self._chain.offer(Call(op, op_id, step.source, slot=step.output), inputs)
         if step.first in step.spent:
             slots[step.first] = None  # So that the op can be the sole owner, and write in place.
@@ -293,7 +295,7 @@ class Executor:
             self.store(key_of(base) + key, slots[slot])
 
     def _is_chain_awaited(self) -> bool:
-        return bool(self._chain.links) and any(key in self._watches.by_key for key in self._chain.output_keys())
+        return bool(self._chain.calls) and any(key in self._watches.by_key for key in self._chain.output_keys())
 
     def _deliver(self, pending: Pending, result: Entry, slot: int | None) -> None:
         if slot is not None and self._running[slot] is not None:

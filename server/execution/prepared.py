@@ -59,6 +59,7 @@ class Prepared:
     Attributes:
         is_direct: Every operand is a key of this worker's table.
         indirect: The positions of the other operands, each with the spec of its literal or the peer that has it.
+        identity: Stands for it in a cache, which must not keep it alive.
         may_chain: It is of a kind that can join a chain, if its inputs are large.
         updates: It writes its result to its first input.
         layouts_start: Where the layouts of views begin among a record's operands, or 0 if it has none.
@@ -79,6 +80,7 @@ class Prepared:
         self.layouts_start = 0
         self.indirect: list[tuple[int, TensorSpec | PeerInput]] = []
         self.meter = context.meter
+        self.identity = object()
         self._context = context
         self._allowance = context.allowance
         self._plans: dict[tuple[Hashable, ...], Plan] = {}

@@ -180,11 +180,6 @@ class SharedTime:
         self._lock = threading.Lock()
         self._start = now()
 
-    @classmethod
-    def among(cls, ops: Sequence[tuple[Prepared, Sequence[TensorSpec]]]) -> "SharedTime | None":
-        """Takes each op with its inputs. None unless some are being recorded."""
-        return cls(ops) if any(isinstance(op, _Timed) for op, _ in ops) else None
-
     def timed(self, number: int, part: P) -> P:
         def kernel(*inputs: Any, **options: Any) -> Any:
             start, result = now(), part.kernel(*inputs, **options)
@@ -198,7 +193,7 @@ class SharedTime:
         start, scale = self._start, (now() - self._start) / max(sum(self._spent), 1)
         for (op, specs), spent in zip(self._ops, self._spent, strict=True):
             end = start + int(spent * scale)
-            if isinstance(op, _Timed):
+            if is_timed(op):
                 op.record(start, specs, end=end)
             start = end
 
@@ -222,6 +217,10 @@ class _TimedShortcuts:
             inputs: list[Any] = [(None, literals.get(at) or table[key][1]) for at, key in enumerate(operands)]
             self._record(start, op.input_specs(inputs + [(record, LAYOUTS)] * bool(op.layouts_start)))
         return entry
+
+
+def is_timed(op: Prepared) -> bool:
+    return isinstance(op, _Timed)
 
 
 def _encoded(span: _Span) -> RecordingPart.Span:

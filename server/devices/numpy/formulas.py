@@ -5,7 +5,8 @@ is never so small that one of them would choose another method, so each element 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ import numpy as np
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.ops.registry import Kernel
 from teletensor.common.specs import Shape
+from teletensor.server.devices.numpy import cutters
+from teletensor.server.devices.numpy.cutters import Access
 from teletensor.server.devices.numpy.grids import Grid, Index, Order, grid_of
 from teletensor.server.devices.numpy.threads import POOL
 from teletensor.server.devices.numpy.totals import Reduction, Totals
@@ -25,8 +28,6 @@ _LONE_BLOCKS = 16
 _SHARED_BYTES = 3 << 20  # A simple ufunc takes about as long over this much as a helper needs to repay its waking.
 _KERNEL_TEMPORARIES = 4
 _SIMPLE = frozenset({np.add, np.subtract, np.multiply, np.negative, np.absolute, np.square, np.maximum, np.minimum})
-_SHORT_ROW = 1024
-_MOST_GAPS = 0.4
 
 
 class Stage(NamedTuple):
@@ -61,61 +62,69 @@ def stage_of(kernel: Kernel, dtype: DType, takes_out: bool, may_fail: bool) -> S
     return Stage(run, dtype, False, 4, may_fail)
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
+    """Reads values, by their numbers, and gives the value `result`."""
+
     stage: Stage
     inputs: Sequence[int]
     result: int
 
 
-class Formula:
-    """Values are numbered as they are added. Arrays broadcast to `shape`, and blocks follow `order`."""
+class Ending(NamedTuple):
+    """Reduces a value into one of the run's arrays, which is row-major, with or without the reduced axes."""
 
-    def __init__(self, shape: Shape, order: Order) -> None:
-        self._shape = tuple([shape[axis] for axis in order]) if order else shape
-        self._order = order
-        self._arrays: list[Any] = []  # For each value: an operand, where a result goes, or None for a temporary.
-        self._steps: list[_Step] = []
-        self._ending: tuple[Reduction, int, HostArray] | None = None
+    reduction: Reduction
+    value: int
+    array: int
+
+
+class Formula:
+    """It holds no arrays, and can be run again and again. Everything broadcasts to `shape`, and blocks follow `order`.
+
+    `values` has for each value the array that it is read from or that its step writes it to, or None for a temporary.
+    An array that is written must not collide with any that is read, and only the same or earlier steps may read it.
+
+    Attributes:
+        scratch: An estimate of the bytes that each thread takes for temporaries.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        order: Order,
+        width: int,
+        values: list[Access | None],
+        steps: list[Step],
+        ending: Ending | None = None,
+    ) -> None:
+        """`width` is the size of the widest element."""
+        self._kept = [1 if ending and axis in ending.reduction.axes else size for axis, size in enumerate(shape)]
+        if order:
+            shape = tuple([shape[axis] for axis in order])
+        if order and ending:
+            axes = tuple(sorted(map(order.index, ending.reduction.axes)))
+            ending = ending._replace(reduction=ending.reduction._replace(axes=axes))
+        self._shape, self._order, self._ending = shape, order, ending
+        self._grid = grid = _grid_for(shape, width, steps, ending)
+        nbytes = math.prod(shape) * width
+        self._is_light = nbytes * (sum([step.stage.cost for step in steps]) + bool(ending)) < _SHARED_BYTES
+        # A temporary is laid out as it would be if it were stored, since the order of a sum follows the layout.
+        self._laid_out: Kernel = np.ascontiguousarray if ending and not values[ending.value] else np.asarray
+        if strides := self._stencil_strides(values, steps):
+            values, steps, written = _storing_without_gaps(values, steps, strides)
+            self._cutter = cutters.stencil_cutter(values, written, shape, order, strides)
+        else:
+            self._cutter = cutters.plain_cutter(values, shape, order, len(grid.outer) + 1)
+        self._program, temporaries = _compile(values, steps, ending)
+        self.scratch = temporaries * nbytes // grid.blocks
 
     def empty(self, dtype: DType) -> HostArray:
         """An array for a result."""
         array = np.empty(self._shape, dtype)
         return array.transpose(np.argsort(self._order)) if self._order else array
 
-    def operand(self, array: HostArray) -> int:
-        self._arrays.append(self._aligned(array) if array.ndim else array)
-        return len(self._arrays) - 1
-
-    def step(self, stage: Stage, inputs: Sequence[int], out: HostArray | None = None) -> int:
-        """`out` may share memory only with operands that lie exactly as it does, and that no later step reads."""
-        self._steps.append(_Step(stage, inputs, len(self._arrays)))
-        self._arrays.append(None if out is None else self._aligned(out))
-        return len(self._arrays) - 1
-
-    def reduce(self, reduction: Reduction, value: int, out: HostArray) -> None:
-        """Ends the formula. `out` is row-major, with or without the reduced axes."""
-        if order := self._order:
-            kept = [1 if axis in reduction.axes else self._shape[order.index(axis)] for axis in range(len(order))]
-            reduction = reduction._replace(axes=tuple(sorted(map(order.index, reduction.axes))))
-        else:
-            kept = [1 if axis in reduction.axes else size for axis, size in enumerate(self._shape)]
-        self._ending = reduction, value, self._aligned(out.reshape(kept))
-
-    def scratch(self) -> int:
-        """An estimate of the bytes that each thread takes for temporaries."""
-        last_reads, alive, most = self._last_reads(), 0, 0
-        for number, (stage, inputs, result) in enumerate(self._steps):
-            alive -= len({value for value in inputs if self._arrays[value] is None and last_reads[value] == number})
-            alive += self._arrays[result] is None
-            most = max(most, alive + _KERNEL_TEMPORARIES * (stage.cost > 1 and not stage.is_ufunc))
-        return most * math.prod(self._shape) // self._grid().blocks * self._width()
-
-    def run(self, alone: bool = False) -> None:
-        grid = self._grid()
-        work = sum([step.stage.cost for step in self._steps]) + bool(self._ending)
-        alone = alone or work * math.prod(self._shape) * self._width() < _SHARED_BYTES
-        cut = self._cutter_with_gaps() or self._cutter(len(grid.outer) + 1)
-        program = self._program()
+    def run(self, arrays: Sequence[Any], alone: bool = False) -> None:
+        grid, program, cut, alone = self._grid, self._program, self._cutter(arrays), alone or self._is_light
 
         def compute(index: Index) -> list[Any]:
             values = cut(index)
@@ -128,150 +137,69 @@ class Formula:
         if self._ending is None:
             POOL.run(lambda number: compute(grid.block(number)), grid.blocks, alone)
             return
-        reduction, reduced, out = self._ending
-        # A temporary is laid out as it would be if it were stored, since the order of a sum follows the layout.
-        laid_out: Kernel = np.ascontiguousarray if self._arrays[reduced] is None else np.asarray
-        totals = Totals(reduction, self._shape, grid, out)
+        reduction, reduced, array = self._ending
+        out = cutters.aligned(arrays[array].reshape(self._kept), len(self._shape), self._order)
+        totals, laid_out = Totals(reduction, self._shape, grid, out), self._laid_out
         POOL.run(lambda task: totals.add_up(task, lambda at: laid_out(compute(at)[reduced])), totals.tasks, alone)
         POOL.run(lambda _: totals.finish(), 1)
 
-    def _aligned(self, array: HostArray) -> HostArray:
-        if missing := len(self._shape) - array.ndim:
-            array = array[(None,) * missing]
-        return array.transpose(self._order) if self._order else array
-
-    def _width(self) -> int:
-        stored = [array.itemsize for array in self._arrays if array is not None]
-        return max(stored + [step.stage.dtype.itemsize for step in self._steps])
-
-    def _grid(self) -> Grid:
-        if self._ending:
-            return grid_of(self._shape, REDUCED_BLOCK)
-        size, (first, *others) = _BLOCK_BYTES, self._steps
-        if not others and (first.stage.is_ufunc or first.stage.cost == 1):
-            size = min(max(math.prod(self._shape) * self._width() // _LONE_BLOCKS, size), _LONE_BLOCK_BYTES)
-        return grid_of(self._shape, max(size // self._width(), MIN_BLOCK))
-
-    def _last_reads(self) -> dict[int, int]:
-        """For each value, the number of the last step that needs it."""
-        last_reads = {}
-        for number, (_, inputs, result) in enumerate(self._steps):
-            for value in (*inputs, result):
-                last_reads[value] = number
-        if self._ending:
-            last_reads[self._ending[1]] = len(self._steps)
-        return last_reads
-
-    def _program(self) -> list[tuple[Kernel, Sequence[int], int, int, list[int]]]:
-        """For each step: its kernel and inputs, the value that it writes over, its result, and what it can drop."""
-        arrays, last_reads, program = self._arrays, self._last_reads(), []
-        temporaries: dict[int, DType] = {}
-        for number, (stage, inputs, result) in enumerate(self._steps):
-            out = result
-            if arrays[result] is None:
-                temporaries[result] = stage.dtype
-            spent = [value for value in (*inputs, result) if value in temporaries and last_reads[value] == number]
-            if arrays[result] is None and stage.is_ufunc:
-                out = next((value for value in spent if temporaries[value] == stage.dtype), result)
-            program.append((stage.kernel, inputs, out, result, spent))
-        return program
-
-    def _cutter(self, rank: int) -> Callable[[Index], list[Any]]:
-        """A function that gives each array's part of a block, whose index covers `rank` axes."""
-        arrays, leading, varying = self._arrays, self._shape[:rank], []
-        for value, array in enumerate(arrays):
-            if array is not None and array.ndim:
-                if array.shape[:rank] == leading:
-                    varying.append((value, array))
-                elif max(array.shape[:rank]) > 1:
-                    varying.append((value, np.broadcast_to(array, leading + array.shape[rank:])))
-
-        def cut(index: Index) -> list[Any]:
-            values = arrays.copy()
-            for value, array in varying:
-                values[value] = array[index]
-            return values
-
-        return cut
-
-    def _cutter_with_gaps(self) -> Callable[[Index], list[Any]] | None:
-        """Treats a stencil's views as vectors that include the gaps between their rows, if it has such views.
-
-        NumPy is two or three times as fast on one vector as on many short rows. What the gaps give is not stored.
-        """
-        shape, arrays = self._shape, self._arrays
-        if len(shape) < 2 or len(self._steps) < 2 or self._ending or shape[-1] >= _SHORT_ROW:
+    def _stencil_strides(self, values: list[Access | None], steps: list[Step]) -> Shape | None:
+        """A lone step would not repay the copy that drops the gaps, and a value in a gap must not make a step fail."""
+        if len(steps) < 2 or self._ending or any(step.stage.may_fail for step in steps):
             return None
-        results = {step.result for step in self._steps}
-        views = {at: array for at, array in enumerate(arrays) if at not in results and array.ndim}
-        strides = _narrow_gaps(shape, list(views.values()))
-        if strides is None or any(step.stage.may_fail for step in self._steps):
-            return None
-        vectors = [(value, _from_first_element(view)) for value, view in views.items()]
-        outs = self._store_without_gaps(strides)
-
-        def cut(index: Index) -> list[Any]:
-            start = sum([part.start * stride for part, stride in zip(index, strides, strict=False)])
-            ends = [part.stop for part in index] + list(shape[len(index) :])
-            span = slice(start, 1 + sum([(end - 1) * stride for end, stride in zip(ends, strides, strict=True)]))
-            values = arrays.copy()
-            for value, vector in vectors:
-                values[value] = vector[span]
-            for value in outs:
-                values[value] = arrays[value][index]
-            return values
-
-        return cut
-
-    def _store_without_gaps(self, strides: Shape) -> list[int]:
-        """Makes every result a temporary, which another step copies to its `out`. Returns those steps' values."""
-
-        def store(vector: HostArray, out: HostArray) -> None:
-            out[...] = np.ndarray(out.shape, out.dtype, vector, 0, [stride * out.itemsize for stride in strides])
-
-        arrays, steps, outs = self._arrays, [], []
-        for step in self._steps:
-            steps.append(step)
-            if arrays[step.result] is not None:
-                outs.append(len(arrays))
-                steps.append(_Step(Stage(store, step.stage.dtype, False, 1, False), [step.result], len(arrays)))
-                arrays.append(arrays[step.result])
-                arrays[step.result] = None
-        self._steps = steps
-        return outs
+        results = {step.result for step in steps}
+        reads = [access for value, access in enumerate(values) if access and value not in results]
+        return cutters.stencil_strides(reads, self._shape, self._order)
 
 
-def collide(operand: HostArray, out: HostArray) -> bool:
-    """Whether writing one block of `out` might change what another block reads of `operand`."""
-    if not np.may_share_memory(operand, out):
-        return False
-    return (operand.shape, operand.strides, _address(operand)) != (out.shape, out.strides, _address(out))
+def _grid_for(shape: Shape, width: int, steps: list[Step], ending: Ending | None) -> Grid:
+    if ending:
+        return grid_of(shape, REDUCED_BLOCK)
+    size, (first, *others) = _BLOCK_BYTES, steps
+    if not others and (first.stage.is_ufunc or first.stage.cost == 1):
+        size = min(max(math.prod(shape) * width // _LONE_BLOCKS, size), _LONE_BLOCK_BYTES)
+    return grid_of(shape, max(size // width, MIN_BLOCK))
 
 
-def _narrow_gaps(shape: Shape, views: Sequence[HostArray]) -> Shape | None:
-    """The views' strides in elements, if all have the same ones and those leave small gaps between whole rows."""
-    if not views or views[0].flags.c_contiguous:
-        return None
-    first = views[0]
-    for view in views:
-        is_alike = view.shape == shape and view.strides == first.strides and view.itemsize == first.itemsize
-        base = view.base
-        if not (is_alike and isinstance(base, np.ndarray) and base.dtype == view.dtype and base.flags.c_contiguous):
-            return None
-    strides = tuple([stride // first.itemsize for stride in first.strides])
-    span = 1
-    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if size > 1 and stride < span:
-            return None
-        span += (size - 1) * stride
-    return strides if span <= (1 + _MOST_GAPS) * first.size else None
+def _storing_without_gaps(
+    values: list[Access | None], steps: list[Step], strides: Shape
+) -> tuple[list[Access | None], list[Step], list[int]]:
+    """Makes every result a temporary, which one more step copies to its array. Also returns those steps' values."""
+    values, longer, written = values.copy(), [], []
+    for step in steps:
+        longer.append(step)
+        if values[step.result]:
+            store = Stage(partial(cutters.without_gaps, strides), step.stage.dtype, False, 1, False)
+            longer.append(Step(store, [step.result], len(values)))
+            written.append(len(values))
+            values.append(values[step.result])
+            values[step.result] = None
+    return values, longer, written
 
 
-def _from_first_element(view: HostArray) -> HostArray:
-    base: Any = view.base
-    vector: HostArray = base.reshape(-1)[(_address(view) - _address(base)) // view.itemsize :]
-    return vector
+def _compile(
+    values: list[Access | None], steps: list[Step], ending: Ending | None
+) -> tuple[list[tuple[Kernel, Sequence[int], int, int, set[int]]], int]:
+    """For each step: its kernel and inputs, the value that it writes over, its result, and the values that it drops.
 
-
-def _address(array: HostArray) -> int:
-    return array.ctypes.data
+    Also returns the most temporaries that a block has at a time.
+    """
+    last_reads = {value: number for number, step in enumerate(steps) for value in (*step.inputs, step.result)}
+    if ending:
+        last_reads[ending.value] = len(steps)
+    program, most = [], 0
+    alive: dict[int, DType] = {}
+    for number, (stage, inputs, result) in enumerate(steps):
+        out = result
+        if not values[result]:
+            if stage.is_ufunc:
+                dying = (value for value in inputs if value in alive and last_reads[value] == number)
+                out = next((value for value in dying if alive[value] == stage.dtype), result)
+            alive[result] = stage.dtype
+        inner = _KERNEL_TEMPORARIES * (stage.cost > 1 and not stage.is_ufunc)
+        most = max(most, len(alive) - (out != result) + inner)
+        spent = {value for value in (*inputs, result) if value in alive and last_reads[value] == number}
+        for value in spent:
+            del alive[value]
+        program.append((stage.kernel, inputs, out, result, spent))
+    return program, most

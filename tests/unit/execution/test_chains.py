@@ -289,11 +289,11 @@ def test_a_kernel_that_fails_on_its_last_block_is_named_and_has_overwritten_noth
 
 
 def test_an_input_that_was_partly_overwritten_is_never_used_again(large, monkeypatch):
-    def run_and_fail(formula, alone, run=Formula.run):
-        run(formula, alone)
+    def run_and_fail(formula, arrays, alone, run=Formula.run):
+        run(formula, arrays, alone)
         raise MemoryError
 
-    program, worker, x, y = large
+    program, worker, _, y = large
     monkeypatch.setattr(Formula, "run", run_and_fail)
     doubled = program.op("AddV2", y, y, updates=True)
     program.flush(worker)
@@ -314,7 +314,7 @@ def test_a_profile_has_a_span_for_each_op_of_a_chain(large):
 
 
 def test_a_read_is_answered_before_the_ops_after_it_have_run(large):
-    program, worker, x, y = large
+    program, worker, _, y = large
     doubled, seen = program.op("AddV2", y, y, updates=True), []
     steps = [*map(worker.decoder.step, program.items), lambda: seen.extend(worker.answers)]
     worker.executor.run_batch(2, steps, b"", [key_of(doubled)])
