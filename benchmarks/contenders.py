@@ -9,6 +9,7 @@ OURS_GRPC, OURS_APART, OURS_16 = "teletensor on gRPC only", "teletensor over vet
 PEERS = TENSORFLOW, TORCH, MONARCH, RAY, DASK = "TensorFlow", "torch RPC", "Monarch", "Ray", "Dask"
 TENSORFLOW_ON_OURS = "TensorFlow's client on our workers"
 BARE, BARE_APART, NUMPY = "bare gRPC", "bare gRPC over veth", "local NumPy"
+OURS_ALL_CORES, NUMEXPR = "teletensor on every core", "numexpr"
 TELE, TELE_APART, RGPU, TORCH_CPU = "tele", "tele on separate cores", "rgpu", "local torch"
 
 
@@ -33,6 +34,7 @@ CONTENDERS = {
     OURS_GRPC: Contender("ours-grpc", "benchmarks.ours:on_grpc_only", ("teletensor",)),
     OURS_APART: Contender("ours-veth", "benchmarks.ours:over_veth", ("teletensor",), needs_veth=True),
     OURS_16: Contender("ours-16", "benchmarks.ours:with_16_workers", ("teletensor",)),
+    OURS_ALL_CORES: Contender("ours-cores", "benchmarks.ours:on_every_core", ("teletensor",)),
     TENSORFLOW: Contender(
         "tensorflow", "benchmarks.peers.tensorflow:on_its_own_servers", ("tensorflow-cpu", "tensorflow")
     ),
@@ -46,6 +48,7 @@ CONTENDERS = {
     BARE: Contender("grpc", "benchmarks.bare_grpc:on_loopback", ("grpcio",)),
     BARE_APART: Contender("grpc-veth", "benchmarks.bare_grpc:over_veth", ("grpcio",), needs_veth=True),
     NUMPY: Contender("numpy", "benchmarks.local_numpy:LocalNumpy", ("numpy",)),
+    NUMEXPR: Contender("numexpr", "benchmarks.formulas:Numexpr", ("numexpr",)),
     TELE: Contender("tele", "benchmarks.torch_programs:on_tele", ("torch",)),
     TELE_APART: Contender("tele-apart", "benchmarks.torch_programs:on_tele_apart", ("torch",)),
     RGPU: Contender("rgpu", "benchmarks.torch_programs:on_rgpu", ("rgpu",)),

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import safetensors.numpy
 
-from benchmarks import loops, models
+from benchmarks import formulas, loops, models
 from benchmarks.work import bulk, doubler, small
 
 
@@ -45,6 +45,12 @@ class LocalNumpy:
         matrix = doubler()
         with clock:
             return products(matrix, count)
+
+    def formula(self, clock, _, formula):
+        arrays = formulas.inputs(formulas.ELEMENTS)
+        with clock:
+            result = formulas.evaluate(formula, *arrays)
+        return result[-1]
 
     def two_workers(self, clock, count, workers):
         """What this machine gains from a second core."""

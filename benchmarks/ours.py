@@ -12,9 +12,10 @@ import numpy as np
 import psutil
 
 import teletensor as tt
-from benchmarks import loops, models, network, servers
+from benchmarks import formulas, loops, models, network, servers
 from benchmarks.player import cpu_seconds
 from benchmarks.work import BULK_MAXIMUM, NODES, bulk, doubler, small
+from teletensor.common.sizes import usable_cores
 from tests.support.relay import Relay
 
 SLOW_LINK_RATE = 60e6  # Bytes per second.
@@ -30,6 +31,10 @@ def on_grpc_only(cleanup):
 
 def with_16_workers(cleanup):
     return Teletensor(cleanup, cleanup.enter_context(tt.LocalCluster(16)))
+
+
+def on_every_core(cleanup):
+    return Teletensor(cleanup, cleanup.enter_context(tt.LocalCluster(1, threads=usable_cores())))
 
 
 def over_veth(cleanup):
@@ -147,6 +152,12 @@ class Teletensor:
             for _ in range(count):
                 x = x @ matrix
             return x[-1, -1].item()
+
+    def formula(self, clock, _, formula):
+        arrays = list(map(self._ready, formulas.inputs(formulas.ELEMENTS)))
+        with clock:
+            result = formulas.evaluate(formula, *arrays)
+            return result[-1].item()
 
     def two_workers(self, clock, count, workers):
         chains = matrices = [self._ready(doubler(), index % workers) for index in range(2)]

@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import loops
+from benchmarks import formulas, loops
 from benchmarks.contenders import (
     BARE,
     BARE_APART,
     DASK,
     MONARCH,
+    NUMEXPR,
     NUMPY,
     OURS,
     OURS_16,
+    OURS_ALL_CORES,
     OURS_APART,
     OURS_GRPC,
     PEERS,
@@ -130,6 +132,24 @@ def two_workers_row():
         return [2 / SIDE * 2 ** (count // 2)] * 2
 
     return Row("two_workers", "Two independent chains of MatMul, per product", "ms", expected, ours + floor, ratios)
+
+
+def formula_row():
+    entered, ratios = [], []
+    for formula, goals in [("polynomial", (0.45, None)), ("transcendental", (None, 1))]:
+        ours, alone, *floors = (
+            Entry(contender, 1, formula, {"formula": formula}) for contender in (OURS_ALL_CORES, OURS, NUMPY, NUMEXPR)
+        )
+        entered += [ours, alone, *floors]
+        for floor, goal in zip(floors, goals, strict=True):
+            ratios.append(against(ours, floor, f"Time against {floor.label}", goal))
+        ratios.append(against(alone, floors[0], f"Time on one thread against {floors[0].label}", None))
+
+    def expected(_, formula):
+        return formulas.expected(formula)
+
+    title = "A formula of three arrays of 128 MiB"
+    return Row("formula", title, "ms", expected, entered, ratios, tolerance=1e-12, is_bulk=True)
 
 
 def overlap_row(name, title, contender, products, floats):
@@ -302,6 +322,7 @@ ROWS = [
         entries({OURS: 3, NUMPY: 3}),
         [cost(NUMPY, 1.05)],
     ),
+    formula_row(),
     two_workers_row(),
     overlap_row("overlap", "A MatMul on a worker, and 256 MiB up to it", OURS, 1, BULK_FLOATS),
     overlap_row("overlap_on_slow_link", "Two MatMuls, and 16 MiB up a slow link", OURS_GRPC, 2, 4 << 20),

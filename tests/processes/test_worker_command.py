@@ -41,6 +41,7 @@ def test_a_second_worker_cannot_share_a_port():
         (["--device", "cpu:1"], "cannot be CPU 0"),
         (["--device", "cuda", "--device", "cuda:0"], "cuda:0 is given twice"),
         (["--device", "torch:cpu", "--tf32"], "--tf32 is for GPUs"),
+        (["--threads", "0"], "--threads"),
         (["--token-file", "missing"], "No such file"),
         (["--token-file", "/dev/null"], "not empty"),
     ],

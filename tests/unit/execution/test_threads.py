@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from teletensor.common.sizes import usable_cores
 from teletensor.server.devices.numpy import draws
 from teletensor.server.devices.numpy.threads import POOL
+from teletensor.server.memory.process import use_threads
 
 PATIENCE = 30
 
@@ -98,6 +100,26 @@ def test_a_draw_gives_numpys_values_and_leaves_its_state(method, parameters, opt
     assert ours.bit_generator.state == numpys.bit_generator.state
     assert joins
     assert all(joins) == (parameters not in [(5, 0), (1e16, 9)])
+
+
+@pytest.mark.parametrize(
+    ("flag", "variables", "ours", "blas"),
+    [
+        (None, {}, usable_cores(), 1),
+        (None, {"OMP_NUM_THREADS": "3,1"}, 3, 1),
+        (None, {"OMP_NUM_THREADS": "many"}, usable_cores(), 1),
+        (2, {}, 2, 2),
+        (2, {"OMP_NUM_THREADS": "3"}, 2, 1),
+    ],
+)
+def test_the_flag_decides_and_blas_follows_it_unless_it_has_a_variable(monkeypatch, flag, variables, ours, blas):
+    monkeypatch.setattr(os, "environ", variables.copy())
+    with threadpool_limits(1):
+        use_threads(flag)
+        assert (POOL.size, {it["num_threads"] for it in threadpool_info() if it["user_api"] == "blas"}) == (
+            ours,
+            {blas},
+        )
 
 
 @pytest.mark.parametrize(
