@@ -25,6 +25,8 @@ from teletensor.server.execution.plans import Plan
 from teletensor.server.memory.budget import LARGE_BYTES
 from teletensor.server.memory.meter import Meter
 
+_CUT_BYTES = 4 << 20  # A simple op on less than this is over before blocks and threads have repaid their setting up.
+_PIECE = 1 << 17
 _MIN_COLUMNS = 16  # So that two pieces seldom share a cache line.
 _PIECE_COPIES = 6  # About the most that a kernel which works on lines makes of its input.
 
@@ -37,17 +39,23 @@ def plan_blocks(plan: Plan, values: Sequence[Any], meter: Meter) -> None:
     if kernel is None:
         return
     (output,), run = plan.outputs, None
-    is_large = max((spec.nbytes for spec in (*plan.inputs, output)), default=0) >= LARGE_BYTES
+    size = max(spec.nbytes for spec in (*plan.inputs, output))
     plan.stage = _stage_of(plan, kernel)
-    if plan.stage and is_large:
+    if plan.stage and is_worth_cutting(size, plan.stage):
         run = _mapping(plan, plan.stage)
         plan.write = plan.into and _writing(run, plan.into)
-    elif is_large and (reduction := _reduction_of(plan, values)):
-        plan.reduction, run = reduction, _reducing(reduction, output)
-    elif is_large:
+    elif op.reduces and (function := op.reduces(plan.bound.attrs)):
+        plan.reduction = _reduction_of(function, plan.inputs[0], values[1])
+        run = plan.reduction and _reducing(plan.reduction, output)
+    elif op.batch_axes and plan.inputs[0].nbytes >= _CUT_BYTES:
         run = _in_pieces(plan, kernel, values, meter)
     if run:
         plan.run = lambda *values: [(run(*values), output)]
+
+
+def is_worth_cutting(size: int, stage: Stage | None) -> bool:
+    """For an op whose largest array has `size` bytes."""
+    return size >= LARGE_BYTES and size * (stage.cost if stage else 1) >= _CUT_BYTES
 
 
 def _stage_of(plan: Plan, kernel: Kernel) -> Stage | None:
@@ -75,12 +83,10 @@ def _can_cut(shape: Shape | None, plan: Plan) -> bool:
     )
 
 
-def _reduction_of(plan: Plan, values: Sequence[Any]) -> Reduction | None:
-    reduces, x = plan.bound.op.reduces, plan.inputs[0] if plan.inputs else None
-    if not (reduces and x and x.shape and (function := reduces(plan.bound.attrs))):
+def _reduction_of(function: str, x: TensorSpec, axes: HostArray) -> Reduction | None:
+    if not (x.shape and axes.size) or x.nbytes < 2 * _CUT_BYTES or math.prod(x.shape) < 2 * REDUCED_BLOCK:
         return None
-    axes = tuple(sorted(axis % len(x.shape) for axis in values[1].ravel().tolist()))
-    return reduction_of(function, x.dtype, axes) if axes and math.prod(x.shape) >= 2 * REDUCED_BLOCK else None
+    return reduction_of(function, x.dtype, tuple(sorted(axis % len(x.shape) for axis in axes.ravel().tolist())))
 
 
 def _mapping(plan: Plan, stage: Stage) -> Kernel:
@@ -121,12 +127,11 @@ def _reducing(reduction: Reduction, output: TensorSpec) -> Kernel:
 def _in_pieces(plan: Plan, kernel: Kernel, values: Sequence[Any], meter: Meter) -> Kernel | None:
     """The kernel of an op that works on each line or slice of its first input apart, if that has enough of them."""
     bound, op, inputs, (output,) = plan.bound, plan.bound.op, plan.inputs, plan.outputs
-    if not op.batch_axes or inputs[0].nbytes < LARGE_BYTES:
-        return None
+    assert op.batch_axes
     shape = inputs[0].shape or ()
     axes = op.batch_axes(bound.attrs, len(shape), *values[1:])
     batch = tuple(shape[axis] for axis in axes)
-    least = -(-REDUCED_BLOCK * math.prod(batch) // math.prod(shape))
+    least = -(-_PIECE * math.prod(batch) // math.prod(shape))
     if not batch or (grid := grid_of(batch, max(least, _MIN_COLUMNS * (len(shape) - 1 in axes)))).blocks == 1:
         return None
     piece_bytes = max(inputs[0].nbytes, output.nbytes) // grid.blocks

@@ -32,12 +32,13 @@ from teletensor.server.execution.links import Fusion, Joint, Link, fuse, link_fo
 from teletensor.server.execution.prepared import Prepared
 from teletensor.server.execution.profiling import SharedTime, is_timed
 from teletensor.server.execution.scheduler import Scheduler, refresh
-from teletensor.server.execution.shortcuts import CHAINED_VIEW_BYTES, is_sole_owner
+from teletensor.server.execution.shortcuts import STENCIL_BYTES, is_sole_owner
 from teletensor.server.execution.views import LAYOUTS
 from teletensor.server.memory.budget import LARGE_BYTES
 from teletensor.server.memory.meter import Demand
 
 MAX_LINKS = 48  # Reads and peers wait while a chain runs.
+_PAYING_LINKS = 3
 _CACHED_LINKS, _CACHED_FUSIONS = 512, 64
 
 
@@ -76,6 +77,8 @@ class Chain:
         """The op's pending output if it joins. If not, it may run at once, and `inputs` has what the chain owed it."""
         link = None if self._is_closed else self._link_for(call, inputs)
         if self.calls and not (self._fits(link) if link else self._lets_pass(call.op, inputs)):
+            if len(self.calls) < _PAYING_LINKS:
+                self.calls[0].op.shortcuts.keep_unchained(self.calls[0].source)
             self.run()
             refresh(inputs)
             link = self._link_for(call, inputs)
@@ -243,7 +246,7 @@ def may_be_large(inputs: Sequence[Entry]) -> bool:
     size = 1
     for _, spec in inputs:
         size *= spec.nbytes if spec else 0
-    return size >= CHAINED_VIEW_BYTES
+    return size >= STENCIL_BYTES
 
 
 def _allocate(fusion: Fusion) -> list[Entry]:

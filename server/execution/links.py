@@ -12,11 +12,12 @@ from teletensor.common.specs import Shape, TensorSpec, spec_of
 from teletensor.server.devices.numpy.cutters import Access
 from teletensor.server.devices.numpy.formulas import Ending, Formula, Step
 from teletensor.server.devices.numpy.grids import ROW_MAJOR, Order, common_order, order_of
+from teletensor.server.execution.blockwise import is_worth_cutting
 from teletensor.server.execution.entries import Entry
 from teletensor.server.execution.plans import Plan
 from teletensor.server.execution.prepared import Prepared
 from teletensor.server.execution.profiling import SharedTime
-from teletensor.server.execution.shortcuts import CHAINED_VIEW_BYTES
+from teletensor.server.execution.shortcuts import STENCIL_BYTES
 from teletensor.server.memory.budget import LARGE_BYTES
 
 
@@ -28,7 +29,7 @@ class Link:
         shape: What it works over, which for a reduction is its input's shape.
         operands: The positions of the inputs that its stage or reduction reads.
         writes: Its result goes to the view of its first input, and its output is the whole of that input.
-        is_worth_a_chain: It is large enough to begin one. A smaller op is quicker alone, unless it begins a stencil.
+        is_worth_a_chain: It is large enough to begin one. With views it may be smaller, since those are slow otherwise.
     """
 
     plan: Plan
@@ -88,7 +89,8 @@ def link_for(op: Prepared, record: Sequence[Any] | None, inputs: list[Entry], or
     orders = [order_of(it.shape, it.strides, shape) if isinstance(it, Layout | np.ndarray) else order for it in arrays]
     order = ROW_MAJOR if plan.bound.op.is_row_major else common_order(orders)
     size = math.prod(shape) * max(first.dtype.itemsize, output.dtype.itemsize)
-    is_worth_a_chain = size >= (CHAINED_VIEW_BYTES if layouts else LARGE_BYTES)
+    has_views = bool(record and layouts) and size >= (LARGE_BYTES if writes else STENCIL_BYTES)
+    is_worth_a_chain = has_views or is_worth_cutting(size, plan.stage)
     return Link(plan, (writes and inputs[0][1]) or output, shape, order, layouts, operands, writes, is_worth_a_chain)
 
 

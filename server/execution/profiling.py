@@ -204,6 +204,9 @@ class _TimedShortcuts:
         self._op = op
         self._record = record
 
+    def keep_unchained(self, source: int) -> None:
+        self._op.shortcuts.keep_unchained(source)
+
     def repeat(self, first: Entry, second: Entry = ABSENT) -> Entry | None:
         start = now()
         if entry := self._op.shortcuts.repeat(first, second):

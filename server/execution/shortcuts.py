@@ -23,7 +23,7 @@ from teletensor.server.execution.plans import Plan
 from teletensor.server.memory.budget import LARGE_BYTES, TENSOR_OVERHEAD, Allowance
 
 MAX_REPEATS = 64
-CHAINED_VIEW_BYTES = 384 << 10  # From this size on, an op on a view with several rows is better off in a chain.
+STENCIL_BYTES = 384 << 10  # From this size on, a ufunc of a view with gaps between its rows is better off in a chain.
 _MAX_LITERALS, _MAX_LITERAL_BYTES = 4, 64
 ABSENT: Entry = (None, None)  # The second input of an op that has one.
 
@@ -81,7 +81,7 @@ class Shortcuts:
         self._operands = list(enumerate(literals, FIRST_OPERAND))
         self._views = views
         self._updates = updates
-        self._large = CHAINED_VIEW_BYTES if any(view.rank > 1 for view in views) else LARGE_BYTES
+        self._unchained: set[int] = set()
         self._can_repeat = len(literals) in (1, 2) and not (views or updates or literals.count(None) < len(literals))
 
     def add(self, plan: Plan, kernel: Kernel) -> None:
@@ -95,6 +95,12 @@ class Shortcuts:
         if len(self.repeats) >= MAX_REPEATS:
             self.repeats.clear()
         self.repeats[inputs[0], inputs[1] if len(inputs) > 1 else None] = kernel, output, cost
+
+    def keep_unchained(self, source: int) -> None:
+        """Notes a line of the user's at which the op began a chain that was too short to pay."""
+        if len(self._unchained) >= MAX_REPEATS:
+            self._unchained.clear()
+        self._unchained.add(source)
 
     def clear(self) -> None:
         self.by_kinds.clear()
@@ -134,13 +140,13 @@ class Shortcuts:
             for position, start, rank in self._views:
                 values[position] = _view(values[position], record, start, rank)
             if self._updates:
-                if not 0 < values[0].nbytes < self._large or rule(*values) != values[0].shape:
+                if not 0 < values[0].nbytes < LARGE_BYTES or rule(*values) != values[0].shape:
                     return None
                 kernel(*values, out=values[0])  # No value makes it fail, so it cannot stop half way.
                 return table[record[FIRST_OPERAND]]
             shape = rule(*values)
             output = spec_of(dtype, shape, device)
-            if not 0 < output.nbytes < self._large:
+            if not 0 < output.nbytes < STENCIL_BYTES and not self._takes(output, kernel, values, record[2]):
                 return None
             for value in () if is_elementwise else values:
                 if not 0 < value.nbytes < LARGE_BYTES:
@@ -159,6 +165,14 @@ class Shortcuts:
             return np.asarray(result), output
         # NumPy's results take after their inputs, and the views of one that is not row-major have no shortcut.
         return np.ascontiguousarray(result) if self._views and len(shape) > 1 else result, output
+
+    def _takes(self, output: TensorSpec, kernel: Kernel, values: Sequence[HostArray], source: int) -> bool:
+        """For a result that is empty or of middling size."""
+        has_gaps = any(rank > 1 and not values[position].flags.forc for position, _, rank in self._views)
+        is_stencil = (
+            has_gaps and isinstance(kernel, np.ufunc) and not kernel.signature and source not in self._unchained
+        )
+        return 0 < output.nbytes < LARGE_BYTES and not is_stencil
 
 
 def is_sole_owner(entries: Any, key: int, holders: int = 1, views: int = 0) -> bool:

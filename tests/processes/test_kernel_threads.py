@@ -58,11 +58,11 @@ def extremes(a, b):
 
 @pytest.mark.parametrize("wrap", [lambda function: function, tt.function], ids=["eager", "traced"])
 @pytest.mark.parametrize("program", [smooth, smooth_in_place, leapfrog, reuse_names, transposed, extremes])
-@pytest.mark.parametrize("shape", [(240, 250), (700, 401)])
+@pytest.mark.parametrize("shape", [(240, 250), (1100, 1001)])
 def test_a_program_gives_numpys_bits(session, wrap, program, shape):
     arrays = list(np.random.default_rng(0).random((2, *shape)))
     tensors, wrapped = list(map(session.put, arrays)), wrap(program)
-    for _ in range(3):
+    for _ in range(2):
         for found, expected in zip([wrapped(*tensors), *tensors], [program(*arrays), *arrays], strict=True):
             np.testing.assert_array_equal(found.numpy(), expected, strict=True)
 

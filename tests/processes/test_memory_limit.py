@@ -328,7 +328,7 @@ def test_a_graph_counts_its_intermediates_only_while_it_needs_them(session):
     def chain(x, keep):
         kept = []
         for _ in range(8):
-            x = x + 1
+            x = x[::-1] + 1  # Without the view, the ops would be fused and have no intermediates at all.
             kept += [x] * keep
         return sum(kept, x)[0]
 

@@ -21,13 +21,18 @@ from teletensor.server.devices.numpy.threads import POOL
 from teletensor.server.devices.numpy.totals import Reduction, Totals
 
 MIN_BLOCK = 1 << 15
-REDUCED_BLOCK = 1 << 17  # A reduction has more Python around each call.
+REDUCED_BLOCK = 1 << 18  # A reduction has more Python around each call.
 _BLOCK_BYTES = 256 << 10
 _LONE_BLOCK_BYTES = 2 << 20  # For one call that makes no temporary, and so has nothing to keep in the cache.
 _LONE_BLOCKS = 16
 _SHARED_BYTES = 3 << 20  # A simple ufunc takes about as long over this much as a helper needs to repay its waking.
 _KERNEL_TEMPORARIES = 4
-_SIMPLE = frozenset({np.add, np.subtract, np.multiply, np.negative, np.absolute, np.square, np.maximum, np.minimum})
+_SIMPLE = frozenset(
+    getattr(np, name)
+    for name in """absolute add bitwise_and bitwise_or bitwise_xor ceil divide equal floor greater greater_equal invert
+    isfinite isinf isnan less less_equal logical_and logical_not logical_or maximum minimum multiply negative not_equal
+    positive rint square subtract trunc""".split()  # noqa: SIM905
+)
 
 
 class Stage(NamedTuple):
@@ -48,7 +53,7 @@ class Stage(NamedTuple):
 
 def stage_of(kernel: Kernel, dtype: DType, takes_out: bool, may_fail: bool) -> Stage:
     if isinstance(kernel, np.ufunc):
-        return Stage(kernel, dtype, True, 1 if kernel in _SIMPLE else 4, may_fail)
+        return Stage(kernel, dtype, True, 1 if kernel in _SIMPLE else 8, may_fail)
     if takes_out:
         return Stage(kernel, dtype, False, 1, may_fail)
 
@@ -59,7 +64,7 @@ def stage_of(kernel: Kernel, dtype: DType, takes_out: bool, may_fail: bool) -> S
         out[...] = result
         return out
 
-    return Stage(run, dtype, False, 4, may_fail)
+    return Stage(run, dtype, False, 2, may_fail)
 
 
 class Step(NamedTuple):

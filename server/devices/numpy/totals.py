@@ -15,6 +15,8 @@ from teletensor.server.devices.numpy.casts import astype
 from teletensor.server.devices.numpy.grids import Grid, Index
 
 _WHOLE = slice(None)
+_LONG_ROW = 1024
+_THREADED_BLAS = 460_800  # For a matrix with this many elements, OpenBLAS would start threads of its own.
 
 
 class Reduction(NamedTuple):
@@ -28,6 +30,9 @@ class Reduction(NamedTuple):
 
 
 def _sum(x: HostArray, axis: tuple[int, ...], keepdims: bool) -> Any:
+    is_as_fast = x.itemsize == 8 and x.shape[-1] >= _LONG_ROW
+    if is_as_fast or x.size >= _THREADED_BLAS:
+        return np.add.reduce(x, axis, x.dtype, None, keepdims)
     return reductions.sum(x, axis, x.dtype, keepdims)
 
 

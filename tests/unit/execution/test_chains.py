@@ -11,9 +11,10 @@ from teletensor.common.ops import OPS
 from teletensor.common.packed import key_of
 from teletensor.protos.operation_pb2 import Graph
 from teletensor.protos.worker_pb2 import Item, SessionRequest
+from teletensor.server.devices.numpy import formulas
 from teletensor.server.devices.numpy.formulas import Formula
 from teletensor.server.devices.numpy.threads import POOL
-from teletensor.server.execution import prepared
+from teletensor.server.execution import blockwise, prepared
 from teletensor.server.execution.profiling import Recorder
 from tests.support.bare_executor import Worker
 from tests.support.wire import operation, put
@@ -23,7 +24,12 @@ SHAPES = [(270_001,), (520, 517), (66, 64, 65), (3, 90_001), (33_000, 9)]
 
 
 @pytest.fixture(autouse=True)
-def three_threads():
+def three_threads_and_low_thresholds(monkeypatch):
+    """Smaller arrays make the tests quicker."""
+    monkeypatch.setattr(blockwise, "_CUT_BYTES", MIB // 2)
+    monkeypatch.setattr(formulas, "_SHARED_BYTES", 0)
+    for module in (blockwise, formulas):
+        monkeypatch.setattr(module, "REDUCED_BLOCK", 1 << 16)
     POOL.resize(3)
     yield
     POOL.resize(1)
