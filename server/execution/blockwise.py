@@ -10,16 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from teletensor.common import dtypes
 from teletensor.common.dtypes import HostArray
 from teletensor.common.ops import OPS
 from teletensor.common.ops.binding import bind_flat
 from teletensor.common.ops.registry import Kernel
-from teletensor.common.specs import Shape, TensorSpec
+from teletensor.common.specs import Shape, TensorSpec, spec_of
 from teletensor.server.devices.numpy import NUMPY
 from teletensor.server.devices.numpy.cutters import Access, collide
 from teletensor.server.devices.numpy.formulas import MIN_BLOCK, REDUCED_BLOCK, Ending, Formula, Stage, Step, stage_of
 from teletensor.server.devices.numpy.grids import ROW_MAJOR, Order, common_order, grid_of, order_of
-from teletensor.server.devices.numpy.threads import POOL
+from teletensor.server.devices.numpy.threads import BUFFER_ELEMENTS, POOL
 from teletensor.server.devices.numpy.totals import Reduction, reduction_of
 from teletensor.server.execution.plans import Plan
 from teletensor.server.memory.budget import LARGE_BYTES
@@ -49,6 +50,8 @@ def plan_blocks(plan: Plan, values: Sequence[Any], meter: Meter) -> None:
         run = plan.reduction and _reducing(plan.reduction, output)
     elif op.batch_axes and plan.inputs[0].nbytes >= _CUT_BYTES:
         run = _in_pieces(plan, kernel, values, meter)
+        if op.name == "ArrayVariance" and (run is None or size > _PIECE * output.nbytes):
+            run = _variance(plan, values[1]) or run
     if run:
         plan.run = lambda *values: [(run(*values), output)]
 
@@ -60,7 +63,8 @@ def is_worth_cutting(size: int, stage: Stage | None) -> bool:
 
 def _stage_of(plan: Plan, kernel: Kernel) -> Stage | None:
     op, attrs, (output,) = plan.bound.op, plan.bound.attrs, plan.outputs
-    if not op.is_elementwise or op.is_view or (op.is_free and op.is_free(attrs)) or not _can_cut(output.shape, plan):
+    is_free = op.is_view or (op.is_free and op.is_free(attrs))
+    if is_free or not (op.is_elementwise and _can_cut(output.shape or (), plan.inputs)):
         return None
     return stage_of(kernel, output.dtype, op.takes_out, may_fail=not (op.takes_out or op.function_name(attrs)))
 
@@ -68,19 +72,15 @@ def _stage_of(plan: Plan, kernel: Kernel) -> Stage | None:
 def _stage_of_write(plan: Plan) -> Stage | None:
     """Without indices, it is ArrayAssign on a view."""
     attrs, (x, _, value, *indices) = plan.bound.attrs, plan.inputs
-    if indices or attrs["accumulate"] or len(value.shape or ()) > len(attrs["shape"]):
-        return None
-    if math.prod(attrs["shape"]) < MIN_BLOCK:
+    if indices or attrs["accumulate"] or not _can_cut(attrs["shape"], [value]):
         return None
     kernel = bind_flat(OPS["ArrayAssign"], [x.dtype, value.dtype], {}).kernel(NUMPY)
     return stage_of(kernel, x.dtype, takes_out=True, may_fail=False)
 
 
-def _can_cut(shape: Shape | None, plan: Plan) -> bool:
+def _can_cut(shape: Shape, inputs: Sequence[TensorSpec]) -> bool:
     """An assigned value may have more axes than its target."""
-    return bool(
-        shape and math.prod(shape) >= MIN_BLOCK and all(len(it.shape or ()) <= len(shape) for it in plan.inputs)
-    )
+    return math.prod(shape) >= MIN_BLOCK and all(len(spec.shape or ()) <= len(shape) for spec in inputs)
 
 
 def _reduction_of(function: str, x: TensorSpec, axes: HostArray) -> Reduction | None:
@@ -124,6 +124,27 @@ def _reducing(reduction: Reduction, output: TensorSpec) -> Kernel:
     return run
 
 
+def _variance(plan: Plan, axes: HostArray) -> Kernel | None:
+    """Two passes, as in the op's kernel, but the deviations are never stored."""
+    spec, (output,) = plan.inputs[0], plan.outputs
+    mean, total = (_reduction_of(function, spec, axes) for function in ("mean", "sum"))
+    if not (mean and total and spec.shape and spec.dtype in (dtypes.FLOAT32, dtypes.FLOAT64)):
+        return None
+    shape, kept = spec.shape, tuple(1 if axis in mean.axes else size for axis, size in enumerate(spec.shape))
+    find_means = _reducing(mean, spec_of(spec.dtype, kept, spec.device))
+    subtract, square = (stage_of(ufunc, spec.dtype, True, False) for ufunc in (np.subtract, np.square))
+    values, steps = [Access(0, shape), Access(1, kept), None, None], [Step(subtract, (0, 1), 2), Step(square, (2,), 3)]
+
+    def run(x: HostArray, axes: HostArray, correction: HostArray) -> HostArray:
+        order = order_of(shape, x.strides, shape) or ROW_MAJOR
+        out = np.empty(output.shape or (), x.dtype)
+        Formula(shape, order, x.itemsize, values, steps, Ending(total, 3, 2)).run([x, find_means(x, axes), out])
+        out /= max(x.size // out.size - float(correction), 0)
+        return out.astype(output.dtype, copy=False)
+
+    return run
+
+
 def _in_pieces(plan: Plan, kernel: Kernel, values: Sequence[Any], meter: Meter) -> Kernel | None:
     """The kernel of an op that works on each line or slice of its first input apart, if that has enough of them."""
     bound, op, inputs, (output,) = plan.bound, plan.bound.op, plan.inputs, plan.outputs
@@ -151,8 +172,10 @@ def _in_pieces(plan: Plan, kernel: Kernel, values: Sequence[Any], meter: Meter) 
             if threads > 1:
                 POOL.run(fill, grid.blocks)
                 return out
-        for number in range(grid.blocks):  # Here the meter is asked for each temporary.
-            fill(number)
+        with np.errstate():  # It restores the buffer's size, which is the pool's since it can decide a sum's order.
+            np.setbufsize(BUFFER_ELEMENTS)
+            for number in range(grid.blocks):  # Here the meter is asked for each temporary.
+                fill(number)
         return out
 
     return run

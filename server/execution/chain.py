@@ -165,7 +165,7 @@ class Chain:
         if joints[-1].link.writes and not self._may_write(joints[-1]):
             return False
         ops = zip((call.op for call in self.calls), (joint.link.plan.inputs for joint in joints), strict=False)
-        clock = SharedTime(list(ops)) if is_timed(self.calls[0].op) else None
+        clock = SharedTime(list(ops)) if is_timed(self.calls[0].op) or is_timed(self.calls[-1].op) else None
         if (fusion := self._fusion_of(joints, clock)) is None:
             return False
         (formula, new, reused), call, has_begun = fusion, self.calls[len(joints) - 1], False

@@ -15,7 +15,14 @@ from teletensor.common.specs import Shape
 FAMILY = Family("Creation")
 UNARY = elementwise.unary(FAMILY)
 
-UNARY.add("ZerosLike", dtypes.ALL, "zeros_like", "Gives zeros of the input's shape and dtype.", grad=ZERO)
+UNARY.add(
+    "ZerosLike",
+    dtypes.ALL,
+    "zeros_like",
+    "Gives zeros of the input's shape and dtype.",
+    grad=ZERO,
+    is_free=lambda _: True,
+)
 UNARY.add("OnesLike", dtypes.ALL, "ones_like", "Gives ones of the input's shape and dtype.", grad=ZERO)
 
 

@@ -9,8 +9,6 @@ from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.specs import Shape
 
 __all__ = [
-    "argmax",
-    "argmin",
     "argsort",
     "cumulative_prod",
     "cumulative_sum",
@@ -28,8 +26,7 @@ def _as_method(name: str) -> Callable[..., Any]:
     return lambda x, *arguments, **options: getattr(x, name)(*arguments, **options)
 
 
-argmax, argmin, argsort = map(_as_method, ("argmax", "argmin", "argsort"))
-permute_dims, reshape, searchsorted = map(_as_method, ("transpose", "reshape", "searchsorted"))
+argsort, permute_dims, reshape, searchsorted = map(_as_method, ("argsort", "transpose", "reshape", "searchsorted"))
 
 
 def _scan(ufunc: np.ufunc, standard: Callable[..., HostArray]) -> Callable[..., HostArray]:

@@ -1,5 +1,6 @@
 """Index checks, gathers and selections that the array API standard lacks, or that NumPy computes slowly."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,12 @@ import numpy as np
 from teletensor.common import dtypes
 from teletensor.common.dtypes import HostArray
 from teletensor.server.devices.numpy.blocks import LARGE, by_blocks
+from teletensor.server.devices.numpy.threads import POOL
 
 __all__ = [
     "all_in_range",
+    "argmax",
+    "argmin",
     "cleared_at_zeros",
     "extremes",
     "multiply_keeping_zeros",
@@ -21,6 +25,7 @@ __all__ = [
 _UNSIGNED = dict(zip(dtypes.SIGNED, dtypes.UNSIGNED, strict=True))
 _BITS = {dtype: np.dtype(f"u{dtype.itemsize}") for dtype in dtypes.FLOATS}
 _BLAS_DTYPES = frozenset({dtypes.FLOAT32, dtypes.FLOAT64, *dtypes.COMPLEX})
+_SEARCHED_BYTES = 4 << 20  # By one thread at a time.
 _MAX_SERIAL_DOT = 10_000
 _MIN_MASKED = 1024  # Below this, the checks cost more than they save.
 
@@ -39,6 +44,27 @@ def all_in_range(indices: HostArray, size: int) -> bool:
 def extremes(indices: HostArray) -> tuple[int, int]:
     """The lowest and the highest of one or more integers."""
     return int(np.minimum.reduce(indices, axis=None)), int(np.maximum.reduce(indices, axis=None))
+
+
+def _search(name: str) -> Callable[..., Any]:
+    def search(x: HostArray, axis: int | None = None, keepdims: bool = False) -> Any:
+        """A search of a whole large array picks among the winners of its parts."""
+        parts = x.nbytes // _SEARCHED_BYTES
+        if parts < 2 or POOL.size == 1 or not (x.flags.c_contiguous and (axis is None or x.ndim == 1)):
+            return getattr(x, name)(axis, keepdims=keepdims)
+        flat, winners = x.reshape(-1), np.arange(parts) * x.size // parts
+        ends = [*winners[1:].tolist(), x.size]
+
+        def search_part(number: int) -> None:
+            winners[number] += getattr(flat[winners[number] : ends[number]], name)()
+
+        POOL.run(search_part, parts)
+        return winners[getattr(flat[winners], name)()].reshape((1,) * x.ndim * keepdims)
+
+    return search
+
+
+argmax, argmin = map(_search, ("argmax", "argmin"))
 
 
 def take_slices(x: HostArray, indices: HostArray, axis: int) -> HostArray:

@@ -14,12 +14,12 @@ from collections.abc import Callable
 import numpy as np
 
 # NumPy copies rows that are shorter than its buffer into it, which pays only for rows much shorter than its default.
-_BUFFER_ELEMENTS = 512
+BUFFER_ELEMENTS = 512
 
 # Parts run in a context of their own, where no allocation is refused. So a write in place never stops half way.
 _CONTEXT = contextvars.Context()
 _CONTEXT.run(np.seterr, all="ignore")
-_CONTEXT.run(np.setbufsize, _BUFFER_ELEMENTS)
+_CONTEXT.run(np.setbufsize, BUFFER_ELEMENTS)
 
 
 class _Job:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from teletensor.server.devices.numpy.casts import astype
 from teletensor.server.devices.numpy.grids import Grid, Index
 
 _WHOLE = slice(None)
-_LONG_ROW = 1024
+_MANY_COLUMNS = 512
 _THREADED_BLAS = 460_800  # For a matrix with this many elements, OpenBLAS would start threads of its own.
 
 
@@ -29,20 +30,24 @@ class Reduction(NamedTuple):
     is_mean: bool
 
 
-def _sum(x: HostArray, axis: tuple[int, ...], keepdims: bool) -> Any:
-    is_as_fast = x.itemsize == 8 and x.shape[-1] >= _LONG_ROW
-    if is_as_fast or x.size >= _THREADED_BLAS:
-        return np.add.reduce(x, axis, x.dtype, None, keepdims)
-    return reductions.sum(x, axis, x.dtype, keepdims)
+def _sum(x: HostArray, axis: tuple[int, ...]) -> Any:
+    """Takes the way with the least Python among those that keep up with memory."""
+    rows = math.prod([x.shape[each] for each in axis])
+    is_matrix = x.dtype in (dtypes.FLOAT32, dtypes.FLOAT64) and x.flags.c_contiguous and x.size < _THREADED_BLAS
+    if is_matrix and axis[-1] == len(axis) - 1 and 1 < rows <= x.size // _MANY_COLUMNS:
+        return (np.ones(rows, x.dtype) @ x.reshape(rows, -1)).reshape((1,) * len(axis) + x.shape[len(axis) :])
+    if is_matrix and (x.dtype == dtypes.FLOAT32 or x.shape[-1] < _MANY_COLUMNS):
+        return reductions.sum(x, axis, x.dtype, keepdims=True)
+    return np.add.reduce(x, axis, x.dtype, keepdims=True)
 
 
 _FUNCTIONS: dict[str, tuple[Callable[..., Any], np.ufunc]] = {
     "sum": (_sum, np.add),
     "mean": (_sum, np.add),
-    "max": (reductions.max, np.maximum),
-    "min": (reductions.min, np.minimum),
-    "all": (reductions.all, np.logical_and),
-    "any": (reductions.any, np.logical_or),
+    "max": (partial(reductions.max, keepdims=True), np.maximum),
+    "min": (partial(reductions.min, keepdims=True), np.minimum),
+    "all": (partial(reductions.all, keepdims=True), np.logical_and),
+    "any": (partial(reductions.any, keepdims=True), np.logical_or),
 }
 
 
@@ -52,7 +57,7 @@ def reduction_of(function: str, dtype: DType, axes: tuple[int, ...]) -> Reductio
     wide = dtypes.FLOAT32 if dtype in dtypes.HALVES else dtype
 
     def kernel(block: HostArray, axes: tuple[int, ...]) -> Any:
-        return reduce(astype(block, wide, copy=False), axis=axes, keepdims=True)
+        return reduce(astype(block, wide, copy=False), axes)
 
     return Reduction(kernel, combine, wide, axes, function == "mean")
 
@@ -82,7 +87,8 @@ class Totals:
         index = next(indices)
         total = kernel(block_at(index), axes)
         for later in indices:
-            combine(total, kernel(block_at(later), axes), out=total)
+            block = block_at(later)
+            combine(total, block if block.shape == total.shape else kernel(block, axes), out=total)
         place = tuple([_WHOLE if is_reduced else at for at, is_reduced in zip(index, self._is_reduced, strict=True)])
         if self._layers is None:
             self._out[place] = self._scaled(total)

@@ -11,7 +11,7 @@ from teletensor.common.ops import OPS
 from teletensor.common.packed import key_of
 from teletensor.protos.operation_pb2 import Graph
 from teletensor.protos.worker_pb2 import Item, SessionRequest
-from teletensor.server.devices.numpy import formulas
+from teletensor.server.devices.numpy import NUMPY, formulas
 from teletensor.server.devices.numpy.formulas import Formula
 from teletensor.server.devices.numpy.threads import POOL
 from teletensor.server.execution import blockwise, prepared
@@ -337,6 +337,26 @@ def test_a_sum_is_right_along_any_axes(shape, axes, dtype):
     total = program.op("Sum", program.put(x), np.int32(axes))
     expected = x.sum(tuple(axes), np.result_type(x, "float64")).astype(dtype)
     np.testing.assert_allclose(program.send().value(total), expected, 1e-3 if dtype == "float16" else 2e-5, strict=True)
+
+
+@pytest.mark.parametrize("axes", [[0], [0, 1]])
+def test_a_variance_stores_no_deviations(axes):
+    x, program = np.random.default_rng(0).random((2048, 1024)) + 1e3, Program()
+    tensor = program.put(x)
+    program.flush(worker := Worker())
+    variance = program.op("ArrayVariance", tensor, np.int32(axes), np.float64(1), Tout="float64")
+    assert peak_of(program, worker) < 8 * MIB
+    np.testing.assert_allclose(worker.value(variance), x.var(tuple(axes), ddof=1), 1e-9, strict=True)
+
+
+@pytest.mark.parametrize("name", ["argmax", "argmin"])
+@pytest.mark.parametrize("special", [np.inf, -np.inf, np.nan])
+def test_a_search_in_parts_finds_the_first_extreme(name, special):
+    x = np.zeros((1600, 1000))
+    x[[700, 701, 1599], 5] = special
+    for array, axis, keepdims in [(x, None, False), (x, None, True), (x.ravel(), 0, False)]:
+        found, expected = (getattr(xp, name)(array, axis=axis, keepdims=keepdims) for xp in (NUMPY, np))
+        np.testing.assert_array_equal(found, expected, strict=True)
 
 
 @pytest.mark.parametrize(
