@@ -101,7 +101,8 @@ class Op:
         is_view: As a rule, the result shares an input's memory.
         is_lean: The op is stateless and has one output, whose shape depends on no data but a mask. Its shape rule is
             cheap enough to call every time, and its temporaries are at most a few times its inputs and output together.
-        is_free: Tells from the attrs that an elementwise kernel makes no pass over its elements.
+        stays_whole: Tells from the attrs that an elementwise kernel is not to be run in blocks: either it makes no
+            pass over its elements, or it looks at all of them before it picks a method.
         is_row_major: The result is row-major, whatever the order of the input.
         takes_out: The kernel can write its result to the array `out`, as a NumPy ufunc can, and fails on no data.
         reduces: Names the namespace's reduction that the op applies to its first input, over the axes in its second.
@@ -134,7 +135,7 @@ class Op:
     is_elementwise: bool = False
     is_view: bool = False
     is_lean: bool = False
-    is_free: Callable[[Attrs], bool] | None = None
+    stays_whole: Callable[[Attrs], bool] | None = None
     is_row_major: bool = False
     takes_out: bool = False
     reduces: Callable[[Attrs], str | None] | None = None

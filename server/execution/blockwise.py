@@ -63,8 +63,8 @@ def is_worth_cutting(size: int, stage: Stage | None) -> bool:
 
 def _stage_of(plan: Plan, kernel: Kernel) -> Stage | None:
     op, attrs, (output,) = plan.bound.op, plan.bound.attrs, plan.outputs
-    is_free = op.is_view or (op.is_free and op.is_free(attrs))
-    if is_free or not (op.is_elementwise and _can_cut(output.shape or (), plan.inputs)):
+    stays_whole = op.is_view or (op.stays_whole and op.stays_whole(attrs))
+    if stays_whole or not (op.is_elementwise and _can_cut(output.shape or (), plan.inputs)):
         return None
     return stage_of(kernel, output.dtype, op.takes_out, may_fail=not (op.takes_out or op.function_name(attrs)))
 

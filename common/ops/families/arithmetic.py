@@ -165,6 +165,7 @@ BINARY.add(
     "multiply_keeping_zeros",
     "`x * y`, but 0 wherever `y` is 0, even if `x` is infinite or NaN.",
     grad={"x": lambda xp, g, y: times_either(xp, g, y), "y": lambda xp, x: x},
+    stays_whole=lambda _: True,  # Its zeros keep their signs only if there is no NaN to clear.
 )
 
 

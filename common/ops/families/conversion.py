@@ -18,7 +18,7 @@ TO_REAL = FAMILY.having(attrs={"T": _COMPLEX_DTYPE, "Tout": _PART_DTYPE}, shape=
     attrs={"SrcT": attrs.dtype(), "DstT": attrs.dtype(), "Truncate": attrs.flag(False)},
     shape=rules.unchanged,
     grad={"x": lambda xp, g: g},
-    is_free=lambda bound: bound["SrcT"] == bound["DstT"],
+    stays_whole=lambda bound: bound["SrcT"] == bound["DstT"],
     takes_out=True,
 )
 def cast(xp: Namespace, x: Array, out: Array = None, *, SrcT: DType, DstT: DType, Truncate: bool) -> Array:

@@ -21,7 +21,7 @@ UNARY.add(
     "zeros_like",
     "Gives zeros of the input's shape and dtype.",
     grad=ZERO,
-    is_free=lambda _: True,
+    stays_whole=lambda _: True,
 )
 UNARY.add("OnesLike", dtypes.ALL, "ones_like", "Gives ones of the input's shape and dtype.", grad=ZERO)
 

@@ -99,7 +99,7 @@ def array_view(xp: Namespace, x: Array, offset: Array, *, shape: Shape, strides:
     shape=rules.unchanged,
     grad={"x": lambda xp, g: g},
     is_elementwise=True,
-    is_free=lambda bound: bound["may_share"],
+    stays_whole=lambda bound: bound["may_share"],
     is_row_major=True,
     takes_out=True,
 )

@@ -26,7 +26,6 @@ _UNSIGNED = dict(zip(dtypes.SIGNED, dtypes.UNSIGNED, strict=True))
 _BITS = {dtype: np.dtype(f"u{dtype.itemsize}") for dtype in dtypes.FLOATS}
 _BLAS_DTYPES = frozenset({dtypes.FLOAT32, dtypes.FLOAT64, *dtypes.COMPLEX})
 _SEARCHED_BYTES = 4 << 20  # By one thread at a time.
-_MAX_SERIAL_DOT = 10_000
 _MIN_MASKED = 1024  # Below this, the checks cost more than they save.
 
 
@@ -133,13 +132,11 @@ def cleared_at_zeros(temporary: HostArray, x: HostArray) -> HostArray:
 def multiply_keeping_zeros(x: HostArray, y: HostArray) -> HostArray:
     """`x * y`, but zero wherever `y` is. Every backward pass is full of these, and they rarely have a NaN to clear."""
     product: HostArray = np.multiply(x, y)
-    if product.dtype not in _BLAS_DTYPES:
-        return cleared_at_zeros(product, y)
-    flat = product.ravel("K")
-    # The fastest ways to see that no element is NaN. BLAS would start its own threads for a longer vector.
-    witness = flat.dot(flat) if flat.size <= _MAX_SERIAL_DOT else flat.view(flat.real.dtype).min()
-    # Clearing only the NaNs keeps the sign of a zero from depending on the other elements.
-    return product if witness == witness else cleared_at_zeros(product, (y != 0) | (product == product))
+    if product.dtype in _BLAS_DTYPES:
+        flat = product.ravel("K")
+        if (squares := flat.dot(flat)) == squares:  # The fastest way to see that no element is NaN.
+            return product
+    return cleared_at_zeros(product, y)
 
 
 def _fit_one_integer_dtype(x: Any, y: Any) -> bool:
