@@ -22,9 +22,10 @@ from teletensor.server.devices.numpy.totals import Reduction, Totals
 
 MIN_BLOCK = 1 << 15
 REDUCED_BLOCK = 1 << 18  # A reduction has more Python around each call.
-_BLOCK_BYTES = 256 << 10
+# Smaller blocks suit the cache, and with larger ones the threads meet less often at the interpreter's lock.
+_LEAST_BLOCK_BYTES, _MOST_BLOCK_BYTES = 256 << 10, 512 << 10
 _LONE_BLOCK_BYTES = 2 << 20  # For one call that makes no temporary, and so has nothing to keep in the cache.
-_LONE_BLOCKS = 16
+_ENOUGH_BLOCKS = 16
 _SHARED_BYTES = 3 << 20  # A simple ufunc takes about as long over this much as a helper needs to repay its waking.
 _KERNEL_TEMPORARIES = 4
 _SIMPLE = frozenset(
@@ -160,10 +161,10 @@ class Formula:
 def _grid_for(shape: Shape, width: int, steps: list[Step], ending: Ending | None) -> Grid:
     if ending:
         return grid_of(shape, REDUCED_BLOCK)
-    size, (first, *others) = _BLOCK_BYTES, steps
-    if not others and (first.stage.is_ufunc or first.stage.cost == 1):
-        size = min(max(math.prod(shape) * width // _LONE_BLOCKS, size), _LONE_BLOCK_BYTES)
-    return grid_of(shape, max(size // width, MIN_BLOCK))
+    first, *others = steps
+    is_lone = not others and (first.stage.is_ufunc or first.stage.cost == 1)
+    size = min(math.prod(shape) * width // _ENOUGH_BLOCKS, _LONE_BLOCK_BYTES if is_lone else _MOST_BLOCK_BYTES)
+    return grid_of(shape, max(max(size, _LEAST_BLOCK_BYTES) // width, MIN_BLOCK))
 
 
 def _storing_without_gaps(
