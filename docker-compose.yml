@@ -20,19 +20,20 @@ x-worker: &worker
     start_period: 60s
 
 # The host knows the workers by their published ports, and they know each other by the names that they advertise.
+# A direct port is published under its own number, since a worker tells its clients that number.
 services:
   worker0:
     <<: *worker
-    command: teletensor worker --listen 0.0.0.0:7470 --data-dir /data --advertise worker0:7470
-    ports: ["127.0.0.1:7470:7470"]
+    command: teletensor worker --listen 0.0.0.0:7470 --direct-port 7480 --data-dir /data --advertise worker0:7470
+    ports: ["127.0.0.1:7470:7470", "127.0.0.1:7480:7480"]
   worker1:
     <<: *worker
-    command: teletensor worker --listen 0.0.0.0:7470 --data-dir /data --advertise worker1:7470
-    ports: ["127.0.0.1:7471:7470"]
+    command: teletensor worker --listen 0.0.0.0:7470 --direct-port 7481 --data-dir /data --advertise worker1:7470
+    ports: ["127.0.0.1:7471:7470", "127.0.0.1:7481:7481"]
   worker2:
     <<: *worker
-    command: teletensor worker --listen 0.0.0.0:7470 --data-dir /data --advertise worker2:7470
-    ports: ["127.0.0.1:7472:7470"]
+    command: teletensor worker --listen 0.0.0.0:7470 --direct-port 7482 --data-dir /data --advertise worker2:7470
+    ports: ["127.0.0.1:7472:7470", "127.0.0.1:7482:7482"]
 
   tests:
     profiles: [tests]

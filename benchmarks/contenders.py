@@ -10,6 +10,7 @@ PEERS = TENSORFLOW, TORCH, MONARCH, RAY, DASK = "TensorFlow", "torch RPC", "Mona
 TENSORFLOW_ON_OURS = "TensorFlow's client on our workers"
 BARE, BARE_APART, NUMPY = "bare gRPC", "bare gRPC over veth", "local NumPy"
 OURS_ALL_CORES, NUMEXPR = "teletensor on every core", "numexpr"
+TCP_APART = "bare TCP over veth"
 TELE, TELE_APART, RGPU, TORCH_CPU = "tele", "tele on separate cores", "rgpu", "local torch"
 
 
@@ -47,6 +48,7 @@ CONTENDERS = {
     DASK: Contender("dask", "benchmarks.peers.dask:Dask", ("distributed",), polls=True),
     BARE: Contender("grpc", "benchmarks.bare_grpc:on_loopback", ("grpcio",)),
     BARE_APART: Contender("grpc-veth", "benchmarks.bare_grpc:over_veth", ("grpcio",), needs_veth=True),
+    TCP_APART: Contender("tcp-veth", "benchmarks.bare_tcp:BareTcp", ("numpy",), needs_veth=True),
     NUMPY: Contender("numpy", "benchmarks.local_numpy:LocalNumpy", ("numpy",)),
     NUMEXPR: Contender("numexpr", "benchmarks.formulas:Numexpr", ("numexpr",)),
     TELE: Contender("tele", "benchmarks.torch_programs:on_tele", ("torch",)),

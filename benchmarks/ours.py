@@ -26,7 +26,7 @@ def on_loopback(cleanup):
 
 
 def on_grpc_only(cleanup):
-    return Teletensor(cleanup, cleanup.enter_context(tt.LocalCluster(2, no_local_lane=True)))
+    return Teletensor(cleanup, cleanup.enter_context(tt.LocalCluster(2, no_direct=True)))
 
 
 def with_16_workers(cleanup):
@@ -250,6 +250,6 @@ class Teletensor:
 
     @contextlib.contextmanager
     def _through_relay(self):
-        """A new session with the first worker."""
+        """A new session with the first worker, which must be on gRPC only, or the relay would be bypassed."""
         with Relay(self.cluster.addresses[0]) as relay, contextlib.ExitStack() as cleanup:
             yield Teletensor(cleanup, SimpleNamespace(addresses=[relay.address], token=self.cluster.token)), relay

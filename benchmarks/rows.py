@@ -23,6 +23,7 @@ from benchmarks.contenders import (
     PEERS,
     RAY,
     RGPU,
+    TCP_APART,
     TELE,
     TELE_APART,
     TENSORFLOW,
@@ -106,14 +107,16 @@ def speed_against_best_peer(at_least=None, which=""):
 
 
 def bulk_row(name, title):
-    contenders = OURS, OURS_GRPC, OURS_APART, *PEERS, BARE, BARE_APART
+    contenders = OURS, OURS_GRPC, OURS_APART, *PEERS, BARE, BARE_APART, TCP_APART
     entered = [*entries(dict.fromkeys(contenders, BULK_FLOATS)), Entry(NUMPY, BULK_FLOATS, "one copy")]
     ratios = [
-        speed(TORCH, 1.3),
+        speed(TORCH, 1.5),
         speed_against_best_peer(),
         speed(entered[-1].label),
         speed(BARE, of=OURS_GRPC),
         speed(BARE_APART, of=OURS_APART),
+        speed(TCP_APART, 0.8, of=OURS_APART),
+        *(speed(peer, 1, of=OURS_APART) for peer in (TORCH, DASK)),
     ]
     return Row(name, title, "GB/s", lambda _: BULK_MAXIMUM, entered, ratios, is_bulk=True)
 
@@ -179,8 +182,8 @@ def scale_row(name, title):
 
 
 def delay_row(count):
-    near = Entry(OURS, 1, "no delay", {"ops": count, "delay": 0})
-    far = Entry(OURS, 1, "delayed", {"ops": count, "delay": LINK_DELAY})
+    near = Entry(OURS_GRPC, 1, "no delay", {"ops": count, "delay": 0})
+    far = Entry(OURS_GRPC, 1, "delayed", {"ops": count, "delay": LINK_DELAY})
     ratio = Ratio(
         "Round trips beyond the undelayed time",
         lambda times: (times[far.label] - times[near.label]) / (2 * LINK_DELAY),
@@ -260,7 +263,7 @@ ROWS = [
         float,
         entries({OURS: 100_000, TENSORFLOW: 3000, TORCH: 1000, MONARCH: 4000, RAY: 400, DASK: 100, NUMPY: 100_000})
         + entries({TENSORFLOW_ON_OURS: 3000}),
-        [speed(TENSORFLOW, 30), speed(MONARCH, 12), cost(NUMPY), STOCK_CLIENT],
+        [speed(TENSORFLOW, 50), speed(MONARCH, 12), cost(NUMPY), STOCK_CLIENT],
     ),
     op_cost_row(),
     slice_loops_row(),
@@ -274,7 +277,14 @@ ROWS = [
             TORCH_READ,
             Entry(TENSORFLOW_ON_OURS, 500),
         ],
-        [speed_against_best_peer(2), speed(TORCH_READ.label), speed(TENSORFLOW), cost(BARE), STOCK_CLIENT],
+        [
+            speed_against_best_peer(2),
+            speed(TORCH, 4),
+            speed(TORCH_READ.label),
+            speed(TENSORFLOW),
+            cost(BARE),
+            STOCK_CLIENT,
+        ],
     ),
     Row(
         "bounce",
@@ -288,6 +298,7 @@ ROWS = [
         ],
         [
             speed_against_best_peer(3, "whose client issues each hop"),
+            speed(TORCH, 4),
             speed(MONARCH_HOP.label),
             cost(BARE),
             STOCK_CLIENT,

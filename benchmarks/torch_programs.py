@@ -26,9 +26,14 @@ def on_tele(cleanup):
     cluster = cleanup.enter_context(tt.LocalCluster(1, ["torch:cpu"], pytorch=True))
     cleanup.enter_context(tt.EagerSession(cluster))
 
+    @functools.cache
+    def on_grpc_only():
+        """The direct connection would bypass the relay."""
+        return cleanup.enter_context(tt.LocalCluster(1, ["torch:cpu"], pytorch=True, no_direct=True))
+
     @contextlib.contextmanager
     def delayed(seconds):
-        with Relay(cluster.addresses[0]) as relay, tt.EagerSession([relay.address], token=cluster.token):
+        with Relay(on_grpc_only().addresses[0]) as relay, tt.EagerSession([relay.address], token=on_grpc_only().token):
             relay.delay = seconds
             yield
 

@@ -31,8 +31,7 @@ def pieces(
     array: HostArray | DeviceArray, dtype: DType, offset: int = 0, end: int | None = None
 ) -> Iterator[memoryview]:
     """The content in row-major order as `dtype`, whatever the strides and byte order. Pieces share a buffer."""
-    if offset % dtype.itemsize or not 0 <= offset <= array.nbytes:
-        raise InvalidArgumentError(f"no element of the tensor begins at byte {offset}")
+    check_offset(offset, dtype, array.nbytes)
     if isinstance(array, DeviceArray):
         for piece in array.pieces(offset, end or array.nbytes):
             yield from (piece[start : start + CHUNK_BYTES] for start in range(0, len(piece), CHUNK_BYTES))
@@ -51,6 +50,11 @@ def pieces(
         yield np.ascontiguousarray(run).view(np.uint8).data
 
 
+def check_offset(offset: int, dtype: DType, size: int) -> None:
+    if offset % dtype.itemsize or not 0 <= offset <= size:
+        raise InvalidArgumentError(f"no element of the tensor begins at byte {offset}")
+
+
 class Assembly:
     """Fills a row-major array from serialized chunks, and never returns it half filled."""
 
@@ -62,14 +66,17 @@ class Assembly:
         """Returns the offset of the next chunk. A retried call may repeat bytes that the earlier try delivered."""
         data, target = _data_of(chunk), self.content()
         end = offset + len(data)
-        if not 0 <= offset <= self.filled:
-            raise InvalidArgumentError(f"the content has come up to byte {self.filled}, and cannot go on at {offset}")
+        self.check_resumable_at(offset)
         if end > len(target):
             raise InvalidArgumentError(f"{self._size()}, but more were sent")
         if end > self.filled:
             target[offset:end] = data
             self.reach(end)
         return end
+
+    def check_resumable_at(self, offset: int) -> None:
+        if not 0 <= offset <= self.filled:
+            raise InvalidArgumentError(f"the content has come up to byte {self.filled}, and cannot go on at {offset}")
 
     def content(self) -> memoryview:
         return self.array.reshape(-1).view(np.uint8).data

@@ -4,7 +4,6 @@ gRPC tells a refused connection from a silent one only in its error texts. The f
 An exception from a signal handler can leave gRPC's locks held, so a client makes these calls on background threads.
 """
 
-import math
 import re
 import secrets
 import threading
@@ -16,6 +15,7 @@ from typing import Any, TypeVar
 import grpc
 
 from teletensor.common.addresses import Address
+from teletensor.common.direct.route import Route
 from teletensor.common.outages import ONE_TRY, CallFailed, ConnectionDropped, Outage, Symptom
 from teletensor.common.transport import CALL_ID, FINAL, Metadata, open_channel
 
@@ -36,8 +36,14 @@ class Dialer:
     metadata: Metadata = field(default=(), repr=False)
     tls: grpc.ChannelCredentials | None = None
     server_name: str | None = None
-    may_take_lanes: bool = True
+    wants_direct: bool = True
+    may_dial: Callable[[Address], bool] = lambda _: True  # Limits where the direct connection leads.
     options: tuple[tuple[str, int], ...] = ()  # They override the gRPC options that suit a worker.
+
+    @property
+    def asks_for_direct(self) -> bool:
+        """Whoever asks for TLS expects every byte to travel inside it."""
+        return self.wants_direct and self.tls is None
 
 
 class Channel:
@@ -45,13 +51,12 @@ class Channel:
 
     Attributes:
         address: A new one takes effect when the connection next opens.
-        lane_due: The time from which a transfer may ask for the local lane.
+        route: The direct connection to the same worker.
     """
 
     def __init__(self, dialer: Dialer, address: Address) -> None:
         self.dialer = dialer
-        # Whoever asks for TLS expects every byte to travel inside it.
-        self.lane_due = -math.inf if dialer.may_take_lanes and dialer.tls is None else math.inf
+        self.route = Route(dialer.may_dial)
         self.address = address
         self._lock = threading.Lock()
         self._open: grpc.Channel | None = None

@@ -1,40 +1,36 @@
-"""Moves a large value over a `Channel`: by the local lane if there is one, and otherwise in chunks.
+"""Moves a large value to or from a worker: on the direct connection while that suits, and otherwise in gRPC chunks.
 
-After a broken lane or a dropped connection, chunks continue from where the transfer stopped.
+Either way continues from where the other stopped.
 """
 
 import itertools
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import grpc
 
-from teletensor.common import chunks, lanes
+from teletensor.common import chunks
 from teletensor.common.chunks import Meter
 from teletensor.common.dialing import RetryingCall
+from teletensor.common.direct.bulk import BulkSockets
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.outages import GRACE_SECONDS, CallFailed, ConnectionDropped
 from teletensor.common.transport import SERVICE
-from teletensor.protos.worker_pb2 import DownloadRequest, LaneOffer, LaneRequest, UploadReply, UploadRequest
+from teletensor.protos.worker_pb2 import DownloadRequest, TransferOffer, TransferRequest, UploadReply, UploadRequest
 
-# How long a channel keeps to chunks after a lane was declined or broke. Not for ever, since the cause may pass.
-LANE_REST_SECONDS = 60
 # An upload fails after this long without progress. Noticing one silent connection takes most of a grace period.
 _STUCK_SECONDS = 3 * GRACE_SECONDS
 
 
 def download(call: RetryingCall, request: DownloadRequest, array: HostArray, meter: Meter = lambda _: None) -> None:
     """Fills all of `array`, or raises."""
-    assembly = chunks.Assembly(array)
+    assembly, route = chunks.Assembly(array), call.channel.route
 
-    def receive(lane: lanes.Lane) -> None:
+    def receive(sockets: BulkSockets, offer: TransferOffer) -> None:
         request.for_peer = False  # The worker has counted the bytes by now.
-        lane.receive(assembly, meter)
-
-    if _by_lane(call, LaneRequest(download=request), array.nbytes, receive):
-        return
+        sockets.dial(route, offer)
+        sockets.receive(assembly, meter)
 
     def start(channel: grpc.Channel) -> Any:
         request.offset = assembly.filled
@@ -47,31 +43,38 @@ def download(call: RetryingCall, request: DownloadRequest, array: HostArray, met
             assembly.write(assembly.filled, chunk)
             call.note_contact()
             meter(assembly.filled)
+            if route.suits(array.nbytes - assembly.filled):
+                return
         assembly.result()
 
-    call.run(start, finish)
+    while assembly.filled < array.nbytes:
+        if route.suits(array.nbytes - assembly.filled):
+            request.offset = assembly.filled
+            _directly(call, TransferRequest(download=request), BulkSockets(request.offset, array.nbytes), receive)
+        if assembly.filled < array.nbytes:
+            call.run(start, finish)
 
 
 def upload(call: RetryingCall, header: UploadRequest.Header, array: HostArray, dtype: DType, meter: Meter) -> None:
-    arrived = 0
+    arrived, route, header.resumable = 0, call.channel.route, True
     must_ask = False  # After a broken try, the next call sends nothing, and only asks how much has arrived.
 
-    def send(lane: lanes.Lane) -> None:
+    def send(sockets: BulkSockets, offer: TransferOffer) -> None:
         nonlocal must_ask
+        sockets.dial(route, offer)
         must_ask = True
-        lane.send(array, dtype, meter)
-
-    if _by_lane(call, LaneRequest(upload=header), array.nbytes, send):
-        return
+        sockets.send(array, dtype, meter)
 
     def metered(offset: int) -> Iterator[bytes]:
-        for number, chunk in enumerate(chunks.split(array, dtype, offset)):
-            meter(offset + number * chunks.CHUNK_BYTES)
+        for chunk in chunks.split(array, dtype, offset):
+            meter(offset)
             yield chunk
+            offset += chunks.CHUNK_BYTES
+            if route.suits(array.nbytes - offset):
+                return
 
     def start(channel: grpc.Channel) -> Any:
         nonlocal must_ask
-        header.offset, header.resumable = arrived, True
         first = UploadRequest(header=header).SerializeToString()
         requests = itertools.chain([first], () if must_ask else metered(arrived))
         must_ask = True
@@ -79,40 +82,48 @@ def upload(call: RetryingCall, header: UploadRequest.Header, array: HostArray, d
         return method.future(requests, metadata=call.metadata)
 
     advanced_at = time.monotonic()
-    while (received := call.run(start, lambda reply: reply.result().received)) < array.nbytes:
+    while arrived < array.nbytes:
+        header.offset, must_ask = arrived, False
+        if route.suits(array.nbytes - arrived):
+            if _directly(call, TransferRequest(upload=header), BulkSockets(arrived, array.nbytes), send):
+                return
+            advanced_at = time.monotonic()
+        received = call.run(start, lambda reply: reply.result().received)
         # Now, because the next call may last for hours and reports its progress only at its end.
         call.note_contact()
         if received > arrived:
             advanced_at = time.monotonic()
         elif time.monotonic() - advanced_at > _STUCK_SECONDS:
             raise CallFailed("its connections keep dropping before a single chunk gets through")
-        arrived, must_ask = received, False
+        arrived = received
 
 
-def _by_lane(call: RetryingCall, request: LaneRequest, size: int, move: Callable[[lanes.Lane], None]) -> bool:
-    """Tries the lane once, and returns whether the whole value has moved."""
-    if time.monotonic() < call.channel.lane_due or not lanes.place():
-        return False
-    request.place, request.pid = lanes.place(), os.getpid()
+def _directly(
+    call: RetryingCall,
+    request: TransferRequest,
+    sockets: BulkSockets,
+    move: Callable[[BulkSockets, TransferOffer], None],
+) -> bool:
+    """Tries the direct connection once, and returns whether all the rest has moved."""
 
     def start(channel: grpc.Channel) -> Any:
-        method: Any = channel.unary_stream(f"/{SERVICE}/Lane", LaneRequest.SerializeToString, LaneOffer.FromString)
+        serialize, parse = TransferRequest.SerializeToString, TransferOffer.FromString
+        method: Any = channel.unary_stream(f"/{SERVICE}/Transfer", serialize, parse)
         return method(request, metadata=call.metadata)
 
     def finish(offers: Any) -> bool:
         if (offer := next(offers, None)) is None:
             return False
         call.note_contact()
-        with lanes.Lane() as lane:
-            offers.add_done_callback(lambda _: lane.cut())
+        with sockets:
+            offers.add_done_callback(lambda _: sockets.cut())
             try:
-                lane.dial(offer, size)
-                move(lane)
+                move(sockets, offer)
             except OSError:
                 if offers.done():
                     next(offers, None)  # Raises why the call ended, which tells how long the worker has been gone.
                 return False
-        return next(offers, None) is None
+        return request.HasField("download") or next(offers, None) is None
 
     try:
         if call.try_once(start, finish):
@@ -122,5 +133,5 @@ def _by_lane(call: RetryingCall, request: LaneRequest, size: int, move: Callable
     except CallFailed as failed:
         if failed.code not in (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.ABORTED):
             raise
-    call.channel.lane_due = time.monotonic() + LANE_REST_SECONDS
+    call.channel.route.rest()
     return False

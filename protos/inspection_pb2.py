@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"teletensor/protos/inspection.proto\x12\rteletensor.v1\"\x1e\n\rStatusRequest\x12\r\n\x05limit\x18\x01 \x01(\r\"\xfe\t\n\x0cWorkerStatus\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x02 \x01(\x01\x12\x13\n\x0bmemory_used\x18\x03 \x01(\x03\x12\x14\n\x0cmemory_limit\x18\x04 \x01(\x03\x12\x33\n\x07\x64\x65vices\x18\x05 \x03(\x0b\x32\".teletensor.v1.WorkerStatus.Device\x12\x35\n\x08sessions\x18\x06 \x03(\x0b\x32#.teletensor.v1.WorkerStatus.Session\x12;\n\x0flargest_tensors\x18\x07 \x03(\x0b\x32\".teletensor.v1.WorkerStatus.Tensor\x12\x37\n\tvariables\x18\x08 \x03(\x0b\x32$.teletensor.v1.WorkerStatus.Variable\x12>\n\rstaging_areas\x18\t \x03(\x0b\x32\'.teletensor.v1.WorkerStatus.StagingArea\x12\x38\n\nparked_ops\x18\n \x03(\x0b\x32$.teletensor.v1.WorkerStatus.ParkedOp\x12\x16\n\x0evariable_count\x18\x0b \x01(\x03\x12\x1a\n\x12staging_area_count\x18\x0c \x01(\x03\x1a\x81\x01\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x18\n\x0bmemory_used\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x19\n\x0cmemory_total\x18\x04 \x01(\x03H\x01\x88\x01\x01\x42\x0e\n\x0c_memory_usedB\x0f\n\r_memory_total\x1a\xb2\x01\n\x07Session\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\x12\x10\n\x08protocol\x18\x03 \x01(\t\x12\x0c\n\x04task\x18\x04 \x01(\t\x12\x11\n\tconnected\x18\x05 \x01(\x08\x12\x13\n\x0b\x61ge_seconds\x18\x06 \x01(\x01\x12\x0b\n\x03ops\x18\x07 \x01(\x03\x12\x0f\n\x07tensors\x18\x08 \x01(\x03\x12\r\n\x05\x62ytes\x18\t \x01(\x03\x12\x12\n\nparked_ops\x18\n \x01(\x03\x1ay\n\x06Tensor\x12\x0f\n\x07session\x18\x01 \x01(\x03\x12\r\n\x05op_id\x18\x02 \x01(\x03\x12\x12\n\noutput_num\x18\x03 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\r\n\x05shape\x18\x06 \x03(\x03\x12\r\n\x05\x62ytes\x18\x07 \x01(\x03\x1ao\n\x08Variable\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12\x13\n\x0bshared_name\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\r\n\x05shape\x18\x05 \x03(\x03\x12\r\n\x05\x62ytes\x18\x06 \x01(\x03\x1a\x84\x01\n\x0bStagingArea\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12\x13\n\x0bshared_name\x18\x03 \x01(\t\x12\x0c\n\x04size\x18\x04 \x01(\x03\x12\x10\n\x08\x63\x61pacity\x18\x05 \x01(\x03\x12\r\n\x05\x62ytes\x18\x06 \x01(\x03\x12\x0e\n\x06\x63losed\x18\x07 \x01(\x08\x1a^\n\x08ParkedOp\x12\x0f\n\x07session\x18\x01 \x01(\x03\x12\r\n\x05op_id\x18\x02 \x01(\x03\x12\x0f\n\x07op_type\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x11\n\twaits_for\x18\x05 \x01(\t\"\x0e\n\x0c\x43lockRequest\"\x1a\n\nClockReply\x12\x0c\n\x04time\x18\x01 \x01(\x03\"2\n\rRecordRequest\x12\x12\n\nsession_id\x18\x01 \x01(\x0c\x12\r\n\x05\x62\x65gin\x18\x02 \x01(\x08\"\r\n\x0bRecordReply\"$\n\x0e\x43ollectRequest\x12\x12\n\nsession_id\x18\x01 \x01(\x0c\"\xf2\x03\n\rRecordingPart\x12\x30\n\x05spans\x18\x01 \x03(\x0b\x32!.teletensor.v1.RecordingPart.Span\x12\x32\n\x06totals\x18\x02 \x03(\x0b\x32\".teletensor.v1.RecordingPart.Total\x12\x0f\n\x07\x64ropped\x18\x03 \x01(\x03\x1a\xc6\x01\n\x04Span\x12\r\n\x05op_id\x18\x01 \x01(\x03\x12\x0f\n\x07op_type\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x0e\n\x06source\x18\x04 \x01(\x03\x12\x0f\n\x07reached\x18\x05 \x01(\x03\x12\r\n\x05start\x18\x06 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x07 \x01(\x03\x12\x0e\n\x06inputs\x18\x08 \x03(\t\x12\x0e\n\x06\x66\x61iled\x18\t \x01(\x08\x12\x31\n\x06\x63opies\x18\n \x03(\x0b\x32!.teletensor.v1.RecordingPart.Copy\x1aS\n\x04\x43opy\x12\r\n\x05op_id\x18\x01 \x01(\x03\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0c\n\x04spec\x18\x03 \x01(\t\x12\r\n\x05\x62ytes\x18\x04 \x01(\x03\x12\x0f\n\x07\x61rrived\x18\x05 \x01(\x03\x1aL\n\x05Total\x12\x0f\n\x07op_type\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\r\n\x05\x63\x61lls\x18\x03 \x01(\x03\x12\x13\n\x0bnanoseconds\x18\x04 \x01(\x03\x32\x9f\x02\n\tInspector\x12\x43\n\x06Status\x12\x1c.teletensor.v1.StatusRequest\x1a\x1b.teletensor.v1.WorkerStatus\x12?\n\x05\x43lock\x12\x1b.teletensor.v1.ClockRequest\x1a\x19.teletensor.v1.ClockReply\x12\x42\n\x06Record\x12\x1c.teletensor.v1.RecordRequest\x1a\x1a.teletensor.v1.RecordReply\x12H\n\x07\x43ollect\x12\x1d.teletensor.v1.CollectRequest\x1a\x1c.teletensor.v1.RecordingPart0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"teletensor/protos/inspection.proto\x12\rteletensor.v1\"\x1e\n\rStatusRequest\x12\r\n\x05limit\x18\x01 \x01(\r\"\x91\n\n\x0cWorkerStatus\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x02 \x01(\x01\x12\x13\n\x0bmemory_used\x18\x03 \x01(\x03\x12\x14\n\x0cmemory_limit\x18\x04 \x01(\x03\x12\x33\n\x07\x64\x65vices\x18\x05 \x03(\x0b\x32\".teletensor.v1.WorkerStatus.Device\x12\x35\n\x08sessions\x18\x06 \x03(\x0b\x32#.teletensor.v1.WorkerStatus.Session\x12;\n\x0flargest_tensors\x18\x07 \x03(\x0b\x32\".teletensor.v1.WorkerStatus.Tensor\x12\x37\n\tvariables\x18\x08 \x03(\x0b\x32$.teletensor.v1.WorkerStatus.Variable\x12>\n\rstaging_areas\x18\t \x03(\x0b\x32\'.teletensor.v1.WorkerStatus.StagingArea\x12\x38\n\nparked_ops\x18\n \x03(\x0b\x32$.teletensor.v1.WorkerStatus.ParkedOp\x12\x16\n\x0evariable_count\x18\x0b \x01(\x03\x12\x1a\n\x12staging_area_count\x18\x0c \x01(\x03\x1a\x81\x01\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x18\n\x0bmemory_used\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x19\n\x0cmemory_total\x18\x04 \x01(\x03H\x01\x88\x01\x01\x42\x0e\n\x0c_memory_usedB\x0f\n\r_memory_total\x1a\xc5\x01\n\x07Session\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\x12\x10\n\x08protocol\x18\x03 \x01(\t\x12\x0c\n\x04task\x18\x04 \x01(\t\x12\x11\n\tconnected\x18\x05 \x01(\x08\x12\x13\n\x0b\x61ge_seconds\x18\x06 \x01(\x01\x12\x0b\n\x03ops\x18\x07 \x01(\x03\x12\x0f\n\x07tensors\x18\x08 \x01(\x03\x12\r\n\x05\x62ytes\x18\t \x01(\x03\x12\x12\n\nparked_ops\x18\n \x01(\x03\x12\x11\n\ttransport\x18\x0b \x01(\t\x1ay\n\x06Tensor\x12\x0f\n\x07session\x18\x01 \x01(\x03\x12\r\n\x05op_id\x18\x02 \x01(\x03\x12\x12\n\noutput_num\x18\x03 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\r\n\x05shape\x18\x06 \x03(\x03\x12\r\n\x05\x62ytes\x18\x07 \x01(\x03\x1ao\n\x08Variable\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12\x13\n\x0bshared_name\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\r\n\x05shape\x18\x05 \x03(\x03\x12\r\n\x05\x62ytes\x18\x06 \x01(\x03\x1a\x84\x01\n\x0bStagingArea\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12\x13\n\x0bshared_name\x18\x03 \x01(\t\x12\x0c\n\x04size\x18\x04 \x01(\x03\x12\x10\n\x08\x63\x61pacity\x18\x05 \x01(\x03\x12\r\n\x05\x62ytes\x18\x06 \x01(\x03\x12\x0e\n\x06\x63losed\x18\x07 \x01(\x08\x1a^\n\x08ParkedOp\x12\x0f\n\x07session\x18\x01 \x01(\x03\x12\r\n\x05op_id\x18\x02 \x01(\x03\x12\x0f\n\x07op_type\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x11\n\twaits_for\x18\x05 \x01(\t\"\x0e\n\x0c\x43lockRequest\"\x1a\n\nClockReply\x12\x0c\n\x04time\x18\x01 \x01(\x03\"2\n\rRecordRequest\x12\x12\n\nsession_id\x18\x01 \x01(\x0c\x12\r\n\x05\x62\x65gin\x18\x02 \x01(\x08\"\r\n\x0bRecordReply\"$\n\x0e\x43ollectRequest\x12\x12\n\nsession_id\x18\x01 \x01(\x0c\"\xf2\x03\n\rRecordingPart\x12\x30\n\x05spans\x18\x01 \x03(\x0b\x32!.teletensor.v1.RecordingPart.Span\x12\x32\n\x06totals\x18\x02 \x03(\x0b\x32\".teletensor.v1.RecordingPart.Total\x12\x0f\n\x07\x64ropped\x18\x03 \x01(\x03\x1a\xc6\x01\n\x04Span\x12\r\n\x05op_id\x18\x01 \x01(\x03\x12\x0f\n\x07op_type\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x0e\n\x06source\x18\x04 \x01(\x03\x12\x0f\n\x07reached\x18\x05 \x01(\x03\x12\r\n\x05start\x18\x06 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x07 \x01(\x03\x12\x0e\n\x06inputs\x18\x08 \x03(\t\x12\x0e\n\x06\x66\x61iled\x18\t \x01(\x08\x12\x31\n\x06\x63opies\x18\n \x03(\x0b\x32!.teletensor.v1.RecordingPart.Copy\x1aS\n\x04\x43opy\x12\r\n\x05op_id\x18\x01 \x01(\x03\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0c\n\x04spec\x18\x03 \x01(\t\x12\r\n\x05\x62ytes\x18\x04 \x01(\x03\x12\x0f\n\x07\x61rrived\x18\x05 \x01(\x03\x1aL\n\x05Total\x12\x0f\n\x07op_type\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\r\n\x05\x63\x61lls\x18\x03 \x01(\x03\x12\x13\n\x0bnanoseconds\x18\x04 \x01(\x03\x32\x9f\x02\n\tInspector\x12\x43\n\x06Status\x12\x1c.teletensor.v1.StatusRequest\x1a\x1b.teletensor.v1.WorkerStatus\x12?\n\x05\x43lock\x12\x1b.teletensor.v1.ClockRequest\x1a\x19.teletensor.v1.ClockReply\x12\x42\n\x06Record\x12\x1c.teletensor.v1.RecordRequest\x1a\x1a.teletensor.v1.RecordReply\x12H\n\x07\x43ollect\x12\x1d.teletensor.v1.CollectRequest\x1a\x1c.teletensor.v1.RecordingPart0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,37 +24,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATUSREQUEST']._serialized_start=53
   _globals['_STATUSREQUEST']._serialized_end=83
   _globals['_WORKERSTATUS']._serialized_start=86
-  _globals['_WORKERSTATUS']._serialized_end=1364
+  _globals['_WORKERSTATUS']._serialized_end=1383
   _globals['_WORKERSTATUS_DEVICE']._serialized_start=587
   _globals['_WORKERSTATUS_DEVICE']._serialized_end=716
   _globals['_WORKERSTATUS_SESSION']._serialized_start=719
-  _globals['_WORKERSTATUS_SESSION']._serialized_end=897
-  _globals['_WORKERSTATUS_TENSOR']._serialized_start=899
-  _globals['_WORKERSTATUS_TENSOR']._serialized_end=1020
-  _globals['_WORKERSTATUS_VARIABLE']._serialized_start=1022
-  _globals['_WORKERSTATUS_VARIABLE']._serialized_end=1133
-  _globals['_WORKERSTATUS_STAGINGAREA']._serialized_start=1136
-  _globals['_WORKERSTATUS_STAGINGAREA']._serialized_end=1268
-  _globals['_WORKERSTATUS_PARKEDOP']._serialized_start=1270
-  _globals['_WORKERSTATUS_PARKEDOP']._serialized_end=1364
-  _globals['_CLOCKREQUEST']._serialized_start=1366
-  _globals['_CLOCKREQUEST']._serialized_end=1380
-  _globals['_CLOCKREPLY']._serialized_start=1382
-  _globals['_CLOCKREPLY']._serialized_end=1408
-  _globals['_RECORDREQUEST']._serialized_start=1410
-  _globals['_RECORDREQUEST']._serialized_end=1460
-  _globals['_RECORDREPLY']._serialized_start=1462
-  _globals['_RECORDREPLY']._serialized_end=1475
-  _globals['_COLLECTREQUEST']._serialized_start=1477
-  _globals['_COLLECTREQUEST']._serialized_end=1513
-  _globals['_RECORDINGPART']._serialized_start=1516
-  _globals['_RECORDINGPART']._serialized_end=2014
-  _globals['_RECORDINGPART_SPAN']._serialized_start=1653
-  _globals['_RECORDINGPART_SPAN']._serialized_end=1851
-  _globals['_RECORDINGPART_COPY']._serialized_start=1853
-  _globals['_RECORDINGPART_COPY']._serialized_end=1936
-  _globals['_RECORDINGPART_TOTAL']._serialized_start=1938
-  _globals['_RECORDINGPART_TOTAL']._serialized_end=2014
-  _globals['_INSPECTOR']._serialized_start=2017
-  _globals['_INSPECTOR']._serialized_end=2304
+  _globals['_WORKERSTATUS_SESSION']._serialized_end=916
+  _globals['_WORKERSTATUS_TENSOR']._serialized_start=918
+  _globals['_WORKERSTATUS_TENSOR']._serialized_end=1039
+  _globals['_WORKERSTATUS_VARIABLE']._serialized_start=1041
+  _globals['_WORKERSTATUS_VARIABLE']._serialized_end=1152
+  _globals['_WORKERSTATUS_STAGINGAREA']._serialized_start=1155
+  _globals['_WORKERSTATUS_STAGINGAREA']._serialized_end=1287
+  _globals['_WORKERSTATUS_PARKEDOP']._serialized_start=1289
+  _globals['_WORKERSTATUS_PARKEDOP']._serialized_end=1383
+  _globals['_CLOCKREQUEST']._serialized_start=1385
+  _globals['_CLOCKREQUEST']._serialized_end=1399
+  _globals['_CLOCKREPLY']._serialized_start=1401
+  _globals['_CLOCKREPLY']._serialized_end=1427
+  _globals['_RECORDREQUEST']._serialized_start=1429
+  _globals['_RECORDREQUEST']._serialized_end=1479
+  _globals['_RECORDREPLY']._serialized_start=1481
+  _globals['_RECORDREPLY']._serialized_end=1494
+  _globals['_COLLECTREQUEST']._serialized_start=1496
+  _globals['_COLLECTREQUEST']._serialized_end=1532
+  _globals['_RECORDINGPART']._serialized_start=1535
+  _globals['_RECORDINGPART']._serialized_end=2033
+  _globals['_RECORDINGPART_SPAN']._serialized_start=1672
+  _globals['_RECORDINGPART_SPAN']._serialized_end=1870
+  _globals['_RECORDINGPART_COPY']._serialized_start=1872
+  _globals['_RECORDINGPART_COPY']._serialized_end=1955
+  _globals['_RECORDINGPART_TOTAL']._serialized_start=1957
+  _globals['_RECORDINGPART_TOTAL']._serialized_end=2033
+  _globals['_INSPECTOR']._serialized_start=2036
+  _globals['_INSPECTOR']._serialized_end=2323
 # @@protoc_insertion_point(module_scope)

@@ -79,6 +79,7 @@ class WorkerStatus(google.protobuf.message.Message):
         TENSORS_FIELD_NUMBER: builtins.int
         BYTES_FIELD_NUMBER: builtins.int
         PARKED_OPS_FIELD_NUMBER: builtins.int
+        TRANSPORT_FIELD_NUMBER: builtins.int
         number: builtins.int
         """Counts from 1 on each worker, as in its log. A session's id is a secret."""
         client: builtins.str
@@ -94,6 +95,8 @@ class WorkerStatus(google.protobuf.message.Message):
         tensors: builtins.int
         bytes: builtins.int
         parked_ops: builtins.int
+        transport: builtins.str
+        """What carries its ops: "unix" or "tcp" for the direct connection, or else "grpc"."""
         def __init__(
             self,
             *,
@@ -107,8 +110,9 @@ class WorkerStatus(google.protobuf.message.Message):
             tensors: builtins.int = ...,
             bytes: builtins.int = ...,
             parked_ops: builtins.int = ...,
+            transport: builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["age_seconds", b"age_seconds", "bytes", b"bytes", "client", b"client", "connected", b"connected", "number", b"number", "ops", b"ops", "parked_ops", b"parked_ops", "protocol", b"protocol", "task", b"task", "tensors", b"tensors"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["age_seconds", b"age_seconds", "bytes", b"bytes", "client", b"client", "connected", b"connected", "number", b"number", "ops", b"ops", "parked_ops", b"parked_ops", "protocol", b"protocol", "task", b"task", "tensors", b"tensors", "transport", b"transport"]) -> None: ...
 
     @typing.final
     class Tensor(google.protobuf.message.Message):

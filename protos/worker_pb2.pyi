@@ -75,6 +75,7 @@ class Open(google.protobuf.message.Message):
     EPOCH_FIELD_NUMBER: builtins.int
     LAST_LOST_OP_ID_FIELD_NUMBER: builtins.int
     LOSS_FIELD_NUMBER: builtins.int
+    WANTS_DIRECT_FIELD_NUMBER: builtins.int
     min_protocol_version: builtins.int
     """The protocol versions that the client speaks. The worker picks the highest that both do, or ends the stream with
     FAILED_PRECONDITION. The only version so far is 1.
@@ -97,6 +98,10 @@ class Open(google.protobuf.message.Message):
     last_lost_op_id: builtins.int
     """Then the handles up to this op id hold an UNAVAILABLE failure, with `loss` in its message."""
     loss: builtins.str
+    wants_direct: builtins.bool
+    """Asks for Opened.direct, in a resumable session. `open` may then come again: as the first frame on the direct
+    connection, or on this call to leave that connection. Each time the session is taken up there as on a new stream.
+    """
     def __init__(
         self,
         *,
@@ -110,8 +115,9 @@ class Open(google.protobuf.message.Message):
         epoch: builtins.int = ...,
         last_lost_op_id: builtins.int = ...,
         loss: builtins.str = ...,
+        wants_direct: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "last_lost_op_id", b"last_lost_op_id", "loss", b"loss", "max_protocol_version", b"max_protocol_version", "min_protocol_version", b"min_protocol_version", "placement_policy", b"placement_policy", "resumable", b"resumable", "resumed_incarnation", b"resumed_incarnation", "session_id", b"session_id", "task", b"task"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "last_lost_op_id", b"last_lost_op_id", "loss", b"loss", "max_protocol_version", b"max_protocol_version", "min_protocol_version", b"min_protocol_version", "placement_policy", b"placement_policy", "resumable", b"resumable", "resumed_incarnation", b"resumed_incarnation", "session_id", b"session_id", "task", b"task", "wants_direct", b"wants_direct"]) -> None: ...
 
 global___Open = Open
 
@@ -126,6 +132,7 @@ class Opened(google.protobuf.message.Message):
     RECEIVED_FIELD_NUMBER: builtins.int
     TAKES_VIEWS_FIELD_NUMBER: builtins.int
     PYTORCH_DEVICES_FIELD_NUMBER: builtins.int
+    DIRECT_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
     incarnation: builtins.int
     """Random, and new each time the worker starts."""
@@ -143,6 +150,10 @@ class Opened(google.protobuf.message.Message):
     def pytorch_devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Those of `devices` that run Operation.pytorch."""
 
+    @property
+    def direct(self) -> global___DirectOffer:
+        """On gRPC, if it was asked for and the worker has the direct connection. It withdraws the call's earlier offer."""
+
     def __init__(
         self,
         *,
@@ -153,10 +164,56 @@ class Opened(google.protobuf.message.Message):
         received: builtins.int = ...,
         takes_views: builtins.bool = ...,
         pytorch_devices: collections.abc.Iterable[builtins.str] | None = ...,
+        direct: global___DirectOffer | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["devices", b"devices", "incarnation", b"incarnation", "peer_address", b"peer_address", "protocol_version", b"protocol_version", "pytorch_devices", b"pytorch_devices", "received", b"received", "takes_views", b"takes_views"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["direct", b"direct"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "direct", b"direct", "incarnation", b"incarnation", "peer_address", b"peer_address", "protocol_version", b"protocol_version", "pytorch_devices", b"pytorch_devices", "received", b"received", "takes_views", b"takes_views"]) -> None: ...
 
 global___Opened = Opened
+
+@typing.final
+class DirectOffer(google.protobuf.message.Message):
+    """Admits one socket to the direct connection. When its call ends, the offer is void and the socket is shut down.
+
+    The caller sends `ticket` and 16 random bytes. The worker sends 16 random bytes, and then HMAC-SHA256 under `secret`
+    of "worker" followed by those 48 bytes. The caller checks that, and sends the same of "caller" and those bytes.
+
+    For Session and Exchange, the call's messages follow in both directions, each after its length in four little-endian
+    bytes. The worker answers an empty frame with another, unless it is sending already.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TICKET_FIELD_NUMBER: builtins.int
+    SECRET_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    PORT_IS_FIXED_FIELD_NUMBER: builtins.int
+    PLACE_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ticket: builtins.bytes
+    """16 bytes each."""
+    secret: builtins.bytes
+    port: builtins.int
+    """For TCP, on the host that the caller dialed for gRPC."""
+    port_is_fixed: builtins.bool
+    """The port was set with --direct-port, so someone may have forwarded it."""
+    place: builtins.str
+    """The content of /proc/sys/kernel/random/boot_id, a space, and the target of /proc/self/ns/net. Empty outside Linux."""
+    name: builtins.bytes
+    """16 bytes. A caller in the same place can dial the abstract Unix socket "teletensor-direct-" and these in hex."""
+    def __init__(
+        self,
+        *,
+        ticket: builtins.bytes = ...,
+        secret: builtins.bytes = ...,
+        port: builtins.int = ...,
+        port_is_fixed: builtins.bool = ...,
+        place: builtins.str = ...,
+        name: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "place", b"place", "port", b"port", "port_is_fixed", b"port_is_fixed", "secret", b"secret", "ticket", b"ticket"]) -> None: ...
+
+global___DirectOffer = DirectOffer
 
 @typing.final
 class EndRequest(google.protobuf.message.Message):
@@ -611,7 +668,57 @@ class Chunk(google.protobuf.message.Message):
 global___Chunk = Chunk
 
 @typing.final
+class TransferRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    UPLOAD_FIELD_NUMBER: builtins.int
+    DOWNLOAD_FIELD_NUMBER: builtins.int
+    @property
+    def upload(self) -> global___UploadRequest.Header:
+        """Counts as resumable: if a socket breaks, Upload or another Transfer can go on."""
+
+    @property
+    def download(self) -> global___DownloadRequest: ...
+    def __init__(
+        self,
+        *,
+        upload: global___UploadRequest.Header | None = ...,
+        download: global___DownloadRequest | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["download", b"download", "transfer", b"transfer", "upload", b"upload"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["download", b"download", "transfer", b"transfer", "upload", b"upload"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["transfer", b"transfer"]) -> typing.Literal["upload", "download"] | None: ...
+
+global___TransferRequest = TransferRequest
+
+@typing.final
+class TransferOffer(google.protobuf.message.Message):
+    """The content from the request's offset on follows the handshakes, with no framing. The receiver then hangs up."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
+    size: builtins.int
+    """Of the whole content, in bytes."""
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DirectOffer]:
+        """Two if 8 MiB or more are left, and else one. The first of two has half, rounded down to a multiple of 4096."""
+
+    def __init__(
+        self,
+        *,
+        size: builtins.int = ...,
+        parts: collections.abc.Iterable[global___DirectOffer] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["parts", b"parts", "size", b"size"]) -> None: ...
+
+global___TransferOffer = TransferOffer
+
+@typing.final
 class LaneRequest(google.protobuf.message.Message):
+    """Only workers of the first release act on this message, or send the next."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PLACE_FIELD_NUMBER: builtins.int
@@ -619,15 +726,9 @@ class LaneRequest(google.protobuf.message.Message):
     UPLOAD_FIELD_NUMBER: builtins.int
     DOWNLOAD_FIELD_NUMBER: builtins.int
     place: builtins.str
-    """The content of /proc/sys/kernel/random/boot_id and the targets of /proc/self/ns/net and /proc/self/ns/pid, with a
-    space between them. It must equal the worker's.
-    """
     pid: builtins.int
-    """The process that will connect."""
     @property
-    def upload(self) -> global___UploadRequest.Header:
-        """Counts as resumable: if the lane breaks, Upload can go on."""
-
+    def upload(self) -> global___UploadRequest.Header: ...
     @property
     def download(self) -> global___DownloadRequest: ...
     def __init__(
@@ -646,22 +747,15 @@ global___LaneRequest = LaneRequest
 
 @typing.final
 class LaneOffer(google.protobuf.message.Message):
-    """Holds for this call alone."""
-
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
     class Part(google.protobuf.message.Message):
-        """For each part in turn, connect, check `pid` by SO_PEERCRED, and send `caller_secret`. The worker sends
-        `worker_secret`, which you must check. When all parts are connected, their bytes follow, with no framing.
-        """
-
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         CALLER_SECRET_FIELD_NUMBER: builtins.int
         WORKER_SECRET_FIELD_NUMBER: builtins.int
         caller_secret: builtins.bytes
-        """16 bytes each."""
         worker_secret: builtins.bytes
         def __init__(
             self,
@@ -676,15 +770,10 @@ class LaneOffer(google.protobuf.message.Message):
     SIZE_FIELD_NUMBER: builtins.int
     PARTS_FIELD_NUMBER: builtins.int
     name: builtins.bytes
-    """16 bytes. The stream socket's abstract name is "teletensor-lane-" and these in lower-case hex."""
     pid: builtins.int
-    """The worker's process."""
     size: builtins.int
-    """Of the content, in bytes."""
     @property
-    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LaneOffer.Part]:
-        """One or two. The second begins at size / 2, rounded down to a multiple of 4096."""
-
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LaneOffer.Part]: ...
     def __init__(
         self,
         *,
@@ -704,9 +793,12 @@ class ExchangeRequest(google.protobuf.message.Message):
     SESSION_ID_FIELD_NUMBER: builtins.int
     TASK_FIELD_NUMBER: builtins.int
     READS_FIELD_NUMBER: builtins.int
+    WANTS_DIRECT_FIELD_NUMBER: builtins.int
     session_id: builtins.bytes
     """In the first message only: whose tensors are meant, and what the session calls the worker that is being asked."""
     task: builtins.str
+    wants_direct: builtins.bool
+    """On gRPC, asks for ExchangeReply.direct. A read is answered on the connection that it came by."""
     @property
     def reads(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """As in SessionRequest."""
@@ -717,32 +809,40 @@ class ExchangeRequest(google.protobuf.message.Message):
         session_id: builtins.bytes = ...,
         task: builtins.str = ...,
         reads: collections.abc.Iterable[builtins.int] | None = ...,
+        wants_direct: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["reads", b"reads", "session_id", b"session_id", "task", b"task"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["reads", b"reads", "session_id", b"session_id", "task", b"task", "wants_direct", b"wants_direct"]) -> None: ...
 
 global___ExchangeRequest = ExchangeRequest
 
 @typing.final
 class ExchangeReply(google.protobuf.message.Message):
-    """The first one is empty, and shows that the stream has been accepted."""
+    """The first one has no answers, and shows that the stream has been accepted."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ANSWERS_FIELD_NUMBER: builtins.int
     STALLED_FIELD_NUMBER: builtins.int
+    DIRECT_FIELD_NUMBER: builtins.int
     @property
     def answers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Answer]: ...
     @property
     def stalled(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Keys whose tensors wait on a staging area. Their answers follow some day."""
 
+    @property
+    def direct(self) -> global___DirectOffer:
+        """It withdraws the call's earlier offer."""
+
     def __init__(
         self,
         *,
         answers: collections.abc.Iterable[global___Answer] | None = ...,
         stalled: collections.abc.Iterable[builtins.int] | None = ...,
+        direct: global___DirectOffer | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["answers", b"answers", "stalled", b"stalled"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["direct", b"direct"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["answers", b"answers", "direct", b"direct", "stalled", b"stalled"]) -> None: ...
 
 global___ExchangeReply = ExchangeReply
 

@@ -59,6 +59,11 @@ class WorkerStub(object):
                 request_serializer=teletensor_dot_protos_dot_worker__pb2.DownloadRequest.SerializeToString,
                 response_deserializer=teletensor_dot_protos_dot_worker__pb2.Chunk.FromString,
                 _registered_method=True)
+        self.Transfer = channel.unary_stream(
+                '/teletensor.v1.Worker/Transfer',
+                request_serializer=teletensor_dot_protos_dot_worker__pb2.TransferRequest.SerializeToString,
+                response_deserializer=teletensor_dot_protos_dot_worker__pb2.TransferOffer.FromString,
+                _registered_method=True)
         self.Lane = channel.unary_stream(
                 '/teletensor.v1.Worker/Lane',
                 request_serializer=teletensor_dot_protos_dot_worker__pb2.LaneRequest.SerializeToString,
@@ -111,10 +116,16 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Transfer(self, request, context):
+        """Does the work of Upload or Download on the direct connection. It gives one offer, or none if the caller is to use
+        chunks. It ends when all bytes have moved, or with ABORTED if a socket broke.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Lane(self, request, context):
-        """Does the work of Upload or Download through Unix sockets, for a caller on the worker's host. It gives one offer, or
-        none if this caller is to use chunks. It ends when all bytes have moved, or with ABORTED if the lane broke. Its
-        end, for whatever reason, shuts the sockets down.
+        """Replaced by Transfer. It gives no offer, which tells a client of the first release to use chunks.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -156,6 +167,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Download,
                     request_deserializer=teletensor_dot_protos_dot_worker__pb2.DownloadRequest.FromString,
                     response_serializer=teletensor_dot_protos_dot_worker__pb2.Chunk.SerializeToString,
+            ),
+            'Transfer': grpc.unary_stream_rpc_method_handler(
+                    servicer.Transfer,
+                    request_deserializer=teletensor_dot_protos_dot_worker__pb2.TransferRequest.FromString,
+                    response_serializer=teletensor_dot_protos_dot_worker__pb2.TransferOffer.SerializeToString,
             ),
             'Lane': grpc.unary_stream_rpc_method_handler(
                     servicer.Lane,
@@ -281,6 +297,33 @@ class Worker(object):
             '/teletensor.v1.Worker/Download',
             teletensor_dot_protos_dot_worker__pb2.DownloadRequest.SerializeToString,
             teletensor_dot_protos_dot_worker__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Transfer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/teletensor.v1.Worker/Transfer',
+            teletensor_dot_protos_dot_worker__pb2.TransferRequest.SerializeToString,
+            teletensor_dot_protos_dot_worker__pb2.TransferOffer.FromString,
             options,
             channel_credentials,
             insecure,

@@ -61,14 +61,19 @@ class WorkerStub:
     ]
     """Gives the content of a tensor that is ready, as an Answer has shown."""
 
+    Transfer: grpc.UnaryStreamMultiCallable[
+        teletensor.protos.worker_pb2.TransferRequest,
+        teletensor.protos.worker_pb2.TransferOffer,
+    ]
+    """Does the work of Upload or Download on the direct connection. It gives one offer, or none if the caller is to use
+    chunks. It ends when all bytes have moved, or with ABORTED if a socket broke.
+    """
+
     Lane: grpc.UnaryStreamMultiCallable[
         teletensor.protos.worker_pb2.LaneRequest,
         teletensor.protos.worker_pb2.LaneOffer,
     ]
-    """Does the work of Upload or Download through Unix sockets, for a caller on the worker's host. It gives one offer, or
-    none if this caller is to use chunks. It ends when all bytes have moved, or with ABORTED if the lane broke. Its
-    end, for whatever reason, shuts the sockets down.
-    """
+    """Replaced by Transfer. It gives no offer, which tells a client of the first release to use chunks."""
 
     Exchange: grpc.StreamStreamMultiCallable[
         teletensor.protos.worker_pb2.ExchangeRequest,
@@ -113,14 +118,19 @@ class WorkerAsyncStub:
     ]
     """Gives the content of a tensor that is ready, as an Answer has shown."""
 
+    Transfer: grpc.aio.UnaryStreamMultiCallable[
+        teletensor.protos.worker_pb2.TransferRequest,
+        teletensor.protos.worker_pb2.TransferOffer,
+    ]
+    """Does the work of Upload or Download on the direct connection. It gives one offer, or none if the caller is to use
+    chunks. It ends when all bytes have moved, or with ABORTED if a socket broke.
+    """
+
     Lane: grpc.aio.UnaryStreamMultiCallable[
         teletensor.protos.worker_pb2.LaneRequest,
         teletensor.protos.worker_pb2.LaneOffer,
     ]
-    """Does the work of Upload or Download through Unix sockets, for a caller on the worker's host. It gives one offer, or
-    none if this caller is to use chunks. It ends when all bytes have moved, or with ABORTED if the lane broke. Its
-    end, for whatever reason, shuts the sockets down.
-    """
+    """Replaced by Transfer. It gives no offer, which tells a client of the first release to use chunks."""
 
     Exchange: grpc.aio.StreamStreamMultiCallable[
         teletensor.protos.worker_pb2.ExchangeRequest,
@@ -174,15 +184,22 @@ class WorkerServicer(metaclass=abc.ABCMeta):
         """Gives the content of a tensor that is ready, as an Answer has shown."""
 
     @abc.abstractmethod
+    def Transfer(
+        self,
+        request: teletensor.protos.worker_pb2.TransferRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[teletensor.protos.worker_pb2.TransferOffer], collections.abc.AsyncIterator[teletensor.protos.worker_pb2.TransferOffer]]:
+        """Does the work of Upload or Download on the direct connection. It gives one offer, or none if the caller is to use
+        chunks. It ends when all bytes have moved, or with ABORTED if a socket broke.
+        """
+
+    @abc.abstractmethod
     def Lane(
         self,
         request: teletensor.protos.worker_pb2.LaneRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[teletensor.protos.worker_pb2.LaneOffer], collections.abc.AsyncIterator[teletensor.protos.worker_pb2.LaneOffer]]:
-        """Does the work of Upload or Download through Unix sockets, for a caller on the worker's host. It gives one offer, or
-        none if this caller is to use chunks. It ends when all bytes have moved, or with ABORTED if the lane broke. Its
-        end, for whatever reason, shuts the sockets down.
-        """
+        """Replaced by Transfer. It gives no offer, which tells a client of the first release to use chunks."""
 
     @abc.abstractmethod
     def Exchange(

@@ -158,7 +158,15 @@ def _reporting_to_supervisor(ctx: click.Context, is_supervised: bool) -> Iterato
     show_default=True,
     metavar="SECONDS",
 )
-@flag("--no-local-lane", is_flag=True, help="Move large tensors over gRPC even within this host, not by Unix sockets.")
+@flag(
+    "--direct-port",
+    type=click.IntRange(0, 65535),
+    default=0,
+    metavar="PORT",
+    help="The port of the direct connection, on the host of --listen.  [default: a free one]",
+)
+@flag("--no-direct", is_flag=True, help="Use gRPC alone, and never the faster direct connection.")
+@flag("--no-local-lane", is_flag=True, help="An older name for --no-direct.")
 @flag("--pytorch", is_flag=True, help="Also run PyTorch's own operators, for clients' `tele` devices. See SECURITY.md.")
 @flag("--tensorflow", is_flag=True, help="Also serve TensorFlow's own clients, which can use neither a token nor TLS.")
 @flag(
@@ -228,6 +236,9 @@ def worker_command(
     guards = ["token required" if token else "no token", "mutual TLS" if is_mutual else "TLS" if tls else "no TLS"]
     guards += ["serving PyTorch"] * settings.pytorch + ["serving TensorFlow"] * settings.tensorflow
     facts = {"event": "listening", "address": str(worker.address), "version": VERSION}
+    if worker.direct_address:
+        guards.append(f"direct port {worker.direct_address.port}")
+        facts["direct_address"] = str(worker.direct_address)
     log.info("Listening on %s with %s, %s", worker.address, names, ", ".join(guards), extra=facts)
     if where := worker.metrics_address:
         log.info("Metrics are at http://%s/metrics", where, extra={"event": "metrics", "address": str(where)})

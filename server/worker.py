@@ -1,4 +1,4 @@
-"""A listening worker: the gRPC server and its services."""
+"""A listening worker: the gRPC server, its services, and the port of the direct connection."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,6 +12,7 @@ from teletensor.common.tls import server_credentials
 from teletensor.common.transport import INSPECTOR, SERVICE, server_options
 from teletensor.server.services.auth import TokenGuard
 from teletensor.server.services.inspection import InspectorService
+from teletensor.server.services.listener import Listener
 from teletensor.server.services.service import WorkerService
 from teletensor.server.sessions.registry import Sessions
 from teletensor.server.sessions.settings import Settings
@@ -28,7 +29,8 @@ class Worker:
         listen, token = settings.listen, settings.token
         tls = settings.tls and server_credentials(settings.tls, settings.tls_require_client_cert)
         sessions = Sessions(settings)
-        self._service = WorkerService(settings, sessions)
+        self._listener = Listener() if settings.has_direct else None
+        self._service = WorkerService(settings, sessions, self._listener)
         self._health = health.HealthServicer()
         self._health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         self._threads = ThreadPoolExecutor(MAX_CALLS, thread_name_prefix="teletensor-call")
@@ -65,6 +67,8 @@ class Worker:
 
             self._metrics = MetricsServer(listen._replace(port=settings.metrics_port), sessions, settings.devices)
         self.metrics_address = self._metrics and self._metrics.address
+        # Last, so that a free port is never one that another flag names.
+        self.direct_address = self._listener and self._listener.start(listen._replace(port=settings.direct_port))
         self._server.start()
         if callback_server:
             callback_server.start()
@@ -74,6 +78,8 @@ class Worker:
         self._health.enter_graceful_shutdown()
         stopped = self._server.stop(_GRACE_SECONDS)
         self._service.shut_down()
+        if self._listener:
+            self._listener.stop()
         if self._metrics:
             self._metrics.stop()
         stopped.wait()

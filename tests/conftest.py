@@ -97,13 +97,13 @@ def two_device_cluster():
 
 @pytest.fixture(scope="session")
 def chunked_cluster():
-    with tt.LocalCluster(workers=3, devices=[harness.FLAG], lease=2, no_local_lane=True) as local:
+    with tt.LocalCluster(workers=3, devices=[harness.FLAG], lease=2, no_direct=True) as local:
         yield local
 
 
-@pytest.fixture(params=[False, True], ids=["lane", "chunks"])
-def no_local_lane(request):
-    """Runs a test once for each way in which large tensors move."""
+@pytest.fixture(params=[False, True], ids=["direct", "chunks"])
+def no_direct(request):
+    """Runs a test once on the direct connection, and once on gRPC alone."""
     return request.param
 
 
@@ -153,5 +153,5 @@ def session(connect):
 
 
 @pytest.fixture
-def either_session(connect, cluster, chunked_cluster, no_local_lane):
-    return connect(chunked_cluster if no_local_lane else cluster)
+def either_session(connect, cluster, chunked_cluster, no_direct):
+    return connect(chunked_cluster if no_direct else cluster)

@@ -16,7 +16,7 @@ import pytest
 
 import teletensor as tt
 from teletensor.errors import UnavailableError
-from tests.support.helpers import assert_same, eventually
+from tests.support.helpers import assert_same, await_transports, eventually
 from tests.support.workloads import WORKLOADS
 
 VICTIM = "/job:worker/task:1 at worker1:7470"
@@ -90,6 +90,7 @@ def main():
     faulthandler.dump_traceback_later(180, exit=True)
     checks = [(heals, "pause"), (heals, "disconnect"), *((is_reported, fault) for fault in REMEDIES)]
     with ThreadPoolExecutor(3) as pool, tt.EagerSession() as session:
+        await_transports(session, "tcp", "tcp", "tcp")
         for check, fault in checks:
             print(f"{fault}: {check(session, pool, fault)}", file=sys.stderr)
 

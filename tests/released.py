@@ -49,7 +49,7 @@ def assert_is_imported(checkout):
 
 @contextlib.contextmanager
 def cluster_of(checkouts):
-    """One worker from each checkout. The last has no local lane, so large tensors move by both routes."""
+    """One worker from each checkout. The last uses gRPC alone, by the flag that both versions know."""
     token = secrets.token_hex()
     command = ["-Pm", "teletensor", "worker", "--supervised", "--listen=127.0.0.1:0", "--lease=2"]
     with contextlib.ExitStack() as stack:

@@ -22,6 +22,8 @@ class WorkerStats:
     peer_bytes_received: int
     # By op type, how many ops on a GPU or on `torch:cpu` computed with NumPy on the worker's host instead.
     host_ops: Counter[str] = field(default_factory=Counter, hash=False)
+    # What carries the session's ops: "unix" or "tcp" for the direct connection, or else "grpc".
+    transport: str = "grpc"
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,4 +54,5 @@ def worker_stats(link: Link, deadline: Deadline) -> WorkerStats:
     description = describe(link, deadline)
     usage = (description or Description()).session
     counts = (usage.tensors, usage.bytes, usage.peer_bytes_sent, usage.peer_bytes_received)
-    return WorkerStats(link.task, str(link.address), description is not None, *counts, Counter(usage.host_ops))
+    is_reachable, host_ops = description is not None, Counter(usage.host_ops)
+    return WorkerStats(link.task, str(link.address), is_reachable, *counts, host_ops, link.stream.carrier)

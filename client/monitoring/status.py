@@ -84,7 +84,7 @@ def as_tables(reports: Sequence[Report]) -> list[Table]:
         table(
             "Sessions",
             "sessions",
-            [">Session", "Client", "Calls it", ">Age", ">Ops", ">Tensors", ">Size", ">Parked"],
+            [">Session", "Client", "Transport", "Calls it", ">Age", ">Ops", ">Tensors", ">Size", ">Parked"],
             _session,
         ),
         table(
@@ -157,7 +157,7 @@ def _device(device: WorkerStatus.Device) -> tuple[object, ...]:
 def _session(it: WorkerStatus.Session) -> tuple[object, ...]:
     client = (it.client or it.protocol) + ("" if it.connected else " (away)")
     age, size = show_seconds(it.age_seconds), show_size(it.bytes)
-    return it.number, client, it.task, age, it.ops, it.tensors, size, it.parked_ops
+    return it.number, client, it.transport, it.task, age, it.ops, it.tensors, size, it.parked_ops
 
 
 def _staging_area(area: WorkerStatus.StagingArea) -> tuple[object, ...]:

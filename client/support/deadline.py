@@ -25,6 +25,10 @@ class Deadline:
     def remaining(self) -> float | None:
         return None if self._end is None else max(self._end - time.monotonic(), 0.0)
 
+    def capped(self, seconds: float) -> float:
+        """The time that remains, or `seconds` if that is less."""
+        return seconds if self._end is None else min(max(self._end - time.monotonic(), 0.0), seconds)
+
     def take(self, box: "queue.SimpleQueue[T]", waiting_for: object) -> T:
         """Waits for an item. Callers wait on a `SimpleQueue` because it has no lock that Ctrl-C could leave held."""
         while True:

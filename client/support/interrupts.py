@@ -18,6 +18,7 @@ from typing import Any, TypeAlias, TypeVar
 
 T = TypeVar("T")
 Handler: TypeAlias = Callable[[int, FrameType | None], object]
+Intercept: TypeAlias = Callable[[int, Callable[[], object]], object]
 
 _SIGNALS = list(_signal.valid_signals())
 
@@ -29,22 +30,73 @@ class _Depth(threading.local):
 _depth = _Depth()
 
 
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
+class _StandIn:
+    """Takes the place of every Python signal handler, and passes each signal to `intercept`.
+
+    The caller sets `is_active` to False before it calls `restore`, since another handler may raise at that call.
+    """
+
+    __slots__ = ("_handlers", "_intercept", "is_active")
+
+    def __init__(self, intercept: Intercept) -> None:
+        self._intercept = intercept
+        self._handlers: dict[int, Handler] = {}
+        self.is_active = True
+
+    def install(self) -> None:
+        if threading.get_ident() == threading.main_thread().ident:
+            for number in itertools.compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
+                self._handlers[number] = _signal.getsignal(number)
+                _signal.signal(number, self)
+
+    def restore(self) -> None:
+        for number, handler in self._handlers.items():
+            if _signal.getsignal(number) is self:
+                _signal.signal(number, handler)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        handler = self._handlers[number]
+        if self.is_active:
+            self._intercept(number, functools.partial(handler, number, frame))
+        else:  # Another signal's handler raised before this one was restored.
+            _signal.signal(number, handler)
+            handler(number, frame)
+
+
+class _Uninterrupted:
+    """Not a generator, which would cost as much again. Every read on the direct connection pays for one of these."""
+
+    __slots__ = ("_deferred", "_stand_in")
+
+    def __enter__(self) -> None:
+        self._deferred: dict[int, Callable[[], object]] = {}
+        self._stand_in = _StandIn(self._deferred.__setitem__)
+        try:
+            self._stand_in.install()
+        except BaseException:
+            self._stand_in.is_active = False
+            self._release()
+            raise
+        _depth.value += 1
+
+    def __exit__(self, *_: object) -> None:
+        _depth.value -= 1
+        self._release()
+
+    def _release(self) -> None:
+        try:
+            self._stand_in.is_active = False
+            self._stand_in.restore()
+        finally:
+            if self._deferred:
+                with contextlib.ExitStack() as handlers:  # Each runs even if an earlier one raises.
+                    for handler in self._deferred.values():
+                        handlers.callback(handler)
+
+
+def uninterrupted() -> contextlib.AbstractContextManager[None]:
     """Defers Ctrl-C and every other Python signal handler until the block ends. Nothing in it may wait for long."""
-    deferred: dict[int, Callable[[], object]] = {}
-    try:
-        with intercepting(deferred.__setitem__):
-            _depth.value += 1
-            try:
-                yield
-            finally:
-                _depth.value -= 1
-    finally:
-        if deferred:
-            with contextlib.ExitStack() as handlers:  # Each runs even if an earlier one raises.
-                for handler in deferred.values():
-                    handlers.callback(handler)
+    return _Uninterrupted()
 
 
 def is_uninterrupted() -> bool:
@@ -52,31 +104,15 @@ def is_uninterrupted() -> bool:
 
 
 @contextlib.contextmanager
-def intercepting(intercept: Callable[[int, Callable[[], object]], object]) -> Iterator[None]:
+def intercepting(intercept: Intercept) -> Iterator[None]:
     """Within the block, a signal calls `intercept` with its number and a function that runs its Python handler."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    numbers = itertools.compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS)))
-    handlers: dict[int, Handler] = {number: _signal.getsignal(number) for number in numbers}
-    is_active = True
-
-    def stand_in(number: int, frame: FrameType | None) -> None:
-        if is_active:
-            intercept(number, functools.partial(handlers[number], number, frame))
-        else:  # Another signal's handler raised before this one was restored.
-            _signal.signal(number, handlers[number])
-            handlers[number](number, frame)
-
+    stand_in = _StandIn(intercept)
     try:
-        for number in handlers:
-            _signal.signal(number, stand_in)
+        stand_in.install()
         yield
     finally:
-        is_active = False
-        for number, handler in handlers.items():
-            if _signal.getsignal(number) is stand_in:
-                _signal.signal(number, handler)
+        stand_in.is_active = False
+        stand_in.restore()
 
 
 def call_holding(locks: Sequence[threading.RLock], function: Callable[[], T]) -> T:

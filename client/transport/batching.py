@@ -6,6 +6,9 @@ thread holds. The transport's sending thread cuts the queue into numbered batche
 when the caller waits or pauses, so a lone op leaves at once and a busy caller's ops leave together.
 
 A batch costs the worker as much as a hundred small ops, so one that no caller waits for may be held back to grow.
+
+On the direct connection sending never blocks, so a caller that is about to wait cuts and sends its own batch, with
+signals deferred. The sending thread then stands by for a while, since waking it at every op would double a read's time.
 """
 
 import contextlib
@@ -16,6 +19,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from teletensor.protos.worker_pb2 import Item, SessionRequest
@@ -31,6 +35,8 @@ _INTERVAL_SECONDS = 0.008
 # This many batches may leave at once after a wait or a pause, when the workers are most likely idle.
 _BURST, _BURST_PER_LINK = 8, 2
 _FIRST_GATHERING_SECONDS = 0.0005
+# For how long after a wait the sending thread stands by, and how often it then looks for entries that no caller sent.
+STANDBY_SECONDS, _NAP_SECONDS = 0.004, 0.001
 
 
 @dataclass(slots=True)
@@ -52,6 +58,7 @@ class SizedItem(NamedTuple):
 
 # Packed records are bytes, and reads are ints.
 _Entry: TypeAlias = bytes | int | SizedItem | Barrier
+_Send: TypeAlias = Callable[[SessionRequest], None]
 
 
 class Pacer:
@@ -65,6 +72,7 @@ class Pacer:
         self._credit = (_BURST + _BURST_PER_LINK * links) * _INTERVAL_SECONDS
         self._booked_until = 0.0
         self._senders: set[queue.SimpleQueue[None]] = set()
+        self.standing_by: set[Outgoing] = set()
 
     def wait_for_turn(self, at_least: Callable[[], float]) -> None:
         box: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -76,12 +84,15 @@ class Pacer:
                 box.get(timeout=delay)
         self._senders.discard(box)
 
-    def hurry(self) -> None:
+    def hurry(self, awaited: "Outgoing") -> None:
         """A caller is about to wait for one worker, which may need what is queued for any other."""
         self._booked_until = 0.0
         if self._senders:
             for box in self._senders.copy():
                 box.put(None)
+        if len(self.standing_by) > (awaited in self.standing_by):
+            for other in self.standing_by - {awaited}:
+                other.end_nap()
 
 
 class Outgoing:
@@ -108,8 +119,11 @@ class Outgoing:
         self._weights: deque[tuple[int, int]] = deque()  # Batch numbers, and the weight issued up to each.
         self._unsettled: deque[SessionRequest] = deque()
         self._sequence = 0
-        self._cutting = threading.Lock()  # The senders of an old and a new connection may overlap. No caller takes it.
+        self._cutting = threading.Lock()  # Senders may overlap. A caller never waits for it.
         self._sender: object = None
+        self._send_directly: _Send | None = None  # Callers may use it while it is also `_sender`.
+        self._standby_until = 0.0
+        self._naps: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._is_awaited = self._is_lingering = self._is_behind = False
         self._hurry: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -122,14 +136,37 @@ class Outgoing:
         """Adds an entry whose caller is about to wait, so nothing is held back any longer."""
         self.add(entry)
         self._is_awaited = True
-        self._pacer.hurry()
+        self._pacer.hurry(self)
         if self._is_lingering:
             self._hurry.put(None)
 
+    @property
+    def is_standing_by(self) -> bool:
+        return time.monotonic() < self._standby_until
+
+    def flush(self, will_wait: bool = False) -> None:
+        """Sends on this thread if it can, and else leaves it to the sending thread. No signal handler may run."""
+        if will_wait:
+            self._standby_until = time.monotonic() + STANDBY_SECONDS
+        if self._cutting.acquire(blocking=False):
+            try:
+                if (send := self._send_directly) and send is self._sender and self._has_entries():
+                    send(self._next_batch())
+            finally:
+                self._cutting.release()
+        self.end_nap()
+
+    def end_nap(self) -> None:
+        if self._has_entries():
+            self._naps.put(None)
+
+    def stop_sending(self) -> None:
+        """The current sender ends, after one more batch at most."""
+        self._replace_sender(None)
+
     def abandon(self) -> None:
         """Ends the sending, and drops what has not been sent."""
-        self._sender = None
-        self.barrier()  # Wakes the sender.
+        self.stop_sending()
         with self._cutting:
             while self._entries.qsize():
                 self._entries.get()
@@ -146,29 +183,79 @@ class Outgoing:
             self._hurry.put(None)
 
     def batches(self, after: int) -> Iterator[SessionRequest]:
-        """The batches with higher numbers, old and new. An earlier iterator ends, after one more batch at most."""
-        self._sender = object()
-        self.barrier()  # Wakes the earlier iterator, and makes the worker report its progress.
-        return self._batches(self._sender, after)
+        """The batches with higher numbers, old and new. An earlier sender ends, after one more batch at most."""
+        self._replace_sender(sender := object())
+        return self._batches(sender, after)
+
+    def direct_sender(self, after: int, send: _Send) -> Callable[[], None]:
+        """Like `batches`, for a `send` that never blocks. Returns what the sending thread runs."""
+        self._replace_sender(send)
+        return partial(self._keep_sending, send, after)
+
+    def _replace_sender(self, sender: object) -> None:
+        self._sender = sender
+        self.barrier()  # Wakes the earlier sender, and makes the worker report its progress.
+
+    def _missed(self, after: int) -> deque[SessionRequest]:
+        return deque(batch for batch in self._unsettled.copy() if batch.sequence > after)
 
     def _batches(self, sender: object, after: int) -> Iterator[SessionRequest]:
         with self._cutting:
-            missed = deque(batch for batch in self._unsettled.copy() if batch.sequence > after)
+            missed = self._missed(after)
         while missed:
             yield missed.popleft()
         while True:
             with self._cutting:
                 if self._sender is not sender:
                     return
-                if not self._drained:
-                    self._drained.append(self._entries.get())
-                if not (self._is_awaited or self._is_behind):
-                    self._hold_back()
-                doubled = min(2 * self._gathering_seconds, _INTERVAL_SECONDS)
-                self._gathering_seconds = _FIRST_GATHERING_SECONDS if self._is_awaited else doubled
-                self._is_awaited = False
-                self._unsettled.append(batch := self._cut())
+                self._await_entries()
+                batch = self._next_batch()
             yield batch
+
+    def _keep_sending(self, send: _Send, after: int) -> None:
+        with self._cutting:
+            missed = self._missed(after)
+            while missed:
+                send(missed.popleft())
+            if self._sender is send:
+                self._send_directly = send
+        while True:
+            self._stand_by()
+            with self._cutting:
+                if self._sender is not send:
+                    return
+                if not self.is_standing_by:
+                    self._await_entries()
+                if self._has_entries():
+                    send(self._next_batch())
+
+    def _stand_by(self) -> None:
+        """Returns once a nap has passed in which no caller sent a batch, or a caller wants something sent."""
+        self._pacer.standing_by.add(self)
+        sequence = None
+        while sequence != self._sequence and self.is_standing_by and not self._is_behind:
+            sequence = self._sequence
+            with contextlib.suppress(queue.Empty):
+                self._naps.get(timeout=_NAP_SECONDS)
+                break
+        self._pacer.standing_by.discard(self)
+
+    def _has_entries(self) -> bool:
+        return bool(self._drained) or not self._entries.empty()
+
+    def _await_entries(self) -> None:
+        if not self._drained:
+            self._drained.append(self._entries.get())
+        if not (self._is_awaited or self._is_behind):
+            self._hold_back()
+
+    def _next_batch(self) -> SessionRequest:
+        if self.gathers:
+            doubled = min(2 * self._gathering_seconds, _INTERVAL_SECONDS)
+            self._gathering_seconds = _FIRST_GATHERING_SECONDS if self._is_awaited else doubled
+        self._is_awaited = False
+        self._unsettled.append(batch := self._cut())
+        return batch
 
     def _hold_back(self) -> None:
         self._pacer.wait_for_turn(lambda: self._gathering_seconds if self.gathers and not self._is_awaited else 0)

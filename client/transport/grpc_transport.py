@@ -1,11 +1,10 @@
-"""The transport to a teletensor worker: one `Session` call per connection, and transfers by lane or in chunks."""
+"""The transport to a teletensor worker: one `Session` call per connection, and transfers beside it."""
 
 import contextlib
-import queue
-from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
 from teletensor.client.support.deadline import Deadline
+from teletensor.client.transport.session_call import SessionCall
 from teletensor.client.transport.stream import Stream
 from teletensor.common import transfers
 from teletensor.common.addresses import Address
@@ -24,28 +23,15 @@ class GrpcTransport:
         self._call = RetryingCall(self.channel)
 
     def serve(self, stream: Stream, connect_seconds: float) -> NoReturn:
-        first = pb.SessionRequest(open=stream.opening, notices_seen=stream.outgoing.notices_seen)
-        batches: queue.SimpleQueue[Iterable[pb.SessionRequest]] = queue.SimpleQueue()
-
-        def requests() -> Iterator[pb.SessionRequest]:
-            yield first
-            yield from batches.get()  # Once the worker has said which batches it lacks.
-
-        def receive(replies: Iterator[pb.SessionReply]) -> None:
-            if reply := next(replies, None):
-                batches.put(stream.outgoing.batches(after=reply.opened.received))
-                stream.on_opened(reply.opened)
-            for reply in replies:
-                stream.on_reply(reply)
-
+        call = SessionCall(stream, self.channel, self.bulk_channel.route)
         try:
             self._call.try_once(
-                lambda channel: WorkerStub(channel).Session(requests(), metadata=self._call.metadata),
-                receive,
+                lambda channel: WorkerStub(channel).Session(call.requests(), metadata=self._call.metadata),
+                call.receive,
                 connect_seconds,
             )
         finally:
-            batches.put(())
+            call.close()
         raise ConnectionDropped(Symptom.BROKEN, "it ended the stream")
 
     def interrupt(self, reason: str) -> None:

@@ -156,7 +156,7 @@ class Link:
         """Waits while the window is full. If Ctrl-C could not end that wait, it lets the window overflow instead."""
         if self.outgoing.issued > self._next_yield:
             if self.stream.failure is None:
-                time.sleep(0)
+                self.stream.push()
             stream = self.revived(deadline)
             window = math.inf if is_uninterrupted() else WINDOW
             while stream.failure is None and stream.outgoing.issued - stream.outgoing.settled_weight >= window:

@@ -3,8 +3,10 @@
 - Batches are numbered and kept until they are settled, so each applies exactly once however often a connection drops.
   Reads are asked again, and the worker repeats the notices that did not arrive.
 - Once `failure` is set, the stream never works again.
-- Callers and the stream's threads share no lock. They meet only in `SimpleQueue`s and in single dict and set
-  operations, so a signal handler may raise, or wait for a worker, wherever it interrupts a caller.
+- Callers and the stream's threads meet in `SimpleQueue`s and in single dict and set operations, so a signal handler may
+  raise, or wait for a worker, wherever it interrupts a caller.
+- On the direct connection a caller spends the first moments of a wait doing the I/O itself. Only then does it share
+  locks with those threads, and it defers signals meanwhile.
 """
 
 import queue
@@ -16,18 +18,23 @@ from typing import Any, NoReturn, Protocol, TypeVar
 import grpc
 
 from teletensor.client.support.deadline import Deadline
+from teletensor.client.support.interrupts import uninterrupted
 from teletensor.client.transport.batching import Outgoing
 from teletensor.client.transport.failures import FailureLog
 from teletensor.client.transport.link_state import Event, Intent, LinkState, Phase
 from teletensor.common.addresses import Address
 from teletensor.common.chunks import Meter
 from teletensor.common.dialing import Channel, RetryingCall
+from teletensor.common.direct.poller import Poller
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.failure import Failure
 from teletensor.common.outages import CallFailed, ConnectionDropped
 from teletensor.protos import worker_pb2 as pb
 
 T = TypeVar("T")
+
+# The longest that a caller does its own I/O, and so defers signals. In a longer wait, a thread's wake-up does not show.
+_OWN_IO_SECONDS = 0.005
 
 
 class Transport(Protocol):
@@ -78,6 +85,8 @@ class Owner(Protocol):
 
 
 class Stream:
+    """The transport sets `poller` while the stream is on the direct connection, and `carrier` to that socket's kind."""
+
     def __init__(
         self,
         owner: Owner,
@@ -93,6 +102,8 @@ class Stream:
         self.outgoing = outgoing
         self.opened: pb.Opened | None = None
         self.failure: Failure | None = None
+        self.poller: Poller | None = None
+        self.carrier = "grpc"
         self._owner = owner
         self._failures = failures
         # Each waiting caller has a box, which gets the stream's failure, and the answers to the reads listed here.
@@ -110,9 +121,10 @@ class Stream:
         box: queue.SimpleQueue[pb.Answer | Failure] = queue.SimpleQueue()
         answers: dict[int, pb.Answer] = {}
         try:
-            self._boxes[box] = set(reads)
+            self._boxes[box] = wanted = set(reads)
             for read in reads:
                 self.outgoing.add_awaited(read)
+            self._do_own_io(lambda: box.qsize() >= len(wanted), deadline)
             for read in reads:
                 while read not in answers:
                     answer = self.failure or deadline.take(box, self._owner)
@@ -167,10 +179,20 @@ class Stream:
         box: queue.SimpleQueue[Failure | None] = queue.SimpleQueue()
         try:
             self._boxes[box] = None
+            if not condition():
+                self._do_own_io(condition, deadline)
             while self.failure is None and not condition():
                 deadline.take(box, self._owner)
         finally:
             self._boxes.pop(box, None)
+
+    def push(self) -> None:
+        """Lets what a busy caller has issued leave."""
+        if self.outgoing.is_standing_by:
+            with uninterrupted():
+                self.outgoing.flush()
+        else:
+            time.sleep(0)  # Yields the interpreter to the sending thread.
 
     def check(self) -> None:
         if self.failure is not None:
@@ -196,10 +218,14 @@ class Stream:
         is_resumed = self.state.phase is Phase.RECONNECTING
         self._apply(opened)
         if is_resumed:
-            for read in set().union(*filter(None, self._boxes.copy().values())):
-                self.outgoing.add_awaited(read)
+            self.ask_again()
         self.opened = self.opened or opened
         self._wake(answers=())
+
+    def ask_again(self) -> None:
+        """Repeats the reads that callers wait for, whose answers may have gone to an earlier connection."""
+        for read in set().union(*filter(None, self._boxes.copy().values())):
+            self.outgoing.add_awaited(read)
 
     def on_reply(self, reply: pb.SessionReply) -> None:
         """Callers wake last, so that they find the whole reply applied."""
@@ -212,6 +238,13 @@ class Stream:
         if reply.settled:
             self.outgoing.acknowledge(reply.settled, reply.finished)
         self._wake(reply.answers)
+
+    def _do_own_io(self, is_done: Callable[[], object], deadline: Deadline) -> None:
+        if (poller := self.poller) and self.failure is None:
+            with uninterrupted():
+                self.outgoing.flush(will_wait=True)
+                if poller.wait(is_done, deadline.capped(_OWN_IO_SECONDS)) and len(self._boxes) > 1:
+                    poller.hand_back()
 
     def _wake(self, answers: Collection[pb.Answer]) -> None:
         for box, reads in self._boxes.copy().items():

@@ -14,3 +14,5 @@ spec:
   ports:
     - name: grpc
       port: 7470
+    - name: direct
+      port: 7480

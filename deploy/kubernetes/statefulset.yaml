@@ -48,6 +48,9 @@ spec:
                 secretKeyRef:
                   name: teletensor
                   key: token
+            # Fixed, so that a NetworkPolicy can admit it.
+            - name: TELETENSOR_DIRECT_PORT
+              value: "7480"
             - name: TELETENSOR_METRICS_PORT
               value: "9470"
             - name: TELETENSOR_LOG_FORMAT
@@ -60,6 +63,8 @@ spec:
           ports:
             - name: grpc
               containerPort: 7470
+            - name: direct
+              containerPort: 7480
             - name: metrics
               containerPort: 9470
           resources:

@@ -1,21 +1,26 @@
 """The `Worker` gRPC service."""
 
 import itertools
-from collections.abc import Iterator
+import queue
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
 import grpc
 
-from teletensor.common import chunks, codec, dtypes, errors, lanes
+from teletensor.common import chunks, codec, dtypes, errors
 from teletensor.common.device_names import parse_device_name
+from teletensor.common.direct.bulk import BulkSockets
+from teletensor.common.direct.sockets import Socket
 from teletensor.common.dtypes import HostArray
 from teletensor.common.specs import TensorSpec
 from teletensor.common.transport import PROTOCOL_VERSIONS, SERVICE
 from teletensor.protos import worker_pb2 as pb
 from teletensor.server.execution.entries import Pending
+from teletensor.server.services.listener import Listener
 from teletensor.server.services.rpc import as_status, parsed
+from teletensor.server.services.streams import ExchangeCall, SessionCall
 from teletensor.server.sessions.registry import Sessions
 from teletensor.server.sessions.replies import NOT_DATA
 from teletensor.server.sessions.session import Session
@@ -26,10 +31,10 @@ _LONGEST_END_SECONDS = 60
 
 
 class WorkerService:
-    def __init__(self, settings: Settings, sessions: Sessions) -> None:
+    def __init__(self, settings: Settings, sessions: Sessions, listener: Listener | None) -> None:
         self._peer_address = str(settings.advertise or "")
         self._sessions = sessions
-        self._offers_lanes = settings.has_lanes
+        self._listener = listener
 
     def handler(self) -> grpc.GenericRpcHandler:
         """Unlike the generated handler, this leaves chunks serialized, and passes requests as bytes to `parsed`."""
@@ -38,6 +43,7 @@ class WorkerService:
             "End": grpc.unary_unary_rpc_method_handler(self.End, None, pb.EndReply.SerializeToString),
             "Upload": grpc.stream_unary_rpc_method_handler(self.Upload, None, pb.UploadReply.SerializeToString),
             "Download": grpc.unary_stream_rpc_method_handler(self.Download),
+            "Transfer": grpc.unary_stream_rpc_method_handler(self.Transfer, None, pb.TransferOffer.SerializeToString),
             "Lane": grpc.unary_stream_rpc_method_handler(self.Lane, None, pb.LaneOffer.SerializeToString),
             "Exchange": grpc.stream_stream_rpc_method_handler(self.Exchange, None, pb.ExchangeReply.SerializeToString),
             "Describe": grpc.unary_unary_rpc_method_handler(self.Describe, None, pb.Description.SerializeToString),
@@ -54,22 +60,21 @@ class WorkerService:
             first = next(requests, pb.SessionRequest())
             version = _agree_on_version(first)
             session = self._sessions.open(first.open, _client_of(context))
-            replies, let_go = session.attach(itertools.chain([first], requests), first.notices_seen)
-            session.streams.add(context)
-            if not context.add_callback(let_go):
-                let_go()
-            yield pb.SessionReply(
-                opened=pb.Opened(
-                    protocol_version=version,
-                    devices=map(str, session.context.devices),
-                    incarnation=self._sessions.incarnation,
-                    peer_address=self._peer_address,
-                    received=session.received,
-                    takes_views=True,
-                    pytorch_devices=session.context.pytorch_devices,
-                )
+            opened = pb.Opened(
+                protocol_version=version,
+                devices=map(str, session.context.devices),
+                incarnation=self._sessions.incarnation,
+                peer_address=self._peer_address,
+                takes_views=True,
+                pytorch_devices=session.context.pytorch_devices,
             )
-            yield from replies
+            may_move = first.open.wants_direct and session.is_resumable
+            call = SessionCall(session, opened, self._listener if may_move else None)
+            detach = session.attach(call.end)
+            session.streams.add(context)
+            if not context.add_callback(detach):
+                detach()
+            yield from call.serve(first, requests)
             if session.error is not None:
                 raise session.error
             if session.is_resumable:
@@ -105,26 +110,32 @@ class WorkerService:
         with as_status(context):
             request = parsed(pb.DownloadRequest, message)
             session = self._sessions.find_for_transfer(request.session_id, context)
-            value, spec = _ready_tensor(session, request.key)
-            if request.for_peer and not request.offset:
-                session.count_sent(spec.nbytes)
+            value, spec = _downloaded(session, request)
             yield from chunks.split(value, spec.dtype, request.offset)
 
+    def Transfer(self, message: bytes, context: grpc.ServicerContext) -> Iterator[pb.TransferOffer]:
+        with as_status(context):
+            request = parsed(pb.TransferRequest, message)
+            if self._listener is None:
+                return
+            if request.HasField("upload"):
+                header = request.upload
+                uploads = self._sessions.find_for_transfer(header.session_id, context).uploads
+                assembly = uploads.open(header.upload_id, codec.decode_header(header.tensor))
+                assembly.check_resumable_at(header.offset)
+                sockets = BulkSockets(header.offset, assembly.array.nbytes)
+                move = partial(sockets.receive, assembly)
+            else:
+                session = self._sessions.find_for_transfer(request.download.session_id, context)
+                value, spec = _downloaded(session, request.download)
+                sockets = BulkSockets(request.download.offset, spec.nbytes)
+                move = partial(sockets.send, value, spec.dtype)
+            yield from _transfer(self._listener, sockets, move, context)
+
     def Lane(self, message: bytes, context: grpc.ServicerContext) -> Iterator[pb.LaneOffer]:
-        with as_status(context), lanes.Lane() as lane:
-            request = parsed(pb.LaneRequest, message)
-            if not (self._offers_lanes and request.place and request.place == lanes.place()):
-                return
-            if request.upload.offset or request.download.offset:
-                raise errors.InvalidArgumentError("a lane carries the whole content, so it takes no offset")
-            if not context.add_callback(lane.cut):
-                return
-            try:
-                yield from (self._lane_up if request.HasField("upload") else self._lane_down)(lane, request, context)
-            except errors.Error:  # Some of our errors are `OSError`s too.
-                raise
-            except OSError as error:
-                raise errors.AbortedError(f"the lane failed ({error}). Go on in chunks") from None
+        with as_status(context):
+            parsed(pb.LaneRequest, message)
+        return iter(())
 
     def Exchange(self, messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[pb.ExchangeReply]:
         with as_status(context):
@@ -134,7 +145,14 @@ class WorkerService:
             if not _is_task_of(session, first.task):
                 raise errors.FailedPreconditionError(f"that address leads to {session.context.task.task_name}")
             session.streams.add(context)
-            yield from session.serve_peer(request.reads for request in itertools.chain([first], requests))
+            call = ExchangeCall(session, self._listener)
+            forget = session.on_ending(call.end)
+            try:
+                if context.add_callback(call.end):
+                    yield from call.serve(first, requests)
+            finally:
+                forget()
+                call.end()
 
     def Describe(self, message: bytes, context: grpc.ServicerContext) -> pb.Description:
         with as_status(context):
@@ -149,34 +167,48 @@ class WorkerService:
             resources=self._sessions.resources.describe() if request.list_resources else (),
         )
 
-    def _lane_up(self, lane: lanes.Lane, request: pb.LaneRequest, call: grpc.ServicerContext) -> Iterator[pb.LaneOffer]:
-        header = request.upload
-        uploads = self._sessions.find_for_transfer(header.session_id, call).uploads
-        assembly = uploads.open(header.upload_id, codec.decode_header(header.tensor))
-        yield (offer := lane.offer(assembly.array.nbytes))
-        lane.admit(offer, request.pid)
-        lane.receive(assembly)
 
-    def _lane_down(
-        self, lane: lanes.Lane, request: pb.LaneRequest, call: grpc.ServicerContext
-    ) -> Iterator[pb.LaneOffer]:
-        session = self._sessions.find_for_transfer(request.download.session_id, call)
-        value, spec = _ready_tensor(session, request.download.key)
-        yield (offer := lane.offer(spec.nbytes))
-        lane.admit(offer, request.pid)
-        if request.download.for_peer:
-            session.count_sent(spec.nbytes)
-        lane.send(value, spec.dtype)
+def _transfer(
+    listener: Listener, sockets: BulkSockets, move: Callable[[], None], context: grpc.ServicerContext
+) -> Iterator[pb.TransferOffer]:
+    arrivals: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+    def admit(index: int, sock: Socket) -> None:
+        sockets.adopt(index, sock)
+        arrivals.put(True)
+
+    def end() -> None:
+        for invitation in invitations:
+            invitation.withdraw()
+        arrivals.put(False)
+
+    invitations = [listener.invite(partial(admit, index)) for index in range(len(sockets.spans))]
+    try:
+        with sockets:
+            if context.add_callback(end):
+                yield pb.TransferOffer(size=sockets.spans[-1][1], parts=[it.offer for it in invitations])
+                if not all(arrivals.get() for _ in invitations):
+                    raise ConnectionError("the call has ended")
+                move()
+    except errors.Error:  # Some of our errors are `OSError`s too.
+        raise
+    except OSError as error:
+        raise errors.AbortedError(f"the transfer failed ({error}). Go on in chunks") from None
+    finally:
+        end()
 
 
-def _ready_tensor(session: Session, key: int) -> tuple[HostArray, TensorSpec]:
-    value, spec = session.table[key]
+def _downloaded(session: Session, request: pb.DownloadRequest) -> tuple[HostArray, TensorSpec]:
+    value, spec = session.table[request.key]
     if isinstance(value, Pending):
         raise errors.FailedPreconditionError("the tensor is not ready. Read it first, and wait for the answer")
     if spec is None:
         raise errors.error_class(value.code)(value.message)
     if spec.dtype == dtypes.RESOURCE:
         raise errors.InvalidArgumentError(NOT_DATA)
+    chunks.check_offset(request.offset, spec.dtype, spec.nbytes)
+    if request.for_peer and not request.offset:
+        session.count_sent(spec.nbytes)
     return value, spec
 
 

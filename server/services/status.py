@@ -14,6 +14,7 @@ from teletensor.server.devices.numpy.buffers import owner_of
 from teletensor.server.execution.entries import Pending, Table
 from teletensor.server.execution.scheduler import Task
 from teletensor.server.sessions.registry import Sessions
+from teletensor.server.sessions.session import Session
 from teletensor.server.state.resources import ResourceName, Resources
 from teletensor.server.state.staging import Wait
 
@@ -46,6 +47,7 @@ def status_of(sessions: Sessions, devices: Iterable[Device], limit: int) -> Work
             tensors=usage.tensors,
             bytes=usage.bytes,
             parked_ops=len(session.executor.scheduler.parked),
+            transport=session.carrier if isinstance(session, Session) else "grpc",
         )
     executors = [(info.number, session.executor) for session, info in open_sessions.items()]
     tensors = (tensor for number, executor in executors for tensor in _largest_tensors(number, executor.table, limit))

@@ -3,13 +3,17 @@
 There is one long-lived `Exchange` stream per peer, on which a tensor is asked for as soon as an op names it. Small ones
 come back on that stream, and large ones are downloaded beside it. Every pull ends: with a value, its producer's
 failure, or the loss of the peer. After a dropped connection, what is still awaited is asked for again.
+
+Once the direct connection is open, new reads go there. Those that were asked on gRPC are still answered on gRPC.
 """
 
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import grpc
@@ -17,19 +21,23 @@ import grpc
 from teletensor.common import codec, transfers
 from teletensor.common.addresses import Address
 from teletensor.common.dialing import Channel, Dialer, RetryingCall
+from teletensor.common.direct.frames import FramedSocket
+from teletensor.common.direct.poller import Poller
+from teletensor.common.direct.sockets import SocketGroup
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import FailedPreconditionError, PermissionDeniedError, UnavailableError
 from teletensor.common.failure import Failure
 from teletensor.common.outages import CallFailed
 from teletensor.common.specs import TensorSpec, spec_of
 from teletensor.common.transport import INLINE_BYTES
-from teletensor.protos.worker_pb2 import Answer, DownloadRequest, ExchangeReply, ExchangeRequest
+from teletensor.protos.worker_pb2 import Answer, DirectOffer, DownloadRequest, ExchangeReply, ExchangeRequest
 from teletensor.protos.worker_pb2_grpc import WorkerStub
 from teletensor.server.execution.entries import Entry, Pending
 from teletensor.server.execution.prepared import PeerInput
 from teletensor.server.sessions.allowed_peers import AllowedPeers
 
 _KEYS_PER_REQUEST = 65536
+_NEW_OFFER = -1  # Among the keys to ask for, a request for another direct connection.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +52,7 @@ class Consumer:
     stall: Callable[[Pending], None]
     allocate: Callable[[TensorSpec], HostArray]
     note_arrival: Callable[[int, int], None]  # Called with a key and the tensor's size in bytes.
+    poller: Poller
 
 
 class _Pull(NamedTuple):
@@ -104,6 +113,8 @@ class _PeerLink:
         self._waiting: dict[int, list[_Pull]] = {key: [pull]}
         self._failure: Failure | None = None
         self._asks: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # The current call's keys. None ends it.
+        self._direct: FramedSocket | None = None
+        self._direct_asks: deque[int] = deque()
         self._channel, self._bulk_channel = Channel(consumer.dialer, address), Channel(consumer.dialer, address)
         self._call = RetryingCall(self._channel)
         self._downloads = ThreadPoolExecutor(2, thread_name_prefix="teletensor-pull")
@@ -113,7 +124,11 @@ class _PeerLink:
         with self._lock:
             if self._failure is None:
                 self._waiting.setdefault(key, []).append(pull)
-                self._asks.put(key)
+                if self._direct is None:
+                    self._asks.put(key)
+                else:
+                    self._direct_asks.append(key)
+                    self._direct.wake()
             return self._failure is None
 
     def close(self, failure: Failure) -> None:
@@ -139,28 +154,72 @@ class _PeerLink:
     def _connect(self, channel: grpc.Channel) -> Any:
         with self._lock:
             self._asks = queue.SimpleQueue()
-            for key in self._waiting:
-                self._asks.put(key)
+            self._ask_again()
         return WorkerStub(channel).Exchange(self._requests(self._asks), metadata=self._call.metadata)
 
+    def _ask_again(self) -> None:
+        """Goes back to gRPC. Hold the lock."""
+        self._direct = None
+        self._direct_asks.clear()
+        for key in self._waiting:
+            self._asks.put(key)
+
     def _requests(self, asks: "queue.SimpleQueue[int | None]") -> Iterator[ExchangeRequest]:
-        yield ExchangeRequest(session_id=self._consumer.session_id, task=self._task)
+        consumer = self._consumer
+        yield ExchangeRequest(
+            session_id=consumer.session_id, task=self._task, wants_direct=consumer.dialer.asks_for_direct
+        )
         while None not in (keys := [asks.get() for _ in range(min(asks.qsize(), _KEYS_PER_REQUEST) or 1)]):
-            yield ExchangeRequest(reads=keys)  # type: ignore[arg-type]
+            reads = [key for key in keys if key is not None and key != _NEW_OFFER]
+            yield ExchangeRequest(reads=reads, wants_direct=len(reads) < len(keys))
 
     def _receive(self, replies: Iterator[ExchangeReply]) -> None:
+        sockets = SocketGroup()
         try:
             for reply in replies:
                 self._call.note_contact()
-                for key in reply.stalled:
-                    with self._lock:
-                        pulls = list(self._waiting.get(key, ()))
-                    for pull in pulls:
-                        self._consumer.stall(pull.pending)
-                for answer in reply.answers:
-                    self._take(answer)
+                if reply.HasField("direct") and self._consumer.dialer.asks_for_direct:
+                    sockets.cut()
+                    sockets = SocketGroup()
+                    if self._bulk_channel.route.learn(reply.direct, self._address):
+                        dial = partial(self._move_over, reply.direct, sockets)
+                        threading.Thread(target=dial, name="teletensor-direct", daemon=True).start()
+                self._take_all(reply)
         finally:
+            sockets.cut()
             self._asks.put(None)
+
+    def _move_over(self, offer: DirectOffer, sockets: SocketGroup) -> None:
+        def fall_back(_: Exception | None) -> None:
+            with self._lock:
+                if self._direct is direct:
+                    self._ask_again()
+                    if not sockets.is_cut.is_set():
+                        self._asks.put(_NEW_OFFER)
+
+        def next_request() -> ExchangeRequest | None:
+            with self._lock:
+                count = min(len(self._direct_asks), _KEYS_PER_REQUEST) if self._direct is direct else 0
+                return ExchangeRequest(reads=[self._direct_asks.popleft() for _ in range(count)]) if count else None
+
+        if sock := self._bulk_channel.route.pursue(offer, self._address, sockets):
+            direct = FramedSocket(
+                sock, lambda payload: self._take_all(ExchangeReply.FromString(payload)), fall_back, is_caller=True
+            )
+            direct.source = next_request
+            with self._lock:
+                if not sockets.is_cut.is_set():
+                    self._direct = direct
+            self._consumer.poller.add(direct)
+
+    def _take_all(self, reply: ExchangeReply) -> None:
+        for key in reply.stalled:
+            with self._lock:
+                pulls = list(self._waiting.get(key, ()))
+            for pull in pulls:
+                self._consumer.stall(pull.pending)
+        for answer in reply.answers:
+            self._take(answer)
 
     def _take(self, answer: Answer) -> None:
         key = answer.read

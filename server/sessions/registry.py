@@ -8,7 +8,6 @@ from typing import TypeVar
 import grpc
 
 from teletensor.common import codec, errors
-from teletensor.common.addresses import Address
 from teletensor.common.device_names import DeviceName, parse_device_name
 from teletensor.common.dialing import Dialer
 from teletensor.common.packed import MAX_OP_ID
@@ -26,9 +25,6 @@ from teletensor.server.state.resources import Resources
 
 MAX_SESSIONS = 256
 
-# A local lane has no port, and a peer could offer any local process's socket. So lanes to peers are used only if a rule
-# allows all local ports.
-_THIS_HOST = [Address(host, 0) for host in ("127.0.0.1", "[::1]", "localhost")]
 _POLICIES = {codec.encode_policy(policy): policy for policy in DevicePlacementPolicy}
 
 
@@ -44,7 +40,8 @@ class Sessions:
         self._dialer = Dialer(
             credentials(settings.token),
             channel_credentials(settings.tls) if settings.tls else None,
-            may_take_lanes=settings.has_lanes and any(host in settings.allowed_peers for host in _THIS_HOST),
+            wants_direct=settings.has_direct,
+            may_dial=settings.allowed_peers.__contains__,
         )
         self.memory = Memory(settings.memory_limit)
         self.memory.add_holder(self.resources)

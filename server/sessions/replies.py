@@ -1,15 +1,12 @@
-"""What a session has to tell its client and its peers, noted by any thread and encoded by the stream's own.
+"""What a session has to tell its client and its peers, noted by any thread and encoded by the one that sends.
 
 A reply holds whatever has been noted by the time the stream can send, so load batches itself and an idle stream adds
 no delay.
 """
 
-import itertools
-import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from teletensor.common import codec, dtypes
@@ -41,21 +38,18 @@ class _Notice(NamedTuple):
 
 
 class _Replies:
-    def __init__(self) -> None:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        """`wake` is called whenever there is something new to take."""
         self._answers: deque[tuple[int, Entry]] = deque()
-        self._wakes: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._wake = wake
 
     def answer(self, read: int, entry: Entry) -> None:
         self._answers.append((read, entry))
-        self._wakes.put(True)
+        self._wake()
 
     def backlog(self) -> int:
         """How much is noted and not sent, which only grows if the other end does not read."""
         return len(self._answers)
-
-    def end(self) -> None:
-        """Ends the stream after what has been noted."""
-        self._wakes.put(False)
 
     def _write_answers(self, reply: SessionReply | ExchangeReply) -> int:
         """Gives the bytes of content written."""
@@ -87,24 +81,26 @@ class ClientReplies(_Replies):
     """
 
     def __init__(self, keeps_notices: bool = False) -> None:
-        super().__init__()
-        self._progress = (0, 0)
+        super().__init__(wake=lambda: None)
+        self._progress = self._told = (0, 0)
         self._failures: deque[Failure] = deque()
         self._warnings: deque[str] = deque()
         self._copied: deque[int] = deque()
         self._notice_count = 0
         self._unseen: deque[_Notice] = deque(maxlen=_MAX_UNSEEN_NOTICES if keeps_notices else 0)
-        self._has_ended = False
+        self._diversions = 0
         self._taking = threading.Lock()  # So that a stream which has been replaced takes nothing more.
 
-    def stream(self, notices_seen: int) -> tuple[Iterator[SessionReply], Callable[[], None]]:
-        """Ends any earlier stream. Gives the replies of a new one, and a function that ends it."""
+    def divert(
+        self, first: SessionReply, notices_seen: int, wake: Callable[[], None]
+    ) -> Callable[[], SessionReply | None]:
+        """From now on the replies go to a new stream. Returns the function that takes its next one, if there is any."""
         with self._taking:
-            self._wakes.put(False)
-            wakes = self._wakes = queue.SimpleQueue()
-            missed = [notice for notice in self._unseen.copy() if notice.number > notices_seen]
-        wakes.put(not self._has_ended)
-        return itertools.chain(map(_Notice.to_reply, missed), self._replies(wakes)), partial(wakes.put, False)
+            self._diversions = diversion = self._diversions + 1
+            self._wake, self._told = wake, (0, 0)
+            missed = (notice.to_reply() for notice in self._unseen if notice.number > notices_seen)
+            opening = deque([first, *missed])
+        return lambda: opening.popleft() if opening else self._next_reply(diversion)
 
     def backlog(self) -> int:
         return super().backlog() + len(self._failures) + len(self._warnings) + len(self._copied)
@@ -114,52 +110,45 @@ class ClientReplies(_Replies):
             while self._unseen and self._unseen[0].number <= notices_seen:
                 self._unseen.popleft()
 
-    def end(self) -> None:
-        self._has_ended = True
-        super().end()
-
     def clear(self) -> None:
         """Lets go of the tensors that answers hold, once no stream will come for them."""
         if self._unseen.maxlen:
             with self._taking:
                 self._answers.clear()
 
-    def _replies(self, wakes: "queue.SimpleQueue[bool]") -> Iterator[SessionReply]:
-        told = (0, 0)
-        is_open = True
-        while is_open:
-            is_open = wakes.get()
-            while self._answers or self._progress != told or self._failures or self._warnings or self._copied:
-                with self._taking:
-                    if self._wakes is not wakes:
-                        return
-                    # Taken before the rest, and held back if any of it is, so that it never runs ahead of a failure.
-                    progress = self._progress
-                    progress = told if len(self._failures) > _REPLY_PARTS else progress
-                    reply = self._next_notice() if self._failures or self._warnings or self._copied else SessionReply()
-                    reply.settled, reply.finished = told = progress
-                    self._write_answers(reply)
-                yield reply
+    def _next_reply(self, diversion: int) -> SessionReply | None:
+        if not (self._answers or self._progress != self._told or self._failures or self._warnings or self._copied):
+            return None
+        with self._taking:
+            if diversion != self._diversions:
+                return None
+            # Taken before the rest, and held back if any of it is, so that it never runs ahead of a failure.
+            progress = self._progress
+            progress = self._told if len(self._failures) > _REPLY_PARTS else progress
+            reply = self._next_notice() if self._failures or self._warnings or self._copied else SessionReply()
+            reply.settled, reply.finished = self._told = progress
+            self._write_answers(reply)
+        return reply
 
     def stalled(self, key: int) -> None:
         """The client learns all it needs of stalls from `settled`."""
 
     def failed(self, failure: Failure) -> None:
         self._failures.append(failure)
-        self._wakes.put(True)
+        self._wake()
 
     def warn(self, warning: str) -> None:
         self._warnings.append(warning)
-        self._wakes.put(True)
+        self._wake()
 
     def copied(self, op_id: int, urgent: bool) -> None:
         self._copied.append(op_id)
         if urgent:
-            self._wakes.put(True)
+            self._wake()
 
     def progress(self, settled: int, finished: int) -> None:
         self._progress = (settled, finished)
-        self._wakes.put(True)
+        self._wake()
 
     def _next_notice(self) -> SessionReply:
         self._notice_count += 1
@@ -172,23 +161,21 @@ class ClientReplies(_Replies):
 class PeerReplies(_Replies):
     """The `Reader` for one peer's reads."""
 
-    def __init__(self, count_sent: Callable[[int], None]) -> None:
-        super().__init__()
+    def __init__(self, count_sent: Callable[[int], None], wake: Callable[[], None]) -> None:
+        super().__init__(wake)
         self._count_sent = count_sent
         self._stalled: deque[int] = deque()
 
-    def __iter__(self) -> Iterator[ExchangeReply]:
-        is_open = True
-        while is_open:
-            is_open = self._wakes.get()
-            while self._answers or self._stalled:
-                reply = ExchangeReply(stalled=_take(self._stalled, len(self._stalled)))
-                self._count_sent(self._write_answers(reply))
-                yield reply
+    def take(self) -> ExchangeReply | None:
+        if not (self._answers or self._stalled):
+            return None
+        reply = ExchangeReply(stalled=_take(self._stalled, len(self._stalled)))
+        self._count_sent(self._write_answers(reply))
+        return reply
 
     def stalled(self, key: int) -> None:
         self._stalled.append(key)
-        self._wakes.put(True)
+        self._wake()
 
 
 def _take(source: deque[T], limit: int) -> list[T]:

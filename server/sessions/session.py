@@ -1,7 +1,8 @@
 """One client's session on this worker: the threads and queues around its executor.
 
-Three threads serve it. One reads and decodes requests, one runs the executor, and gRPC's own sends replies. So a long
-kernel does not block reads of finished tensors, transfers, or other sessions.
+One thread runs the executor, and others receive requests and send replies. So a long kernel does not block reads of
+finished tensors, transfers, or other sessions. On the direct connection, the executor's thread does that I/O itself
+while it has nothing to run.
 
 A resumable session outlives its streams. For a moment it may have two. Sequence numbers ensure that each batch runs
 once.
@@ -11,14 +12,14 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TypeAlias
 
-import grpc
 import numpy as np
 
 from teletensor.common.dialing import Dialer
+from teletensor.common.direct.poller import Poller
 from teletensor.common.errors import (
     Error,
     InternalError,
@@ -27,7 +28,7 @@ from teletensor.common.errors import (
     UnavailableError,
 )
 from teletensor.common.failure import Failure
-from teletensor.protos.worker_pb2 import ExchangeReply, Open, SessionReply, SessionRequest, Usage
+from teletensor.protos.worker_pb2 import Open, SessionRequest, Usage
 from teletensor.server.execution.context import SessionContext
 from teletensor.server.execution.executor import Executor
 from teletensor.server.execution.watches import Reader
@@ -42,12 +43,14 @@ from teletensor.server.sessions.settings import Settings
 from teletensor.server.sessions.uploads import Uploads
 from teletensor.server.sessions.usage import usage_of
 
-# Past this much undone work the worker stops reading, and gRPC's flow control holds the client back.
+# Past this much undone work the worker stops reading, and flow control holds the client back.
 MAX_BACKLOG_BYTES = 128 << 20
 _ITEM_BYTES = 1024
 _READ_BYTES = 40
 # The limit on waiting reads plus replies not yet taken. It is twice what the most parked ops can ask for.
 MAX_OWED = 2_000_000
+# How long an idle executor keeps the direct sockets, and how long they go unread once it is busy.
+_OWN_IO_SECONDS, _NAP_SECONDS = 0.02, 0.001
 
 log = logging.getLogger(__name__)
 
@@ -80,10 +83,14 @@ class Session:
         self.uploads = Uploads(context.allocate)
         self.streams, self.transfers = Calls(), Calls()  # Streams end by themselves, with the session's error.
         self.freed = threading.Event()
+        self.poller = Poller(_NAP_SECONDS)
+        self.carrier = "grpc"  # Or the kind of the direct socket on which the client has resumed.
         self._on_end = on_end
         self._lease = Lease(settings.lease, context.presence.set, self.end)
         self._attachment = threading.Lock()
+        self._end_attached: Callable[[], None] = lambda: None
         self._admission = threading.Lock()
+        self._throttle = threading.Lock()
         self._events: queue.SimpleQueue[_Batch | None] = queue.SimpleQueue()  # None means the executor has mail.
         # The backlog is the difference of two totals, each written by one thread.
         self._weight_received = 0
@@ -91,7 +98,7 @@ class Session:
         self._backlog_shrank = threading.Event()
         self._state = threading.Lock()  # Guards the three fields below, and the counts of peers' bytes.
         self._reads_in_mail = 0
-        self._exchanges: set[PeerReplies] = set()
+        self._on_ending: set[Callable[[], None]] = set()
         self._ended = False
         self._closing = False
         self._peers = Peers(
@@ -104,10 +111,11 @@ class Session:
                 stall=lambda pending: self.executor.post(partial(self.executor.scheduler.stall, pending)),
                 allocate=context.allocate,
                 note_arrival=self._note_arrival,
+                poller=self.poller,
             )
         )
-        self.executor: Executor = Executor(replies, self._peers.pull, wake=partial(self._events.put, None))
-        self._launches = Launches(context.launched_on, replies.progress, self._crash)
+        self.executor: Executor = Executor(replies, self._peers.pull, wake=partial(self._post, None))
+        self._launches = Launches(context.launched_on, replies.progress, self.crash)
         if any(device.accelerator for device in context.devices.values()):
             self.executor.report_progress = self._launches.progress
         self.table = self.executor.table
@@ -117,24 +125,63 @@ class Session:
             loss = UnavailableError(f"this tensor is from before a loss. {opening.loss:.2000}")
             self.executor.begin_after(opening.last_lost_op_id, Failure.of(loss))
         self._decoder = Decoder(self.executor, self._peers, context, self.uploads)
-        threading.Thread(target=self._execute, name="teletensor-execute", daemon=True).start()
+        self._thread = threading.Thread(target=self._execute, name="teletensor-execute", daemon=True)
+        self._thread.start()
 
-    def attach(
-        self, requests: Iterable[SessionRequest], notices_seen: int
-    ) -> tuple[Iterator[SessionReply], Callable[[], None]]:
-        """Serves a stream, replacing any earlier one. Returns its replies, and a function to call when it has ended."""
+    def attach(self, end_stream: Callable[[], None]) -> Callable[[], None]:
+        """Makes a stream the client's, and ends the earlier one. Returns the function to call when it has ended."""
         with self._attachment:
             let_go = self._lease.take() if self.is_resumable else self.end
-            replies, stop_replying = self.replies.stream(notices_seen)
-        threading.Thread(
-            target=self._receive, args=(requests, stop_replying), name="teletensor-receive", daemon=True
-        ).start()
+            end_earlier, self._end_attached = self._end_attached, end_stream
+            end_earlier()
+        forget = self.on_ending(end_stream)
 
         def detach() -> None:
             let_go()
-            stop_replying()
+            forget()
+            end_stream()
 
-        return replies, detach
+        return detach
+
+    def on_ending(self, end_stream: Callable[[], None]) -> Callable[[], None]:
+        """Has the function called when the session ends, or now if it has. Returns a function that undoes this."""
+        self._on_ending.add(end_stream)
+        if self._ended:
+            end_stream()
+        return partial(self._on_ending.discard, end_stream)
+
+    def receive(self, request: SessionRequest) -> None:
+        """Queues a batch unless it is a repeat, and then waits while the backlog is too large."""
+        with self._admission:
+            if request.sequence == self.received + 1 and not self._ended:
+                self._admit(request)
+            elif request.sequence > self.received + 1 or (
+                not request.sequence and (request.items or request.packed or request.reads)
+            ):
+                raise InvalidArgumentError(f"batch {request.sequence} came where {self.received + 1} was due")
+        if self._is_backed_up() and threading.current_thread() is not self._thread:
+            with self._throttle:
+                while self._is_backed_up():
+                    self._backlog_shrank.wait()
+                    self._backlog_shrank.clear()
+
+    def finish(self) -> None:
+        """Ends the session once what can run has run."""
+        self._post((self.received + 1, [self._begin_closing], b"", [], False, 0))
+
+    def read_for_peer(self, replies: PeerReplies, reads: Sequence[int]) -> None:
+        try:
+            self._check_owed(replies, reads)
+        except ResourceExhaustedError as error:
+            self.end(error.with_traceback(None))
+        else:
+            self._read_ahead(replies, reads)
+
+    def crash(self, error: Exception) -> None:
+        if not isinstance(error, Error):
+            log.error("A session ended by a bug", exc_info=error)
+            error = InternalError(f"unexpected {type(error).__name__}: {error}")
+        self.end(error.with_traceback(None))
 
     def end(self, error: Error | None = None) -> None:
         """Ends the streams now, and frees everything once the running kernel has returned. Safe to repeat."""
@@ -145,38 +192,10 @@ class Session:
         self._on_end(self)
         self._lease.stop()
         self._backlog_shrank.set()
-        self.replies.end()
+        for end_stream in self._on_ending.copy():
+            end_stream()
         self.transfers.end()
-        for exchange in self._exchanges.copy():
-            exchange.end()
         self.executor.post(_raise_ended)
-
-    def serve_peer(self, reads: Iterable[Sequence[int]]) -> Iterator[ExchangeReply]:
-        replies = PeerReplies(self.count_sent)
-
-        def receive() -> None:
-            try:
-                for group in reads:
-                    self._check_owed(replies, group)
-                    self._read_ahead(replies, group)
-            except ResourceExhaustedError as error:
-                self._crash(error)
-            except (grpc.RpcError, Error):
-                pass  # The peer learns of it by the end of the stream.
-            finally:
-                replies.end()
-
-        with self._state:
-            if self._ended:
-                return
-            self._exchanges.add(replies)
-        threading.Thread(target=receive, name="teletensor-exchange", daemon=True).start()
-        try:
-            yield ExchangeReply()
-            yield from replies
-        finally:
-            with self._state:
-                self._exchanges.discard(replies)
 
     def count_sent(self, size: int) -> None:
         with self._state:
@@ -215,26 +234,6 @@ class Session:
         with self._state:
             self._reads_in_mail -= len(reads)
 
-    def _receive(self, requests: Iterable[SessionRequest], stop_replying: Callable[[], None]) -> None:
-        try:
-            for request in requests:
-                with self._admission:
-                    if request.sequence == self.received + 1 and not self._ended:
-                        self._admit(request)
-                    elif request.sequence > self.received + 1 or (
-                        not request.sequence and (request.items or request.packed or request.reads)
-                    ):
-                        raise InvalidArgumentError(f"batch {request.sequence} came where {self.received + 1} was due")
-            # gRPC can show a dropped connection as the end of the requests, so that must not end a resumable session.
-            if not self.is_resumable:
-                self._events.put((self.received + 1, [self._begin_closing], b"", [], False, 0))
-                return
-        except grpc.RpcError:
-            pass
-        except Exception as error:
-            self._crash(error)
-        stop_replying()
-
     def _admit(self, request: SessionRequest) -> None:
         self.received += 1
         if request.notices_seen:
@@ -249,15 +248,21 @@ class Session:
         if reads and is_busy:
             reads = self._read_ahead(self.replies, reads)  # They need not queue behind unrelated work.
         self._weight_received += weight
-        self._events.put((request.sequence, steps, records, reads, is_busy, weight))
-        while self._weight_received - self._weight_done > MAX_BACKLOG_BYTES and not self._ended:
-            self._backlog_shrank.wait()
-            self._backlog_shrank.clear()
+        self._post((request.sequence, steps, records, reads, is_busy, weight))
+
+    def _post(self, event: _Batch | None) -> None:
+        self._events.put(event)
+        self.poller.interrupt()
+
+    def _is_backed_up(self) -> bool:
+        return self._weight_received - self._weight_done > MAX_BACKLOG_BYTES and not self._ended
 
     def _execute(self) -> None:
         np.seterr(all="ignore")  # Per thread. Infinities and NaNs are results, as in TensorFlow.
         try:
             while not (self._closing and not self.executor.scheduler.parked):
+                if self._events.empty():
+                    self.poller.wait(self._events.qsize, _OWN_IO_SECONDS)
                 self._handle(self._events.get())
             self.executor.clear()  # Before the client hears of the end, so that `close()` returns with memory freed.
             self._launches.close()
@@ -265,9 +270,10 @@ class Session:
         except _Ended:
             pass
         except Exception as error:
-            self._crash(error)
+            self.crash(error)
         finally:
             self._peers.close()
+            self.poller.close()
             self.executor.clear()
             self.uploads.clear()
             while not self._events.empty():
@@ -296,12 +302,6 @@ class Session:
     def _begin_closing(self) -> None:
         self._closing = True
         self.executor.scheduler.stop_all_waiting()
-
-    def _crash(self, error: Exception) -> None:
-        if not isinstance(error, Error):
-            log.error("A session ended by a bug", exc_info=error)
-            error = InternalError(f"unexpected {type(error).__name__}: {error}")
-        self.end(error.with_traceback(None))
 
 
 def _raise_ended() -> None:

@@ -30,11 +30,13 @@ class Settings:
     allowed_peers: AllowedPeers = field(default_factory=AllowedPeers)
     lease: float = DEFAULT_LEASE_SECONDS
     client_timeout: float = DEFAULT_CLIENT_TIMEOUT_SECONDS
+    direct_port: int = 0
+    no_direct: bool = False
     no_local_lane: bool = False
     pytorch: bool = False
     tensorflow: bool = False
     metrics_port: int | None = None
 
     @property
-    def has_lanes(self) -> bool:
-        return not self.no_local_lane and self.tls is None
+    def has_direct(self) -> bool:
+        return not (self.no_direct or self.no_local_lane or self.tls)

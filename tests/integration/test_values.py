@@ -8,7 +8,7 @@ import pytest
 
 import teletensor as tt
 from teletensor.common import dtypes
-from teletensor.common.lanes import SPLIT_BYTES
+from teletensor.common.direct.bulk import SPLIT_BYTES
 from teletensor.common.transport import INLINE_BYTES
 from tests.support.helpers import assert_same
 from tests.support.sweeps import slow_except

@@ -86,6 +86,7 @@ def valid_calls(session_id):
         "End": [pb.EndRequest(session_id=os.urandom(16), task=TASK)],
         "Upload": [pb.UploadRequest(header=header, data=b"ab"), pb.UploadRequest(data=b"cd")],
         "Download": [pb.DownloadRequest(session_id=session_id, key=key_of(1))],
+        "Transfer": [pb.TransferRequest(download={"session_id": session_id, "key": key_of(1)})],
         "Lane": [pb.LaneRequest(place="elsewhere", download={"session_id": session_id, "key": key_of(1)})],
         "Exchange": [pb.ExchangeRequest(session_id=session_id, task=TASK), pb.ExchangeRequest(reads=[key_of(1)])],
         "Describe": [pb.DescribeRequest(session_id=session_id, list_resources=True)],
@@ -110,12 +111,24 @@ def spoil(messages, random):
     )
     if message := parsed(kind, data):
         addresses = [
-            (part, it.name) for part in parts_of(message) for it, _ in part.ListFields() if "address" in it.name
+            (part, it.name)
+            for part in parts_of(message)
+            for it, _ in part.ListFields()
+            if "address" in it.name or it.name == "direct"
         ]
         for part, name in addresses:
             part.ClearField(name)  # Or the worker might dial it.
         data = message.SerializeToString() if addresses else data
     return [*serialized[:position], data, *serialized[position + 1 :]]
+
+
+def replies_of(method, call):
+    """A transfer that has made its offer would wait for sockets, so that call is cancelled."""
+    for reply in call:
+        yield reply
+        if method == "Transfer":
+            call.cancel()
+            return
 
 
 def repeatedly(check):
@@ -130,7 +143,7 @@ def test_every_method_ends_with_a_result_or_a_typed_error(target):
             messages = spoil(valid_calls(session_id)[method.name], random)
             call, replies = target.call(method.name, messages), []
             with contextlib.suppress(grpc.RpcError):
-                replies += map(GetMessageClass(method.output_type).FromString, call)
+                replies += map(GetMessageClass(method.output_type).FromString, replies_of(method.name, call))
             assert call.code() not in {*UNTYPED, grpc.StatusCode.DEADLINE_EXCEEDED}, (method.name, messages, call)
             assert (call.details() or "").isprintable()
             for failure in (part for reply in replies for part in parts_of(reply) if isinstance(part, pb.Failure)):
@@ -138,7 +151,7 @@ def test_every_method_ends_with_a_result_or_a_typed_error(target):
 
     with target.session(wire.put(1, [1, 2]), read=key_of(1)) as (session_id, _):
         for method, messages in valid_calls(session_id).items():
-            list(target.call(method, [message.SerializeToString() for message in messages]))
+            list(replies_of(method, target.call(method, [message.SerializeToString() for message in messages])))
         repeatedly(check)
 
 

@@ -1,6 +1,7 @@
 """Random programs on two threads and three workers, in bad weather.
 
-Two of the workers have the local lane, so every seed moves large tensors both that way and in chunks.
+One worker's direct connection uses Unix sockets, one's uses TCP, and one has none. So every seed runs on each
+transport, and moves between them.
 
 Every value that is read equals NumPy's. Cuts and delays cause no error at all, and the loss of a worker none but
 `UnavailableError`. Nothing hangs, and nothing is left. A seed fixes the programs and the faults, but not how they
@@ -19,13 +20,13 @@ import psutil
 import pytest
 
 import teletensor as tt
-from teletensor.common import lanes, transfers
 from teletensor.common.addresses import parse_address
+from teletensor.common.direct import bulk, frames, route
 from teletensor.common.transport import credentials, open_channel
 from teletensor.errors import UnavailableError
 from teletensor.protos.worker_pb2 import EndRequest
 from teletensor.protos.worker_pb2_grpc import WorkerStub
-from tests.support.helpers import describe, eventually, frozen, lanes_of, tensor_counts
+from tests.support.helpers import describe, direct_sockets_of, eventually, frozen, tensor_counts
 from tests.support.relay import RelayedCluster
 from tests.support.workloads import WORKLOADS
 
@@ -44,7 +45,7 @@ class Weather:
 
     def __init__(self, cluster, random):
         self.cluster, self.random, self.count = cluster, random, 0
-        self.relays = cluster.relays + cluster.peer_relays
+        self.relays = cluster.all_relays
         self._is_over = threading.Event()
 
     @contextlib.contextmanager
@@ -102,7 +103,7 @@ def restart(cluster, session, index):
 def expire(cluster, session, index):
     """What the end of a lease does, without the wait."""
     request = EndRequest(session_id=session._connection.issuer.session_id, task=f"/job:worker/task:{index}")
-    with open_channel(parse_address(cluster.direct.addresses[index])) as channel:
+    with open_channel(parse_address(cluster.unrelayed.addresses[index])) as channel:
         WorkerStub(channel).End(request, 20, credentials(cluster.token))
 
 
@@ -140,7 +141,7 @@ def recover(session):
 
 @pytest.fixture(scope="module")
 def relayed():
-    with RelayedCluster(3, *FLAGS, lanes=(0, 1)) as cluster:
+    with RelayedCluster(3, *FLAGS, transports=["unix", "tcp", "grpc"]) as cluster:
         yield cluster
 
 
@@ -151,17 +152,17 @@ def no_leaks(relayed):
     threads, children, sockets = set(threading.enumerate()), len(client.children()), connections_of(client.pid)
     yield
     try:
-        assert [describe(relayed.direct, index).sessions for index in range(3)] == [0, 0, 0]
+        assert [describe(relayed.unrelayed, index).sessions for index in range(3)] == [0, 0, 0]
         for worker in relayed.workers:
             comes_to([], worker.busy_threads)
     finally:
-        for relay in relayed.relays + relayed.peer_relays:
+        for relay in relayed.all_relays:
             relay.end_half_open()
     comes_to(set(), lambda: set(threading.enumerate()) - threads)
     comes_to(set(), lambda: connections_of(client.pid) - sockets)
     for worker in relayed.workers:
         comes_to(set(), lambda: connections_of(worker.pid))  # noqa: B023
-        comes_to([], lambda: lanes_of(worker.pid))  # noqa: B023
+        comes_to([], lambda: direct_sockets_of(worker.pid))  # noqa: B023
     assert len(client.children()) == children
 
 
@@ -177,13 +178,22 @@ def comes_to(expected, observe):
 
 
 def test_chaos(relayed, seed, monkeypatch):
-    monkeypatch.setattr(transfers, "LANE_REST_SECONDS", 0)  # Or the first fault would be the end of the client's lanes.
-    send_or_receive, breaks = lanes.Lane._move, Random(f"lanes {seed}")
+    monkeypatch.setattr(route, "REST_SECONDS", 0.01)  # Or a few faults would leave the client on gRPC for good.
+    monkeypatch.setattr(route, "CHUNKED_BYTES_PER_SECOND", 1)
+    send_or_receive, send, breaks = bulk.BulkSockets._move, frames.FramedSocket._write, Random(f"sockets {seed}")
 
-    def move_or_break(lane, mover, size, meter):
-        return send_or_receive(lane, mover, size, lambda done: lane.cut() if breaks.random() < 0.1 else meter(done))
+    def move_or_break(sockets, mover, meter):
+        return send_or_receive(sockets, mover, lambda done: sockets.cut() if breaks.random() < 0.1 else meter(done))
 
-    monkeypatch.setattr(lanes.Lane, "_move", move_or_break)
+    def send_or_break(stream, data):
+        """No relay reaches a Unix socket. This cuts one in the middle of a frame."""
+        if breaks.random() < 0.01:
+            send(stream, data[: breaks.randrange(len(data))])
+            stream.socket.cut()
+        return send(stream, data)
+
+    monkeypatch.setattr(bulk.BulkSockets, "_move", move_or_break)
+    monkeypatch.setattr(frames.FramedSocket, "_write", send_or_break)
     random, weather, mishaps = Random(seed), Weather(relayed, Random(f"weather {seed}")), mishaps_of(seed)
     tolerated = () if mishaps == [stall] else UnavailableError
     with weather.raging(), tt.EagerSession(relayed) as session, ThreadPoolExecutor(2) as pool:

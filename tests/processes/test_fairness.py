@@ -87,9 +87,9 @@ def test_a_long_kernel(lone_cluster):
     assert_served_during(lone_cluster, [Item(operation=it) for it in (view, *maxima)])
 
 
-def test_a_sessions_transfers_go_on_beside_its_own_kernels(no_local_lane):
+def test_a_sessions_transfers_go_on_beside_its_own_kernels(no_direct):
     value = np.arange(1 << 20)
-    with tt.LocalCluster(workers=1, no_local_lane=no_local_lane) as cluster:
+    with tt.LocalCluster(workers=1, no_direct=no_direct) as cluster:
         session = tt.EagerSession(cluster)
         ready = session.put(value)
         session.sync()

@@ -13,17 +13,17 @@ import teletensor as tt
 from teletensor.errors import DeadlineExceededError, UnavailableError
 from tests.support.helpers import assert_same, describe, eventually, frozen, script
 
-# Makes a script's client one on a platform without the local lane.
-CHUNKS_ONLY = "from teletensor.common import lanes; chunks_only = lambda: setattr(lanes, 'place', str)"
+# Makes a script's large tensors go in chunks from then on.
+CHUNKS_ONLY = "chunks_only = lambda: session.devices[0].link.stream.transport.bulk_channel.route.rest()"
 
 
 @pytest.fixture
 def doomed(request):
-    with tt.LocalCluster(workers=2, no_local_lane=getattr(request, "param", False)) as local:
+    with tt.LocalCluster(workers=2, no_direct=getattr(request, "param", False)) as local:
         yield local
 
 
-@pytest.mark.parametrize("doomed", [False, True], ids=["lane", "chunks"], indirect=True)
+@pytest.mark.parametrize("doomed", [False, True], ids=["direct", "chunks"], indirect=True)
 def test_a_killed_worker_fails_every_waiter_by_name_and_the_rest_carries_on(doomed):
     with tt.EagerSession(doomed) as session, ThreadPoolExecutor(4) as pool:
         victim, survivor = session.devices

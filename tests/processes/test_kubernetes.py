@@ -33,7 +33,8 @@ def test_they_match_the_schema(version):
 def test_they_refer_to_one_another_and_to_the_image():
     assert (SERVICE["metadata"]["name"], SERVICE["spec"]["clusterIP"]) == (WORKERS["spec"]["serviceName"], "None")
     assert SERVICE["spec"]["selector"] == WORKERS["spec"]["selector"]["matchLabels"] == POD["metadata"]["labels"]
-    assert {it["port"] for it in (*SERVICE["spec"]["ports"], *PROBES)} == {7470}
+    assert {it["port"] for it in PROBES} == {7470}
+    assert {it["name"]: it["port"] for it in SERVICE["spec"]["ports"]} == {"grpc": 7470, "direct": 7480}
     assert f"--uid {POD['spec']['securityContext']['runAsUser']} " in (ROOT / "Dockerfile").read_text()
     assert POD["spec"]["enableServiceLinks"] is False
     assert not {"data", "stringData"} & SECRET.keys()
@@ -53,8 +54,9 @@ def test_the_containers_command_serves_its_probes_and_needs_the_secrets_token():
     command = [re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], word) for word in CONTAINER["command"]]
     assert f"--advertise=teletensor-1.{SERVICE['metadata']['name']}.lab.svc:7470" in command
     command[command.index("--listen=0.0.0.0:7470")] = "--listen=127.0.0.1:0"
-    assert {"name": "metrics", "containerPort": int(variables["TELETENSOR_METRICS_PORT"])} in CONTAINER["ports"]
-    variables["TELETENSOR_METRICS_PORT"] = "0"
+    for name, variable in {"metrics": "TELETENSOR_METRICS_PORT", "direct": "TELETENSOR_DIRECT_PORT"}.items():
+        assert {"name": name, "containerPort": int(variables[variable])} in CONTAINER["ports"]
+        variables[variable] = "0"
 
     with process("-m", *command, env=environment(**variables), stderr=subprocess.PIPE) as worker:
         address = next(line for line in map(json.loads, worker.stderr) if line.get("event") == "listening")["address"]

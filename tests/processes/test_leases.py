@@ -31,13 +31,13 @@ def test_a_killed_clients_memory_and_threads_go_and_its_named_resources_stay():
 
 def test_the_gets_of_a_client_that_is_away_stand_aside():
     attrs = {"dtypes": ["int64"], "shared_name": "area"}
-    with RelayedCluster(1) as cluster, tt.EagerSession(cluster) as away, tt.EagerSession(cluster.direct) as present:
+    with RelayedCluster(1) as cluster, tt.EagerSession(cluster) as away, tt.EagerSession(cluster.unrelayed) as present:
         area, relay = tt.StagingArea(["int64"], shared_name="area"), cluster.relays[0]
         (waiting,) = away.execute("Unstage", **attrs)
         away.stats()
         relay.is_down = True
         relay.cut()
-        eventually(lambda: describe(cluster.direct, 0).sessions_away == 1, "the worker noticed")
+        eventually(lambda: describe(cluster.unrelayed, 0).sessions_away == 1, "the worker noticed")
         for number in range(3):
             area.put([number])
         assert area.get()[0].item() == 0
@@ -70,9 +70,9 @@ def test_a_worker_that_was_stalled_expires_nobody_on_waking():
         session.sync()
         relay.is_down = True
         relay.cut()
-        eventually(lambda: describe(cluster.direct, 0).sessions_away, "the lease began to run")
+        eventually(lambda: describe(cluster.unrelayed, 0).sessions_away, "the lease began to run")
         with frozen(cluster.workers[0].pid):
             time.sleep(3)  # The stall itself.
-        assert describe(cluster.direct, 0).sessions == 1
+        assert describe(cluster.unrelayed, 0).sessions == 1
         relay.is_down = False
         assert_same(x, np.ones(3))

@@ -94,7 +94,7 @@ def test_a_producer_that_outruns_its_consumer_holds_bounded_memory():
     "size", [256 * MIB, *(pytest.param((size << 30) + 1, marks=pytest.mark.huge, id=f"{size}GiB") for size in (2, 4))]
 )
 @pytest.mark.slow
-def test_a_transfer_needs_the_tensor_and_a_few_chunks(size, no_local_lane):
+def test_a_transfer_needs_the_tensor_and_a_few_chunks(size, no_direct):
     work = f"""
         value = np.arange({size // 8 + 1}, dtype="int64").view("uint8")[:{size}]
         checksum = zlib.crc32(value)
@@ -104,18 +104,18 @@ def test_a_transfer_needs_the_tensor_and_a_few_chunks(size, no_local_lane):
         session.stats()
         assert zlib.crc32(there.numpy()) == checksum
     """
-    for rise in growth("session.put(np.ones(1 << 20)).to_device(second).numpy()", work, no_local_lane=no_local_lane):
+    for rise in growth("session.put(np.ones(1 << 20)).to_device(second).numpy()", work, no_direct=no_direct):
         assert size / MIB - 40 < rise < size / MIB + 40
 
 
 @pytest.mark.slow
-def test_strides_and_byte_order_cost_a_transfer_no_copy(no_local_lane):
+def test_strides_and_byte_order_cost_a_transfer_no_copy(no_direct):
     warm_up = """
         session.put(np.ones(1 << 20)).to_device(second).numpy()
         value = np.arange(1 << 24, dtype=">i8").reshape(1 << 12, -1).T
     """
     work = "assert session.put(value, first)[::-1].to_device(second)[-1, 1].item() == 1 << 12"
-    client, *workers = growth(warm_up, work, no_local_lane=no_local_lane)
+    client, *workers = growth(warm_up, work, no_direct=no_direct)
     assert client < 40
     assert max(workers) < 128 + 40
 

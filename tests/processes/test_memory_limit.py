@@ -19,7 +19,7 @@ LIMIT = 64 * MIB
 
 @pytest.fixture(scope="module")
 def small_cluster(tmp_path_factory, request):
-    flags = {"data_dir": tmp_path_factory.mktemp("data"), "no_local_lane": getattr(request, "param", False)}
+    flags = {"data_dir": tmp_path_factory.mktemp("data"), "no_direct": getattr(request, "param", False)}
     with tt.LocalCluster(workers=2, memory_limit="64M", **flags) as cluster:
         yield cluster
 
@@ -113,7 +113,7 @@ def test_sessions_share_the_budget_and_give_it_back(small_cluster, session):
     assert session.put(np.ones(5 * MIB))[0].item() == 1
 
 
-@pytest.mark.parametrize("small_cluster", [False, True], ids=["lane", "chunks"], indirect=True)
+@pytest.mark.parametrize("small_cluster", [False, True], ids=["direct", "chunks"], indirect=True)
 def test_an_upload_finds_the_room_of_a_tensor_that_was_just_dropped(session):
     value = np.ones(5 * MIB)
     for _ in range(2):

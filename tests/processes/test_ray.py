@@ -88,7 +88,7 @@ def await_loss(tensor, address):
 
 
 def test_workers_get_what_was_asked_for_and_give_it_back(ray):
-    with tt.RayCluster(2, ["cpu"], cpus_per_worker=2, gpus_per_worker=1, no_local_lane=True) as cluster:
+    with tt.RayCluster(2, ["cpu"], cpus_per_worker=2, gpus_per_worker=1, no_direct=True) as cluster:
         eventually(lambda: not {"CPU", "GPU"} & ray.available_resources().keys(), "Ray counts them as taken")
         variables = [psutil.Process(pid).environ() for pid in cluster.pids]
         assert {(it["CUDA_VISIBLE_DEVICES"], it["OMP_NUM_THREADS"]) for it in variables} == {("0", "2"), ("1", "2")}

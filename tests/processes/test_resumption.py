@@ -48,7 +48,7 @@ def test_a_lost_request_or_reply_is_made_good(relayed, tell_worker):
     relay = relayed.relays[0]
     with tt.EagerSession(relayed) as session, ThreadPoolExecutor(1) as pool:
         counter = tt.Variable(0, shared_name="counter")
-        with tt.EagerSession(relayed.direct):
+        with tt.EagerSession(relayed.unrelayed):
             watched = tt.Variable(0, shared_name="counter")
             for count, lost in enumerate(["requests", "replies"], 1):
                 session.sync()
@@ -99,12 +99,12 @@ def test_a_session_opens_although_the_reply_to_its_first_try_is_lost(relayed):
             opening = pool.submit(tt.EagerSession, relayed)
             eventually(lambda: relay.connections, "the client connected")
             relay.delay = 0.2
-        eventually(lambda: describe(relayed.direct, 0).sessions, "the worker opened the session")
+        eventually(lambda: describe(relayed.unrelayed, 0).sessions, "the worker opened the session")
         relay.delay = 0
         relay.cut()
         with opening.result() as session:
             assert_same(session.put(1) + 1, 2)
-            assert describe(relayed.direct, 0).sessions == 1
+            assert describe(relayed.unrelayed, 0).sessions == 1
 
 
 @pytest.mark.slow
@@ -168,4 +168,4 @@ def test_closing_frees_the_session_although_the_connection_breaks(relayed):
             close(seconds)
 
         stream.close = cut_and_close
-    assert describe(relayed.direct, 0).sessions == 0
+    assert describe(relayed.unrelayed, 0).sessions == 0

@@ -12,8 +12,11 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from tests.support.helpers import environment, frozen, process, status
+from teletensor.common.direct import sockets
+from tests.support.helpers import await_transports, environment, frozen, process, status
 from tests.support.terminals import ESCAPED, NAME, Terminal
+
+DIRECT = "unix" if sockets.place() else "tcp"
 
 
 @pytest.fixture
@@ -34,6 +37,7 @@ def pick(items, *fields):
 
 def test_what_workers_hold(local):
     with tt.EagerSession(local) as session, tt.EagerSession(local) as other:
+        await_transports(session, DIRECT, DIRECT)
         small, large = session.put(np.ones(10, "int8")), other.put(np.ones((1024, 512), "float32"), "cpu:1")
         part = session.put(np.ones(1000))[:2]
         held = [small, large.T + 0, large, part, session.execute("Identity", small)]
@@ -53,6 +57,8 @@ def test_what_workers_hold(local):
         (2, "/job:worker/task:0", True, 1, 2 << 20),
     ]
     assert re.fullmatch(r"127\.0\.0\.1:\d+", first["sessions"][0]["client"])
+    assert first["sessions"][0]["transport"] == DIRECT
+    assert re.search(rf"{first['sessions'][0]['client']} +{DIRECT} ", text)
     assert 2 << 20 < first["memory_used"] < (2 << 20) + 100_000
     assert pick(first["largest_tensors"], "session", "device", "dtype", "shape", "bytes") == [
         (2, "CPU:1", "float32", [1024, 512], 2 << 20),

@@ -142,7 +142,7 @@ def test_a_signal_that_lands_on_another_thread_still_ends_a_wait(worker):
 def test_sigterm_that_lands_on_another_thread_still_stops_a_worker():
     with RelayedCluster(1) as cluster:
         (worker,) = cluster.workers
-        describe(cluster.direct, 0)
+        describe(cluster.unrelayed, 0)
         eventually(lambda: psutil.Process(worker.pid).status() == psutil.STATUS_SLEEPING, "its main thread waits")
         os.kill(min({it.id for it in psutil.Process(worker.pid).threads()} - {worker.pid}), signal.SIGTERM)
         assert worker.process.wait(30) == 0
@@ -150,7 +150,7 @@ def test_sigterm_that_lands_on_another_thread_still_stops_a_worker():
 
 def test_a_worker_may_die_and_return_while_a_handler_waits_under_the_issuers_lock():
     """The test's own thread plays the handler, since that is the thread on which one runs."""
-    with RelayedCluster(2) as cluster, tt.EagerSession(cluster.direct) as session, ThreadPoolExecutor(1) as pool:
+    with RelayedCluster(2) as cluster, tt.EagerSession(cluster.unrelayed) as session, ThreadPoolExecutor(1) as pool:
         first, second = session.devices
         issuer, worker = session._connection.issuer, cluster.workers[0]
         (awaited,) = session.execute("Unstage", dtypes=["int64"], device=first)
@@ -187,7 +187,7 @@ def test_a_signal_at_any_point_of_reopening(raises):
             assert has_raised == raises, where
             use()
             lose_the_worker()
-        assert describe(cluster.direct, 0).sessions == 1
+        assert describe(cluster.unrelayed, 0).sessions == 1
 
 
 @pytest.mark.parametrize("seed", [0, 1])

@@ -16,12 +16,10 @@ from tests.support.helpers import assert_same, describe, eventually, frozen, ten
 from tests.support.relay import RelayedCluster
 from tests.support.short_limits import shorten_limits
 
-LANES, CHUNKS = (0, 1), ()
-
 
 @pytest.fixture
 def relayed(request):
-    with RelayedCluster(2, "--lease=0.5", lanes=getattr(request, "param", CHUNKS)) as cluster:
+    with RelayedCluster(2, "--lease=0.5", transports=[getattr(request, "param", "grpc")] * 2) as cluster:
         yield cluster
 
 
@@ -43,14 +41,14 @@ def waits_on_first_worker(session):
 @pytest.mark.parametrize(
     ("fault", "relayed", "is_real_time"),
     [
-        pytest.param("kill", LANES, True, id="kill-lane"),
-        pytest.param("kill", CHUNKS, True, id="kill-chunks"),
-        pytest.param("freeze", LANES, True, id="freeze-lane", marks=pytest.mark.slow),
-        pytest.param("freeze", CHUNKS, False, id="freeze-chunks", marks=pytest.mark.slow),
-        pytest.param("cut off", LANES, False, id="cut off-lane", marks=pytest.mark.slow),
-        pytest.param("cut off", CHUNKS, True, id="cut off-chunks", marks=pytest.mark.slow),
-        pytest.param("silence", LANES, False, id="silence-lane", marks=pytest.mark.slow),
-        pytest.param("silence", CHUNKS, True, id="silence-chunks", marks=pytest.mark.slow),
+        pytest.param("kill", "unix", True, id="kill-unix"),
+        pytest.param("kill", "grpc", True, id="kill-grpc"),
+        pytest.param("freeze", "unix", True, id="freeze-unix", marks=pytest.mark.slow),
+        pytest.param("freeze", "grpc", False, id="freeze-grpc", marks=pytest.mark.slow),
+        pytest.param("cut off", "tcp", False, id="cut off-tcp", marks=pytest.mark.slow),
+        pytest.param("cut off", "grpc", True, id="cut off-grpc", marks=pytest.mark.slow),
+        pytest.param("silence", "tcp", False, id="silence-tcp", marks=pytest.mark.slow),
+        pytest.param("silence", "grpc", True, id="silence-grpc", marks=pytest.mark.slow),
     ],
     indirect=["relayed"],
 )
@@ -58,13 +56,14 @@ def test_every_waiter_hears_of_it(relayed, fault, is_real_time, monkeypatch):
     if not is_real_time:
         shorten_limits(monkeypatch)
     cause, limit = ("refuses connections", 1) if fault == "kill" else ("frozen or unreachable", 10)
-    cluster = relayed.direct if fault == "kill" else relayed
+    cluster = relayed.unrelayed if fault == "kill" else relayed
     with tt.EagerSession(cluster) as session, ThreadPoolExecutor(8) as pool, contextlib.ExitStack() as stack:
         safe, waits = session.put(1, session.devices[1]), waits_on_first_worker(session)
         start = time.monotonic()
         if fault in ("kill", "freeze"):
             stack.enter_context(frozen(relayed.workers[0].pid))
-        for relay in (relayed.relays[0], relayed.peer_relays[0]) if fault in ("cut off", "silence") else ():
+        paths = relayed.relays, relayed.peer_relays, relayed.direct_relays, relayed.direct_peer_relays
+        for relay in [path[0] for path in paths if path] if fault in ("cut off", "silence") else ():
             relay.is_down, relay.swallows = fault == "cut off", {"requests", "replies"}
             if relay.is_down:
                 relay.cut()
@@ -73,7 +72,7 @@ def test_every_waiter_hears_of_it(relayed, fault, is_real_time, monkeypatch):
             os.kill(relayed.workers[0].pid, signal.SIGKILL)
         messages = []
         for future in futures:
-            with pytest.raises(UnavailableError, match=r"/job:worker/task:0 at 127\.0\.0\.1") as raised:
+            with pytest.raises(UnavailableError, match=r"/job:worker/task:0 at 127\.0\.0\.") as raised:
                 future.result()
             messages.append(str(raised.value))
         # The unit tests have the exact limits. This shows that no longer timeout in gRPC is what ended the waits.
@@ -83,7 +82,7 @@ def test_every_waiter_hears_of_it(relayed, fault, is_real_time, monkeypatch):
 
 
 def test_a_restarted_worker_serves_the_session_again_and_what_it_lost_says_so(relayed):
-    with tt.EagerSession(relayed.direct) as session:
+    with tt.EagerSession(relayed.unrelayed) as session:
         first, second = session.devices
         old, kept = session.put(1, first), session.put(np.ones(100), second)
         variable, area = tt.Variable(1, device=first), tt.StagingArea(["int64"], device=first)
@@ -113,7 +112,7 @@ def test_a_restart_and_a_lease_that_ran_out_have_their_own_messages(relayed):
         named = tt.Variable(5, shared_name="named")
         relay.is_down = True
         relay.cut()
-        eventually(lambda: not describe(relayed.direct, 0).sessions, "the lease ran out")
+        eventually(lambda: not describe(relayed.unrelayed, 0).sessions, "the lease ran out")
         relay.is_down = False
         with pytest.raises(UnavailableError, match=r"lease there ran out, 0\.5 s after"):
             named.numpy()
@@ -129,13 +128,13 @@ def test_a_restart_and_a_lease_that_ran_out_have_their_own_messages(relayed):
 @pytest.mark.slow
 def test_a_worker_that_thaws_after_it_was_given_up_starts_afresh(monkeypatch):
     shorten_limits(monkeypatch)
-    with RelayedCluster(1, "--lease=600") as cluster, tt.EagerSession(cluster.direct) as session:
+    with RelayedCluster(1, "--lease=600") as cluster, tt.EagerSession(cluster.unrelayed) as session:
         old = session.put(np.ones(1000))
         session.sync()
         with frozen(cluster.workers[0].pid), pytest.raises(UnavailableError, match="unknown"):
             (old + 1).numpy()
         assert_same(session.put(1) + 1, 2)
-        assert (describe(cluster.direct, 0).sessions, session.stats().workers[0].bytes) == (1, 0)
+        assert (describe(cluster.unrelayed, 0).sessions, session.stats().workers[0].bytes) == (1, 0)
 
 
 @pytest.mark.slow
@@ -165,7 +164,7 @@ def test_sigterm_wakes_waiters_with_its_reason(relayed):
 @pytest.mark.slow
 def test_work_that_is_issued_while_a_worker_comes_back_is_lost_with_it(relayed):
     """A thread may have found the worker there, and queue a graph run only after another thread began to reopen it."""
-    with tt.EagerSession(relayed.direct) as session, ThreadPoolExecutor(1) as pool:
+    with tt.EagerSession(relayed.unrelayed) as session, ThreadPoolExecutor(1) as pool:
         first, second = session.devices
         link, graph = first.link, tt.Graph()
         (negated,) = graph.execute("Neg", np.int64(1), device=second)

@@ -53,7 +53,7 @@ def test_every_bit_survives_a_tour_of_all_devices(session, dtype):
 
 def test_large_views_download_in_chunks_too(flag):
     array = numbers((3000, 2000))
-    with tt.LocalCluster(1, [flag], no_local_lane=True) as cluster, tt.EagerSession(cluster) as session:
+    with tt.LocalCluster(1, [flag], no_direct=True) as cluster, tt.EagerSession(cluster) as session:
         assert_same(session.put(array).T[::-1], array.T[::-1])
 
 

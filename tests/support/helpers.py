@@ -41,9 +41,18 @@ def is_gone(pid):
         return True
 
 
-def lanes_of(pid):
-    """The sockets of local lanes that a worker has open."""
-    return [it for it in psutil.Process(pid).net_connections("unix") if "teletensor-lane" in it.laddr]
+def direct_sockets_of(pid):
+    """The Unix sockets of the direct connection that a worker has accepted and not closed."""
+    named = [it for it in psutil.Process(pid).net_connections("unix") if "teletensor-direct" in it.laddr]
+    return named[1:]  # One of them listens.
+
+
+def transports_of(session):
+    return [link.stream.carrier for link in session._connection.links]
+
+
+def await_transports(session, *expected):
+    eventually(lambda: transports_of(session) == list(expected), f"the session moved to {expected}")
 
 
 def tensor_counts(session):

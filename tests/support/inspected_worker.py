@@ -1,6 +1,10 @@
-"""`teletensor worker`, which on SIGUSR1 prints the stacks of its threads that are at work, as one line of JSON."""
+"""`teletensor worker`, which on SIGUSR1 prints the stacks of its threads that are at work, as one line of JSON.
+
+With `WORKER_IS_REMOTE` set it acts as if on a host of its own, so that its direct connections use TCP.
+"""
 
 import json
+import os
 import signal
 import sys
 import threading
@@ -8,8 +12,13 @@ import traceback
 
 from teletensor.__main__ import main
 
-# The innermost frames of threads that belong to no session: an idle one of a pool, gRPC's poller, the reader of stdin.
-AT_REST = {("thread.py", "_worker"), ("_server.py", "_serve"), ("command.py", "<lambda>")}
+# The innermost frames of threads that belong to no session: idle ones of a pool, the listeners, the reader of stdin.
+AT_REST = {
+    ("thread.py", "_worker"),
+    ("_server.py", "_serve"),
+    ("listener.py", "_await_callers"),
+    ("command.py", "<lambda>"),
+}
 
 
 def report(*_):
@@ -22,4 +31,8 @@ def report(*_):
 
 if __name__ == "__main__":
     signal.signal(signal.SIGUSR1, report)
+    if os.environ.get("WORKER_IS_REMOTE"):
+        from teletensor.common.direct import route, sockets
+
+        sockets.place, route.CHUNKED_BYTES_PER_SECOND = str, 1
     main()

@@ -1,7 +1,6 @@
 """A TCP relay on loopback that cuts, delays, throttles and swallows, and clusters behind such relays."""
 
 import contextlib
-import itertools
 import json
 import math
 import os
@@ -38,7 +37,7 @@ class Relay:
         self.swallows, self.is_down = set(), False
         self.connections = self.carried = self.swallowed = 0
         self._listener = listener or socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self.address = "{}:{}".format(*self._listener.getsockname())
         self._pairs, self._lock, self._threads = set(), threading.Lock(), []
         self._spawn(self._accept)
 
@@ -147,8 +146,8 @@ class _End(socket.socket):
 class Worker:
     """A worker process that can be killed, and started again on its port."""
 
-    def __init__(self, *flags, python=sys.executable):
-        self.flags, self.python, self.address = flags, python, "127.0.0.1:0"
+    def __init__(self, *flags, python=sys.executable, is_remote=False):
+        self.flags, self.python, self.is_remote, self.address = flags, python, is_remote, "127.0.0.1:0"
         self._stack = contextlib.ExitStack()
 
     def launch(self):
@@ -159,7 +158,7 @@ class Worker:
             "--supervised",
             f"--listen={self.address}",
         ]
-        variables = environment(TELETENSOR_TOKEN=TOKEN, OMP_NUM_THREADS="1")
+        variables = environment(TELETENSOR_TOKEN=TOKEN, OMP_NUM_THREADS="1", WORKER_IS_REMOTE="1" * self.is_remote)
         self.process = self._stack.enter_context(process(*command, *self.flags, env=variables, python=self.python))
         self.pid = self.process.pid
         return self
@@ -184,21 +183,32 @@ class Worker:
 class RelayedCluster:
     """The client reaches worker `i` through `relays[i]`, and its peers reach it through `peer_relays[i]`.
 
-    `direct` is the same cluster without the client's relays. The local lane would bypass them, so only the workers
-    whose indices are in `lanes` have it.
+    `transports` says for each worker what its direct connection uses, and "grpc" that it has none. "unix" bypasses the
+    relays. "tcp" goes through two more, `direct_relays[i]` and `direct_peer_relays[i]`. Those listen on the worker's
+    direct port, and so each pair has a loopback address of its own. `unrelayed` is the cluster as the workers listen.
     """
 
     token = TOKEN
 
-    def __init__(self, count, *flags, lanes=()):
+    def __init__(self, count, *flags, transports=None):
+        self.relays, self.peer_relays, self.workers = [], [], []
+        self.direct_relays, self.direct_peer_relays = {}, {}
         with contextlib.ExitStack() as stack:
-            self.relays, self.peer_relays = ([stack.enter_context(Relay()) for _ in range(count)] for _ in range(2))
-            self.workers = [
-                Worker(
-                    f"--advertise={relay.address}", *flags, *["--no-local-lane"] * (index not in lanes), python=python
-                )
-                for index, (relay, python) in enumerate(zip(self.peer_relays, itertools.cycle(PYTHONS)))
-            ]
+            self._stack = stack
+            for index, transport in enumerate(transports or ["grpc"] * count):
+                hosts = ("127.0.0.2", "127.0.0.3") if transport == "tcp" else ("127.0.0.1",) * 2
+                port = self._keep_a_port()
+                own_flags = ["--no-direct" if transport == "grpc" else f"--direct-port={port}"]
+                if transport == "tcp":
+                    self.direct_relays[index], self.direct_peer_relays[index] = (
+                        stack.enter_context(Relay(f"127.0.0.1:{port}", socket.create_server((host, port))))
+                        for host in hosts
+                    )
+                for relays, host in zip((self.relays, self.peer_relays), hosts, strict=True):
+                    relays.append(stack.enter_context(Relay(listener=socket.create_server((host, 0)))))
+                own_flags.append(f"--advertise={self.peer_relays[-1].address}")
+                python = PYTHONS[index % len(PYTHONS)]
+                self.workers.append(Worker(*flags, *own_flags, python=python, is_remote=transport == "tcp"))
             for worker in self.workers:
                 stack.callback(worker.launch().kill)
             for worker, *relays in zip(self.workers, self.relays, self.peer_relays, strict=True):
@@ -207,7 +217,18 @@ class RelayedCluster:
                     relay.target = worker.address
             self._stack = stack.pop_all()
         self.addresses = [relay.address for relay in self.relays]
-        self.direct = SimpleNamespace(addresses=[worker.address for worker in self.workers], token=TOKEN)
+        self.unrelayed = SimpleNamespace(addresses=[worker.address for worker in self.workers], token=TOKEN)
+
+    @property
+    def all_relays(self):
+        return [*self.relays, *self.peer_relays, *self.direct_relays.values(), *self.direct_peer_relays.values()]
+
+    def _keep_a_port(self):
+        """A socket that does not listen keeps the port for a worker, also across restarts."""
+        keeper = self._stack.enter_context(socket.socket())
+        keeper.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        keeper.bind(("127.0.0.1", 0))
+        return keeper.getsockname()[1]
 
     def __enter__(self):
         return self

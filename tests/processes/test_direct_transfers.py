@@ -1,31 +1,29 @@
-"""The local lane: when it is taken, that chunks stand in for it, and that its waits end."""
+"""Large tensors on the direct connection: when they take it, that chunks stand in for it, and that its waits end."""
 
 import contextlib
 import os
 import signal
 import socket
-import subprocess
-import sys
 import threading
 from types import SimpleNamespace
 
-import grpc
 import numpy as np
 import pytest
 import trustme
 
 import teletensor as tt
-from teletensor.common import lanes, transfers
+from teletensor.common import transfers
 from teletensor.common.addresses import parse_address
+from teletensor.common.direct import bulk, route, sockets
 from teletensor.errors import DeadlineExceededError, FailedPreconditionError, ResourceExhaustedError, UnavailableError
 from teletensor.server import worker as server
 from teletensor.server.devices.device import open_devices
 from teletensor.server.sessions.allowed_peers import AllowedPeers
 from teletensor.server.sessions.settings import Settings
-from tests.support.helpers import assert_same, describe, eventually, lanes_of, script
-from tests.support.relay import TOKEN, RelayedCluster, Worker
+from tests.support.helpers import assert_same, await_transports, describe, direct_sockets_of, eventually, script
+from tests.support.relay import TOKEN, Worker
 
-pytestmark = pytest.mark.skipif(not lanes.place(), reason="this platform has no local lane")
+pytestmark = pytest.mark.skipif(not sockets.place(), reason="these tests look at Unix sockets")
 
 VALUE = np.arange(1401 * 1403).reshape(1401, 1403).T  # Far more than the sockets hold.
 ROUTES = ["up", "down", "peer"]
@@ -33,28 +31,29 @@ ROUTES = ["up", "down", "peer"]
 
 @pytest.fixture
 def spy(monkeypatch):
-    """Counts the lanes that this process asks for and uses. `midway(lane)` is called in the next, after one step."""
-    spy, move, request = SimpleNamespace(asked=0, used=0, midway=None), lanes.Lane._move, transfers.LaneRequest
+    """Counts this process's direct transfers. `midway(sockets)` is called in the next, after one step."""
+    spy, move = SimpleNamespace(asked=0, used=0, begins=[], midway=None), bulk.BulkSockets._move
 
-    def watched_move(lane, mover, size, meter):
+    def watched_move(group, mover, meter):
         actions, spy.midway = [spy.midway] if spy.midway else [], None
         spy.used += 1
+        spy.begins.append(group.spans[0][0])
         turn = threading.Lock()
 
         def step(done):
             meter(done)
             with turn:
                 while actions:
-                    actions.pop()(lane)
+                    actions.pop()(group)
 
-        return move(lane, mover, size, step)
+        return move(group, mover, step)
 
-    def serialize(message, serialize=request.SerializeToString):
+    def serialize(message, serialize=transfers.TransferRequest.SerializeToString):
         spy.asked += 1
         return serialize(message)
 
-    monkeypatch.setattr(lanes.Lane, "_move", watched_move)
-    monkeypatch.setattr(request, "SerializeToString", serialize)
+    monkeypatch.setattr(bulk.BulkSockets, "_move", watched_move)
+    monkeypatch.setattr(transfers.TransferRequest, "SerializeToString", serialize)
     return spy
 
 
@@ -70,7 +69,7 @@ def process_worker(*flags):
 
 @contextlib.contextmanager
 def worker_here(**settings):
-    """In this process, where the spy sees its lanes."""
+    """In this process, where the spy sees its transfers."""
     listen, devices = parse_address("127.0.0.1:0"), open_devices(["cpu"])
     worker = server.Worker(Settings(listen=listen, devices=devices, memory_limit=1 << 30, token=TOKEN, **settings))
     try:
@@ -108,77 +107,49 @@ def routes_from(far, **settings):
 
 
 def comes_to_rest(worker):
-    eventually(lambda: not lanes_of(worker.pid), "the worker closed its sockets")
-    eventually(lambda: "lanes.py" not in "".join(worker.busy_threads()), "the lane's threads ended")
+    eventually(
+        lambda: "_transfer" not in (busy := "".join(worker.busy_threads())) and "bulk.py" not in busy, "it ended"
+    )
 
 
-def test_large_tensors_bypass_grpc_only_where_both_ends_have_the_lane():
-    with RelayedCluster(3, lanes=(0, 1)) as cluster, tt.EagerSession(cluster) as session:
-
-        def through_grpc(move):
-            relays = cluster.relays + cluster.peer_relays
-            before, result = sum(relay.carried for relay in relays), move()
-            session.sync()
-            return result, sum(relay.carried for relay in relays) - before > 1 << 16
-
-        value = np.arange(1 << 18)
-        for source, target in (0, 1), (1, 2), (2, 0):
-            tensor, up = through_grpc(lambda: session.put(value, session.devices[source]))  # noqa: B023
-            tensor, peer = through_grpc(lambda: tensor.to_device(session.devices[target]))  # noqa: B023
-            array, down = through_grpc(tensor.numpy)
-            assert (up, peer, down) == (source == 2, 2 in (source, target), target == 2)
-            np.testing.assert_array_equal(array, value)
-        assert {(it.peer_bytes_sent, it.peer_bytes_received) for it in session.stats().workers} == {(2 << 20, 2 << 20)}
-
-
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("way", ROUTES)
 @pytest.mark.parametrize("part", [0, 1], ids=["first half", "second half"])
-def test_chunks_finish_what_a_broken_lane_began(far, spy, route, part):
+def test_chunks_finish_what_a_broken_socket_began(far, spy, way, part):
     with routes_from(far) as (session, moves):
-        spy.midway = lambda lane: lane._parts[part].shutdown(socket.SHUT_RDWR)
-        moves[route]()
-        moves[route]()
+        spy.midway = lambda group: group._parts[part].cut()
+        moves[way]()
+        moves[way]()
         assert (spy.asked, spy.used) == (1, 1)
-        assert session.stats().workers[0].peer_bytes_sent == 2 * VALUE.nbytes * (route == "peer")
+        assert session.stats().workers[0].peer_bytes_sent == 2 * VALUE.nbytes * (way == "peer")
         comes_to_rest(far)
 
 
-def test_the_lane_is_tried_again_after_a_rest(far, spy, monkeypatch):
-    monkeypatch.setattr(transfers, "LANE_REST_SECONDS", 0)
-    with routes_from(far) as (session, _):
-        spy.midway = lanes.Lane.cut
-        assert_same(session.put(VALUE), VALUE)
-        assert spy.used == 2
-
-
-@pytest.mark.parametrize(("place", "asked"), [("another host", 2), ("", 0)], ids=["another host", "another platform"])
-def test_from_elsewhere_each_line_asks_at_most_once(far, spy, monkeypatch, place, asked):
-    monkeypatch.setattr(lanes, "place", lambda: place)
+def test_the_direct_connection_is_tried_again_after_a_rest(far, spy, monkeypatch):
+    monkeypatch.setattr(route, "REST_SECONDS", 0)
     with routes_from(far) as (_, moves):
-        for route in ROUTES * 2:
-            moves[route]()
-    assert (spy.asked, spy.used) == (asked, 0)
+        spy.midway = bulk.BulkSockets.cut
+        moves["up"]()
+        used = spy.used
+        moves["down"]()
+        assert spy.used == used + 1
 
 
-def test_a_worker_that_predates_the_lane_is_asked_once(spy, monkeypatch):
-    make_handler = grpc.method_handlers_generic_handler
-
-    def without_lane(service, methods):
-        return make_handler(service, {name: method for name, method in methods.items() if name != "Lane"})
-
-    monkeypatch.setattr(grpc, "method_handlers_generic_handler", without_lane)
-    with worker_here() as old, tt.EagerSession([str(old.address)], token=TOKEN) as session:
-        assert_same(session.put(VALUE), VALUE)
-    assert (spy.asked, spy.used) == (1, 0)
+@pytest.mark.parametrize("way", ROUTES)
+def test_a_transfer_that_began_in_chunks_moves_over(far, spy, monkeypatch, way):
+    suits = route.Route.suits
+    monkeypatch.setattr(route.Route, "suits", lambda self, size: size < VALUE.nbytes - (2 << 20) and suits(self, size))
+    with routes_from(far) as (session, moves):
+        moves[way]()
+        assert session.stats().workers[0].peer_bytes_sent == VALUE.nbytes * (way == "peer")
+    assert [2 << 20 < begin <= 3 << 20 for begin in spy.begins] == [True]
 
 
-@pytest.mark.parametrize("namespace", ["--net", "--pid"])
-def test_a_container_is_another_place(namespace):
-    unshare = ["unshare", "--map-root-user", "--fork", namespace]
-    if subprocess.run(["env", *unshare, "true"], capture_output=True).returncode:
-        pytest.skip("cannot make namespaces here")
-    code = "from teletensor.common import lanes; print(lanes.place())"
-    assert subprocess.check_output([*unshare, sys.executable, "-c", code], text=True).strip() not in ("", lanes.place())
+def test_a_distant_worker_gets_new_sockets_only_for_tensors_that_repay_them(far):
+    with tt.EagerSession([far.address], token=TOKEN) as session:
+        await_transports(session, "unix")
+        way = session.devices[0].link.stream.transport.bulk_channel.route
+        way._round_trip = 0.04
+        assert [way.suits(size << 20) for size in (2, 20, 200)] == [False, False, True]
 
 
 def test_with_tls_every_byte_travels_inside_it(spy, tmp_path):
@@ -192,18 +163,22 @@ def test_with_tls_every_byte_travels_inside_it(spy, tmp_path):
         tt.EagerSession([str(first.address), str(second.address)], token=TOKEN, tls=tls) as session,
     ):
         assert_same(session.put(VALUE).to_device(session.devices[1]), VALUE)
+        assert (first.direct_address, [it.transport for it in session.stats().workers]) == (None, ["grpc"] * 2)
     assert (spy.asked, spy.used) == (0, 0)
 
 
 @pytest.mark.parametrize(("rule", "asked"), [("127.0.0.1:{port}", 0), ("127.0.0.1", 1), ("127.0.0.0/8", 1)])
-def test_a_worker_dials_a_lane_only_if_it_may_dial_every_local_port(far, spy, rule, asked):
+def test_a_worker_dials_a_peer_directly_only_where_it_may(far, spy, rule, asked):
     allowed = AllowedPeers([rule.format(port=parse_address(far.address).port)])
-    with routes_from(far, allowed_peers=allowed) as (_, moves):
+    eventually(lambda: not direct_sockets_of(far.pid), "earlier sessions had gone")
+    with routes_from(far, allowed_peers=allowed) as (session, moves):
         moves["peer"]()
+        await_transports(session, "unix", "unix")
+        eventually(lambda: len(direct_sockets_of(far.pid)) == 1 + asked, "only the streams had sockets")
     assert (spy.asked, spy.used) == (asked, asked)
 
 
-def test_the_memory_limit_refuses_before_a_byte_moves_and_the_lane_stays(far, spy):
+def test_the_memory_limit_refuses_before_a_byte_moves_and_the_route_stays(far, spy):
     with routes_from(far) as (session, moves):
         with pytest.raises(ResourceExhaustedError, match="--memory-limit"):
             session.put(np.zeros(256 << 20, "uint8"))
@@ -212,7 +187,7 @@ def test_the_memory_limit_refuses_before_a_byte_moves_and_the_lane_stays(far, sp
         assert spy.used == 1
 
 
-def test_a_default_socket_timeout_does_not_reach_the_lane(far, spy):
+def test_a_default_socket_timeout_does_not_reach_the_sockets(far, spy):
     with routes_from(far) as (_, moves):
         socket.setdefaulttimeout(0)
         try:
@@ -222,13 +197,13 @@ def test_a_default_socket_timeout_does_not_reach_the_lane(far, spy):
     assert spy.used == 2
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("way", ROUTES)
 @pytest.mark.parametrize(
     "fault",
     [signal.SIGKILL, *(pytest.param(it, marks=pytest.mark.slow) for it in (signal.SIGTERM, signal.SIGSTOP))],
     ids=lambda fault: fault.name,
 )
-def test_a_worker_that_is_lost_in_mid_lane_is_reported(spy, route, fault):
+def test_a_worker_that_is_lost_in_mid_transfer_is_reported(spy, way, fault):
     with process_worker() as doomed, contextlib.suppress(UnavailableError), routes_from(doomed) as (_, moves):
 
         def strike(_):
@@ -238,12 +213,12 @@ def test_a_worker_that_is_lost_in_mid_lane_is_reported(spy, route, fault):
 
         spy.midway = strike
         with pytest.raises(UnavailableError, match=f"task:0 at {doomed.address}"):
-            moves[route]()
+            moves[way]()
     assert spy.used == 1
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_closing_the_session_ends_a_lane_that_is_stuck(far, spy, route):
+@pytest.mark.parametrize("way", ROUTES)
+def test_closing_the_session_ends_a_transfer_that_is_stuck(far, spy, way):
     with routes_from(far) as (session, moves):
         has_ended = threading.Event()
 
@@ -254,16 +229,16 @@ def test_closing_the_session_ends_a_lane_that_is_stuck(far, spy, route):
 
         spy.midway = close
         with pytest.raises(FailedPreconditionError, match="closed"):
-            moves[route]()
+            moves[way]()
         assert has_ended.wait(30)
 
 
-def test_a_timeout_ends_a_lane_to_a_frozen_worker_and_the_next_transfer_takes_another(far, spy):
+def test_a_timeout_ends_a_transfer_from_a_frozen_worker_and_the_next_one_works(far, spy):
     with routes_from(far) as (_, moves):
         threads = set(threading.enumerate())
         spy.midway = lambda _: os.kill(far.pid, signal.SIGSTOP)
         try:
-            while spy.midway:  # On a slow machine, the time may be up before the lane has begun.
+            while spy.midway:  # On a slow machine, the time may be up before the transfer has begun.
                 with pytest.raises(DeadlineExceededError):
                     moves["down"](timeout=0.2)
             eventually(lambda: set(threading.enumerate()) <= threads, "its threads ended", timeout=5)
@@ -285,30 +260,29 @@ STUCK_CLIENT = """
 """
 
 
-def test_a_forked_child_holds_no_lane_and_a_killed_client_leaves_none(far):
+def test_a_forked_child_holds_no_socket_and_a_killed_client_leaves_none(far):
     code = f"""{STUCK_CLIENT}
-    import psutil
-    unix_sockets = lambda: len(psutil.Process().net_connections("unix"))
-    before = unix_sockets()
     if os.fork() == 0:
-        print(before - unix_sockets())
+        print("forked")
     sys.stdin.read()
     os._exit(0)
     """
     with script(code, SimpleNamespace(addresses=[far.address], token=TOKEN)) as client:
-        assert client.stdout.readline() == "2\n"
-        assert lanes_of(far.pid)
-        client.kill()
+        assert client.stdout.readline() == "forked\n"
+        assert len(direct_sockets_of(far.pid)) >= 2
+        client.kill()  # The child keeps gRPC's connections open, so only these sockets can tell the worker.
+        eventually(lambda: not direct_sockets_of(far.pid), "the worker closed its sockets")
         comes_to_rest(far)
 
 
 @pytest.mark.slow
-def test_a_suspended_client_holds_its_lane_no_longer_than_its_connection():
+def test_a_suspended_client_holds_its_sockets_no_longer_than_its_connection():
     with process_worker("--client-timeout=2", "--lease=0.2") as worker:
         cluster = SimpleNamespace(addresses=[worker.address], token=TOKEN)
         with script(f"{STUCK_CLIENT}\n    print(), input()", cluster) as client:
             client.stdout.readline()
-            assert lanes_of(worker.pid)
+            assert direct_sockets_of(worker.pid)
             client.send_signal(signal.SIGSTOP)
+            eventually(lambda: not direct_sockets_of(worker.pid), "the worker closed its sockets")
             comes_to_rest(worker)
             eventually(lambda: not describe(cluster, 0).sessions, "the lease ran out")

@@ -1,0 +1,126 @@
+"""Sockets that any thread may shut down, and that a forked child does not keep open."""
+
+import contextlib
+import functools
+import os
+import socket
+import threading
+import weakref
+from pathlib import Path
+
+NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
+_UNIX_BUFFER_BYTES = 1 << 20
+
+# Ensures that a fork sees every open socket, and that no thread meets a descriptor that was closed and reused.
+_lock = threading.RLock()
+_open: set["Socket"] = set()
+
+
+@functools.cache
+def place() -> str:
+    """Identifies the host and the namespace of its abstract Unix sockets. Empty on a platform without those.
+
+    An address would not do: a port on loopback may be forwarded to another host, and a public one may be this host's.
+    """
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text("ascii").strip()
+        return f"{boot} {os.readlink('/proc/self/ns/net')}"
+    except OSError:
+        return ""
+
+
+def unix_address(name: bytes) -> str:
+    """An offer supplies only the suffix, so it cannot name any other program's socket."""
+    return f"\0teletensor-direct-{name.hex()}"
+
+
+class Socket(socket.socket):
+    def __init__(self, family: int = -1, fileno: int | None = None) -> None:
+        with _lock:
+            super().__init__(family, socket.SOCK_STREAM, fileno=fileno)
+            _open.add(self)
+
+    @property
+    def kind(self) -> str:
+        return "unix" if self.family == socket.AF_UNIX else "tcp"
+
+    def tune(self) -> None:
+        if self.family == socket.AF_UNIX:
+            self.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER_BYTES)  # TCP sizes its own.
+        else:
+            self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def fill(self, target: memoryview) -> None:
+        while target:
+            if not (count := self.recv_into(target, 0, socket.MSG_WAITALL)):
+                raise ConnectionError("the other end has hung up")
+            target = target[count:]
+
+    def cut(self) -> None:
+        """Ends every wait at both ends."""
+        with _lock, contextlib.suppress(OSError):
+            self.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        with _lock:
+            _open.discard(self)
+            super().close()
+
+
+class SocketGroup:
+    """The sockets of one call, which are cut when it ends. Whoever uses a socket closes it."""
+
+    def __init__(self) -> None:
+        self.is_cut = threading.Event()
+        self._sockets: weakref.WeakSet[Socket] = weakref.WeakSet()
+
+    def __contains__(self, sock: Socket) -> bool:
+        return sock in self._sockets
+
+    def add(self, sock: Socket) -> None:
+        with _lock:
+            if self.is_cut.is_set():
+                raise ConnectionError("the call has ended")
+            self._sockets.add(sock)
+
+    def cut(self) -> None:
+        with _lock:
+            self.is_cut.set()
+            for sock in self._sockets:
+                sock.cut()
+
+
+class Bell:
+    """Wakes a thread from `poll`. That thread arms the bell, then looks for work once more, and then polls."""
+
+    def __init__(self) -> None:
+        self.is_armed = False
+        with _lock:
+            self._reader, self._writer = (Socket(fileno=end.detach()) for end in socket.socketpair())
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+        self.fileno = self._reader.fileno()
+
+    def ring(self) -> None:
+        if self.is_armed:
+            self.is_armed = False
+            with _lock, contextlib.suppress(OSError):
+                self._writer.send(b"\0", NO_SIGPIPE)
+
+    def silence(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._reader.recv(256)
+
+    def close(self) -> None:
+        self._writer.close()
+        self._reader.close()
+
+
+def _disown_all() -> None:
+    """Closes a forked child's copies of the sockets, which would hide its parent's death from the other end."""
+    while _open:
+        _open.pop().close()
+    _lock.release()
+
+
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_disown_all)
