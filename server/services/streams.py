@@ -45,7 +45,7 @@ class _StreamingCall(Generic[Reply]):
         is_open = True
         while is_open:
             is_open = self._wakes.get()
-            yield from iter(take, None)  # type: ignore[misc]
+            yield from iter(take, None)
 
     def _offer(self, admit: Callable[[Socket], None]) -> pb.DirectOffer | None:
         """Hold the lock."""
