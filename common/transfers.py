@@ -123,7 +123,7 @@ def _directly(
                 if offers.done():
                     next(offers, None)  # Raises why the call ended, which tells how long the worker has been gone.
                 return False
-        return request.HasField("download") or next(offers, None) is None
+        return next(offers, None) is None
 
     try:
         if call.try_once(start, finish):

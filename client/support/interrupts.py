@@ -89,9 +89,16 @@ class _Uninterrupted:
             self._stand_in.restore()
         finally:
             if self._deferred:
-                with contextlib.ExitStack() as handlers:  # Each runs even if an earlier one raises.
-                    for handler in self._deferred.values():
-                        handlers.callback(handler)
+                _run_all(self._deferred)
+
+
+def _run_all(handlers: dict[int, Callable[[], object]]) -> None:
+    """Each runs even if an earlier one raises. An `ExitStack` would tie the exception and its frames into a cycle."""
+    try:
+        handlers.popitem()[1]()
+    finally:
+        if handlers:
+            _run_all(handlers)
 
 
 def uninterrupted() -> contextlib.AbstractContextManager[None]:

@@ -90,8 +90,8 @@ class Pacer:
         if self._senders:
             for box in self._senders.copy():
                 box.put(None)
-        if len(self.standing_by) > (awaited in self.standing_by):
-            for other in self.standing_by - {awaited}:
+        for other in self.standing_by.copy():
+            if other is not awaited:
                 other.end_nap()
 
 

@@ -14,7 +14,7 @@ from teletensor.common.dialing import Channel
 from teletensor.common.direct.frames import FramedSocket
 from teletensor.common.direct.poller import Poller
 from teletensor.common.direct.route import Route
-from teletensor.common.direct.sockets import SocketGroup
+from teletensor.common.direct.sockets import Socket, SocketGroup
 from teletensor.protos import worker_pb2 as pb
 
 
@@ -57,18 +57,16 @@ class SessionCall:
     def _resume_on_grpc(self, opened: pb.Opened) -> None:
         self._is_on_grpc = True
         self._requests.put(self._stream.outgoing.batches(after=opened.received))
-        if self._channel.dialer.asks_for_direct and self._route.learn(opened.direct, self._channel.address):
-            threading.Thread(
-                target=self._move_over, args=[opened.direct], name="teletensor-direct", daemon=True
-            ).start()
+        if self._channel.dialer.asks_for_direct:
+            self._route.accept(opened.direct, self._channel.address, self._sockets, self._move_over)
         if self._has_opened:
             self._stream.ask_again()
         else:
             self._has_opened = True
             self._stream.on_opened(opened)
 
-    def _move_over(self, offer: pb.DirectOffer) -> None:
-        """Dials, and then serves as the direct connection's sending thread."""
+    def _move_over(self, sock: Socket) -> None:
+        """Resumes on the socket, and then serves as its sending thread."""
         stream = self._stream
         senders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
@@ -90,10 +88,9 @@ class SessionCall:
                     stream.outgoing.stop_sending()
                     self._requests.put([self._opening()])
 
-        if sock := self._route.pursue(offer, self._channel.address, self._sockets):
-            direct = FramedSocket(sock, on_frame, fall_back, is_caller=True)
-            with self._moving:
-                self._is_on_grpc = False
-                direct.send(self._opening())
-            self._poller.add(direct)
-            senders.get()()
+        direct = FramedSocket(sock, on_frame, fall_back, is_caller=True)
+        with self._moving:
+            self._is_on_grpc = False
+            direct.send(self._opening())
+        self._poller.add(direct)
+        senders.get()()

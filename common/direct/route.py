@@ -7,6 +7,7 @@ known to answer.
 import contextlib
 import math
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -38,6 +39,17 @@ class Route:
         self._round_trip = math.inf
         self._rested_at = self._dialed_at = -math.inf
         self._pause = 0.0
+
+    def accept(self, offer: DirectOffer, worker: Address, group: SocketGroup, use: Callable[[Socket], None]) -> None:
+        """Acts on a stream's offer. If it leads to a socket, `use` takes that over, on a thread of its own."""
+
+        def run() -> None:
+            if sock := self.pursue(offer, worker, group):
+                use(sock)
+
+        if self.learn(offer, worker):
+            with contextlib.suppress(RuntimeError):  # The process is out of threads, or exiting.
+                threading.Thread(target=run, name="teletensor-direct", daemon=True).start()
 
     def learn(self, offer: DirectOffer, worker: Address) -> bool:
         """Takes note of a stream's offer, and returns whether to `pursue` it."""

@@ -4,12 +4,14 @@ import contextlib
 import functools
 import os
 import socket
+import sys
 import threading
 import weakref
 from pathlib import Path
 
 NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
 _UNIX_BUFFER_BYTES = 1 << 20
+_ONE = (1).to_bytes(8, sys.byteorder)  # As an eventfd counts.
 
 # Ensures that a fork sees every open socket, and that no thread meets a descriptor that was closed and reused.
 _lock = threading.RLock()
@@ -94,26 +96,26 @@ class Bell:
     """Wakes a thread from `poll`. That thread arms the bell, then looks for work once more, and then polls."""
 
     def __init__(self) -> None:
-        self.is_armed = False
-        with _lock:
-            self._reader, self._writer = (Socket(fileno=end.detach()) for end in socket.socketpair())
-        self._reader.setblocking(False)
-        self._writer.setblocking(False)
-        self.fileno = self._reader.fileno()
+        self.is_armed = self._is_closed = False
+        self.fileno, self._writer = (os.eventfd(0),) * 2 if hasattr(os, "eventfd") else os.pipe()
+        os.set_blocking(self.fileno, False)
 
     def ring(self) -> None:
         if self.is_armed:
             self.is_armed = False
-            with _lock, contextlib.suppress(OSError):
-                self._writer.send(b"\0", NO_SIGPIPE)
+            with _lock:
+                if not self._is_closed:
+                    os.write(self._writer, _ONE)
 
     def silence(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._reader.recv(256)
+            os.read(self.fileno, 4096)
 
     def close(self) -> None:
-        self._writer.close()
-        self._reader.close()
+        with _lock:
+            self._is_closed = True
+            for descriptor in {self.fileno, self._writer}:
+                os.close(descriptor)
 
 
 def _disown_all() -> None:

@@ -23,14 +23,14 @@ from teletensor.common.addresses import Address
 from teletensor.common.dialing import Channel, Dialer, RetryingCall
 from teletensor.common.direct.frames import FramedSocket
 from teletensor.common.direct.poller import Poller
-from teletensor.common.direct.sockets import SocketGroup
+from teletensor.common.direct.sockets import Socket, SocketGroup
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import FailedPreconditionError, PermissionDeniedError, UnavailableError
 from teletensor.common.failure import Failure
 from teletensor.common.outages import CallFailed
 from teletensor.common.specs import TensorSpec, spec_of
 from teletensor.common.transport import INLINE_BYTES
-from teletensor.protos.worker_pb2 import Answer, DirectOffer, DownloadRequest, ExchangeReply, ExchangeRequest
+from teletensor.protos.worker_pb2 import Answer, DownloadRequest, ExchangeReply, ExchangeRequest
 from teletensor.protos.worker_pb2_grpc import WorkerStub
 from teletensor.server.execution.entries import Entry, Pending
 from teletensor.server.execution.prepared import PeerInput
@@ -181,15 +181,14 @@ class _PeerLink:
                 if reply.HasField("direct") and self._consumer.dialer.asks_for_direct:
                     sockets.cut()
                     sockets = SocketGroup()
-                    if self._bulk_channel.route.learn(reply.direct, self._address):
-                        dial = partial(self._move_over, reply.direct, sockets)
-                        threading.Thread(target=dial, name="teletensor-direct", daemon=True).start()
+                    move_over = partial(self._move_over, sockets)
+                    self._bulk_channel.route.accept(reply.direct, self._address, sockets, move_over)
                 self._take_all(reply)
         finally:
             sockets.cut()
             self._asks.put(None)
 
-    def _move_over(self, offer: DirectOffer, sockets: SocketGroup) -> None:
+    def _move_over(self, sockets: SocketGroup, sock: Socket) -> None:
         def fall_back(_: Exception | None) -> None:
             with self._lock:
                 if self._direct is direct:
@@ -202,15 +201,15 @@ class _PeerLink:
                 count = min(len(self._direct_asks), _KEYS_PER_REQUEST) if self._direct is direct else 0
                 return ExchangeRequest(reads=[self._direct_asks.popleft() for _ in range(count)]) if count else None
 
-        if sock := self._bulk_channel.route.pursue(offer, self._address, sockets):
-            direct = FramedSocket(
-                sock, lambda payload: self._take_all(ExchangeReply.FromString(payload)), fall_back, is_caller=True
-            )
-            direct.source = next_request
-            with self._lock:
-                if not sockets.is_cut.is_set():
-                    self._direct = direct
-            self._consumer.poller.add(direct)
+        def on_frame(payload: bytes) -> None:
+            self._take_all(ExchangeReply.FromString(payload))
+
+        direct = FramedSocket(sock, on_frame, fall_back, is_caller=True)
+        direct.source = next_request
+        with self._lock:
+            if not sockets.is_cut.is_set():
+                self._direct = direct
+        self._consumer.poller.add(direct)
 
     def _take_all(self, reply: ExchangeReply) -> None:
         for key in reply.stalled:
