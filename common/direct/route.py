@@ -110,7 +110,7 @@ class Route:
             sock.settimeout(handshake.SECONDS)
             began = time.monotonic()
             sock.connect(endpoint.address)
-            self._round_trip = min(self._round_trip, time.monotonic() - began)
+            self._round_trip = min(self._round_trip, time.monotonic() - began, sock.round_trip())
             group.add(sock)  # A cut does nothing to a socket that has not begun to connect.
             sock.tune()
             handshake.greet(sock, offer)

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import math
 import os
 import socket
+import struct
 import sys
 import threading
 import weakref
@@ -11,6 +13,7 @@ from pathlib import Path
 
 NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
 _UNIX_BUFFER_BYTES = 1 << 20
+_TCP_INFO_RTT = struct.Struct("68xI")  # `tcpi_rtt` in `struct tcp_info`, in microseconds.
 _ONE = (1).to_bytes(8, sys.byteorder)  # As an eventfd counts.
 
 # Ensures that a fork sees every open socket, and that no thread meets a descriptor that was closed and reused.
@@ -45,6 +48,14 @@ class Socket(socket.socket):
     @property
     def kind(self) -> str:
         return "unix" if self.family == socket.AF_UNIX else "tcp"
+
+    def round_trip(self) -> float:
+        """In seconds, as Linux has timed it, which a busy interpreter does not inflate. Infinite where it has not."""
+        if sys.platform == "linux" and self.family != socket.AF_UNIX:
+            with contextlib.suppress(OSError, struct.error):
+                info = self.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO_RTT.size)
+                return int(_TCP_INFO_RTT.unpack(info)[0]) / 1e6
+        return math.inf
 
     def tune(self) -> None:
         if self.family == socket.AF_UNIX:

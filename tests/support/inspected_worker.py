@@ -11,6 +11,7 @@ import threading
 import traceback
 
 from teletensor.__main__ import main
+from teletensor.common.direct import route, sockets
 
 # The innermost frames of threads that belong to no session: idle ones of a pool, the listeners, the reader of stdin.
 AT_REST = {
@@ -31,8 +32,7 @@ def report(*_):
 
 if __name__ == "__main__":
     signal.signal(signal.SIGUSR1, report)
+    route.CHUNKED_BYTES_PER_SECOND = 1  # So that a transfer's way does not depend on how fast this machine is.
     if os.environ.get("WORKER_IS_REMOTE"):
-        from teletensor.common.direct import route, sockets
-
-        sockets.place, route.CHUNKED_BYTES_PER_SECOND = str, 1
+        sockets.place = str
     main()
