@@ -52,7 +52,7 @@ def test_a_job_may_leave_task_indices_out(cluster, connect):
 def test_a_session_follows_a_worker_that_its_cluster_has_moved():
     large = np.arange(1 << 18)
     with RelayedCluster(3) as all_three:
-        stays, leaves, arrives = all_three.direct.addresses
+        stays, leaves, arrives = all_three.unrelayed.addresses
         cluster = SimpleNamespace(addresses=[stays, leaves], token=all_three.token)
         with tt.EagerSession(cluster) as session:
             old = session.put(large, "/task:1")
