@@ -3,10 +3,11 @@
 import json
 import textwrap
 
-from tests.support.helpers import script
+from tests.support.helpers import environment, script
 
 HARNESS = """
 import json, os, re, signal, zlib
+del os.environ["MALLOC_ARENA_MAX"]  # Workers set up their own allocator.
 cluster = tt.LocalCluster(workers=2, **flags)
 session = tt.EagerSession(cluster)
 first, second = session.devices
@@ -22,7 +23,8 @@ def growth(warm_up, work, **flags):
     """Returns how many MiB the peak memory of the client and of each of two workers rises during `work`."""
     report = "print(json.dumps(((peaks() - before) / 1024).tolist()))"
     parts = [f"flags = {flags}", HARNESS, warm_up, "before = peaks()", work, report]
-    with script("\n".join(map(textwrap.dedent, parts))) as child:
+    # By default glibc keeps a few freed chunks for each of gRPC's threads, which adds a random 25 to 45 MiB.
+    with script("\n".join(map(textwrap.dedent, parts)), env=environment(MALLOC_ARENA_MAX="1")) as child:
         output = child.communicate()[0]
     assert child.returncode == 0
     return json.loads(output)
