@@ -238,8 +238,7 @@ class TensorBase(Remote):
     def __int__(self) -> int:
         return int(self._number())
 
-    def __trunc__(self) -> int:
-        return int(self._number())
+    __trunc__ = __int__
 
     def __floor__(self) -> int:
         return math.floor(cast(float, self._number()))

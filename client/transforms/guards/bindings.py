@@ -48,7 +48,8 @@ def undo_rebindings(before: Reach, trace: Trace) -> list[Rebinding]:
     undone = []
     for binding, place in bindings_in(before):
         new = binding.get()
-        if type(new) is Tensor and trace.owns(new.root.handle) and place.uses != {Use.STORE} and _is_scalar(new):
+        is_traced = type(new) is Tensor and trace.owns(new.root.handle)
+        if is_traced and place.uses != {Use.STORE} and is_scalar(new.resolved()):
             binding.set(place.value)
             undone.append(Rebinding(binding, place.value, new, place.path))
     return undone
@@ -84,7 +85,3 @@ def _items_of(container: Any, contents: Place, is_sequence: bool) -> Iterator[tu
         place = contents.links.get((lookups.item, number)) or Place(contents.value[number], contents.path)
         lookup, key = (lookups.item, position) if is_sequence else (dict.get, contents.value[position])
         yield Binding(container, lookup, key), place
-
-
-def _is_scalar(tensor: Tensor) -> bool:
-    return bool(is_scalar(tensor.resolved()))
