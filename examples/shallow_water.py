@@ -50,7 +50,7 @@ def simulate(depth, height):
 def main(path="shallow_water.png", cells=400):
     depth, height = bay(int(cells))
     height, highest = simulate(depth, height)
-    print("Highest water along the eastern shore:", np.round(highest[:: len(highest) // 5, -1], 3))
+    print("Highest water from west to east:", np.round(highest[len(highest) // 2, :: len(highest) // 5], 3))
 
     figure, axes = plt.subplots(1, 2, figsize=(11, 4.5), layout="constrained")
     maps = {"Surface at the end (m)": height, "Highest water (m)": np.minimum(highest, 0.6)}
