@@ -20,7 +20,7 @@ from teletensor.server import worker as server
 from teletensor.server.devices.device import open_devices
 from teletensor.server.sessions.allowed_peers import AllowedPeers
 from teletensor.server.sessions.settings import Settings
-from tests.support.helpers import assert_same, await_transports, describe, direct_sockets_of, eventually, script
+from tests.support.helpers import assert_same, await_transports, describe, direct_sockets_of, eventually, freeze, script
 from tests.support.relay import TOKEN, Worker
 
 pytestmark = pytest.mark.skipif(not sockets.place(), reason="these tests look at Unix sockets")
@@ -207,7 +207,7 @@ def test_a_worker_that_is_lost_in_mid_transfer_is_reported(spy, way, fault):
     with process_worker() as doomed, contextlib.suppress(UnavailableError), routes_from(doomed) as (_, moves):
 
         def strike(_):
-            os.kill(doomed.pid, fault)
+            freeze(doomed.pid) if fault == signal.SIGSTOP else os.kill(doomed.pid, fault)
             if fault == signal.SIGTERM:
                 assert doomed.process.wait() == 0
 
@@ -236,7 +236,7 @@ def test_closing_the_session_ends_a_transfer_that_is_stuck(far, spy, way):
 def test_a_timeout_ends_a_transfer_from_a_frozen_worker_and_the_next_one_works(far, spy):
     with routes_from(far) as (_, moves):
         threads = set(threading.enumerate())
-        spy.midway = lambda _: os.kill(far.pid, signal.SIGSTOP)
+        spy.midway = lambda _: freeze(far.pid)
         try:
             while spy.midway:  # On a slow machine, the time may be up before the transfer has begun.
                 with pytest.raises(DeadlineExceededError):

@@ -11,7 +11,7 @@ import pytest
 
 import teletensor as tt
 from teletensor.errors import DeadlineExceededError, UnavailableError
-from tests.support.helpers import assert_same, describe, eventually, frozen, script
+from tests.support.helpers import assert_same, describe, eventually, freeze, frozen, script
 
 # Makes a script's large tensors go in chunks from then on.
 CHUNKS_ONLY = "chunks_only = lambda: session.devices[0].link.stream.transport.bulk_channel.route.rest()"
@@ -29,7 +29,7 @@ def test_a_killed_worker_fails_every_waiter_by_name_and_the_rest_carries_on(doom
         victim, survivor = session.devices
         safe = session.put(1, victim).to_device(survivor)
         session.sync()
-        os.kill(doomed.pids[0], signal.SIGSTOP)
+        freeze(doomed.pids[0])
         lost = session.put(1, victim) + 1
         dependent = lost.to_device(survivor) + safe
         waits = [pool.submit(lost.numpy), pool.submit(dependent.numpy), pool.submit(session.put, np.ones(1 << 22))]
@@ -62,7 +62,7 @@ def test_a_frozen_worker_is_given_up_after_a_quiet_spell_and_while_connecting(do
 def test_close_mentions_a_lost_worker_only_if_work_was_lost(doomed, has_work):
     session = tt.EagerSession(doomed)
     session.sync()
-    os.kill(doomed.pids[0], signal.SIGSTOP)
+    freeze(doomed.pids[0])
     if has_work:
         session.put(1)
     os.kill(doomed.pids[0], signal.SIGKILL)

@@ -15,7 +15,7 @@ import pytest
 
 import teletensor as tt
 from teletensor.errors import UnavailableError
-from tests.support.helpers import assert_same, describe, eventually, failing, script
+from tests.support.helpers import ROOT, assert_same, describe, eventually, failing, script
 from tests.support.relay import RelayedCluster
 from tests.support.signal_points import Interrupt, at_every_point, interrupt
 
@@ -195,6 +195,7 @@ def test_a_signal_at_any_point_of_reopening(raises):
 def test_timers_that_fire_at_random_while_a_worker_dies(tmp_path, seed):
     code = f"""
         import contextlib, os, random, signal, sys, threading
+        from tests.support.helpers import freeze
         moments, large, uses, losses = random.Random({seed}), np.arange(140_000.0), 0, 0
         session, victim = tt.EagerSession(), int(input())
         safe, doomed = session.devices
@@ -203,7 +204,7 @@ def test_timers_that_fire_at_random_while_a_worker_dies(tmp_path, seed):
         def handler(*_):
             global uses, losses
             if uses == 30:
-                os.kill(victim, signal.SIGSTOP)
+                freeze(victim)
                 threading.Timer(moments.uniform(0, 0.02), os.kill, [victim, signal.SIGKILL]).start()
             try:
                 awaited.numpy()
@@ -227,5 +228,5 @@ def test_timers_that_fire_at_random_while_a_worker_dies(tmp_path, seed):
             moments.choice([*steps, session.sync, start_a_thread])()
         print(losses, session.stats().workers[0].tensors)
     """
-    with tt.LocalCluster(2, data_dir=tmp_path) as cluster, script(code, cluster) as child:
+    with tt.LocalCluster(2, data_dir=tmp_path) as cluster, script(code, cluster, cwd=ROOT) as child:
         assert child.communicate(f"{cluster.pids[1]}\n")[0] == "30 1\n"

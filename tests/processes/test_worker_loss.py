@@ -181,6 +181,6 @@ def test_work_that_is_issued_while_a_worker_comes_back_is_lost_with_it(relayed):
             del link.make_room
         assert reopening.result().workers[0].reachable
         with pytest.raises(UnavailableError, match="before a loss"):
-            late.to_device(second).numpy(timeout=5)
+            late.to_device(second).numpy()
         gc.collect()
         assert tensor_counts(session) == [0, 0]

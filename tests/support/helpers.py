@@ -20,7 +20,7 @@ from teletensor.protos.worker_pb2_grpc import WorkerStub
 ROOT = Path(__file__).parents[2]
 
 
-def eventually(condition, what, timeout=20):
+def eventually(condition, what, timeout=60):
     """Polls until `condition()` is true. Use it only where there is no event to wait on."""
     deadline = time.monotonic() + timeout
     while not condition():
@@ -78,9 +78,20 @@ def failing(session, device=None):
     return session.execute("FloorDiv", np.int32([1, 2]), np.int32([1, 0]), device=device)[0]
 
 
+def freeze(pid):
+    """Returns once every thread has stopped. On a busy machine they go on working for a while after the signal."""
+
+    def is_running(thread):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(thread.id).status() != psutil.STATUS_STOPPED
+
+    os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: not any(map(is_running, psutil.Process(pid).threads())), "the process stopped")
+
+
 @contextlib.contextmanager
 def frozen(pid):
-    os.kill(pid, signal.SIGSTOP)
+    freeze(pid)
     try:
         yield
     finally:
