@@ -22,7 +22,6 @@ def test_a_gigabyte_of_zeros_takes_no_memory_until_it_is_written():
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(240)  # It keeps two processes busy, and so slows down with the load on the machine.
 def test_a_million_ops_leave_memory_flat():
     warm_up = """
         x = session.put(np.zeros(16))

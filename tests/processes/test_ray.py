@@ -109,7 +109,6 @@ def test_workers_get_what_was_asked_for_and_give_it_back(ray):
 
 
 # Each restart starts two interpreters in turn, which can take over 30 s on a busy machine.
-@pytest.mark.timeout(240)
 def test_ray_restarts_a_killed_worker_and_the_session_follows_it(ray, await_log, tmp_path):
     cluster = tt.RayCluster(2, ray_options={"max_restarts": 2}, data_dir=tmp_path)
     with cluster, tt.EagerSession(cluster) as session:

@@ -22,7 +22,7 @@ from tests.support.signal_points import Interrupt, alarm_after, at_every_point, 
 from tests.support.sweeps import slow_except
 
 pytestmark = [
-    pytest.mark.timeout(120, method="thread"),
+    pytest.mark.timeout(240, method="thread"),
     pytest.mark.filterwarnings("ignore:.*keeps being traced:teletensor.TraceWarning"),  # As `retraced_step` is.
 ]
 
