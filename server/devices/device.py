@@ -36,6 +36,9 @@ class Accelerator(Protocol):
 
     def memory(self) -> tuple[int, int] | None: ...
 
+    def is_idle(self) -> bool:
+        """Whether all that was launched has finished well. It does not wait."""
+
     def synchronize(self) -> None: ...
 
 

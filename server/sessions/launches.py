@@ -27,7 +27,7 @@ class Launches:
     def progress(self, settled: int, finished: int) -> None:
         with self._lock:
             self._settled, self._launched = settled, finished
-            if not self._used:
+            if all(accelerator.is_idle() for accelerator in self._used):  # As after a read. It saves a second reply.
                 self._finished = finished
             elif finished > self._finished and not self._is_wait_due:
                 self._is_wait_due = True
@@ -48,5 +48,5 @@ class Launches:
             self._fail(error)
             return
         with self._lock:
-            self._finished = launched
-            self._report(self._settled, launched)
+            self._finished = max(self._finished, launched)
+            self._report(self._settled, self._finished)

@@ -148,7 +148,7 @@ def test_an_upload_waits_before_it_queues_more_pinned_memory(device, monkeypatch
 
 def test_ops_finish_only_once_their_kernels_have():
     reports, has_run = [], threading.Event()
-    gpu = mock.Mock(synchronize=has_run.wait)
+    gpu = mock.Mock(synchronize=has_run.wait, is_idle=has_run.is_set)
     launches = Launches(used := set(), lambda *progress: reports.append(progress), pytest.fail)
     launches.progress(1, 1)
     used.add(gpu)
@@ -158,11 +158,13 @@ def test_ops_finish_only_once_their_kernels_have():
     has_run.set()
     launches.close()
     assert reports[-1] == (4, 3)
+    launches.progress(5, 5)  # With no thread left to wait on.
+    assert reports[-1] == (5, 5)
 
 
 def test_a_broken_gpu_is_reported_and_finishes_nothing():
     reports, faults, error = [], [], errors.InternalError("an illegal memory access was encountered")
-    gpu = mock.Mock(synchronize=mock.Mock(side_effect=error))
+    gpu = mock.Mock(synchronize=mock.Mock(side_effect=error), is_idle=lambda: False)
     launches = Launches({gpu}, lambda *progress: reports.append(progress), faults.append)
     launches.progress(1, 1)
     launches.close()

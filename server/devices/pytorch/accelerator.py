@@ -68,6 +68,12 @@ class TorchAccelerator:
             raise typed(error, self._device) from None
         return total - free - spare, total
 
+    def is_idle(self) -> bool:
+        try:
+            return self._device.type != "cuda" or bool(torch.cuda.current_stream(self._device).query())
+        except RuntimeError:  # `synchronize` will say what is wrong.
+            return False
+
     def synchronize(self) -> None:
         try:
             self.xp.transfers.synchronize()

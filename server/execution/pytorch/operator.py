@@ -111,7 +111,9 @@ class PreparedOperator:
         host_bytes = predictions.nbytes if predictions and self._device.xp.device.type == "cpu" else 0
         demand = Demand(entries=self.output_count, unasked=0 if self.op_type == _ADOPT else host_bytes, is_numpy=False)
         outputs = context.meter.run(partial(self._call, inputs), (), demand)
-        if predictions is None or self.op_type == _GROW:
+        if self._gives_number:
+            self._cost = TENSOR_OVERHEAD
+        elif predictions is None or self.op_type == _GROW:
             for position in self._targets:  # It may have grown.
                 context.memory.admit(inputs[position][0])
         elif self.op_type != _UNPACK and max(host_bytes, context.meter.allocated) < LARGE_BYTES:
@@ -166,6 +168,7 @@ class PreparedOperator:
         if self._arguments.input_count + call.draws != input_count:
             raise InvalidArgumentError("its arguments do not match its inputs")
         self._predictions = None if call.reports else Predictions(call.results, device)
+        self._gives_number = message.name == "aten::_local_scalar_dense"
         if (count := self._predictions.count if self._predictions else 1) >= 1 << OUTPUT_BITS:
             raise InvalidArgumentError(f"an op has fewer than {1 << OUTPUT_BITS:,} outputs")
         self.output_count, self._operands = count, self._arguments.operands
