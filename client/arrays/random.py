@@ -1,6 +1,8 @@
 """The `random` extension: NumPy's `Generator`, drawing on workers. Equal seeds give equal values, but not NumPy's."""
 
-from typing import Any
+import copy
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 
@@ -27,11 +29,20 @@ Where = DeviceLike | None
 class Generator:
     """Parameters may be tensors, and broadcast. A draw without a `size` or such parameters is a 0-d tensor.
 
-    Values are made on `device`, else where the scope says, else next to a tensor among the parameters.
+    Values are made on `device`, else where the scope says, else next to a tensor among the parameters. The state stays
+    on the client, so a generator can be pickled and copied, and works in any session.
     """
 
     def __init__(self, seed: Seed = None) -> None:
         self.seeds = SeedStream(seed)
+
+    @property
+    def bit_generator(self) -> SeedStream:
+        """As in NumPy, its `state` can be saved and assigned."""
+        return self.seeds
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)
 
     def random(self, size: Size = None, dtype: Any = None, *, device: Where = None) -> Array:
         return self._draw("StatelessRandomUniform", _shape(size), device, dtype=_float(dtype))
@@ -146,7 +157,7 @@ class Generator:
 
     def spawn(self, n_children: int) -> list["Generator"]:
         """Generators whose values are independent of this one's and of each other's."""
-        return [Generator(child) for child in self.seeds.origin.spawn(n_children)]
+        return [Generator(child) for child in self.seeds.spawn(n_children)]
 
     def _sample(
         self,
@@ -181,6 +192,15 @@ randint = _DEFAULT.integers
 def seed(seed: Seed = None) -> None:
     """Restarts the generator behind this module's functions."""
     _DEFAULT.seeds.restart(seed)
+
+
+def get_state() -> dict[str, Any]:
+    """The state of the generator behind this module's functions."""
+    return _DEFAULT.seeds.state
+
+
+def set_state(state: Mapping[str, Any]) -> None:
+    _DEFAULT.seeds.state = state
 
 
 def rand(*shape: int, dtype: Any = None, device: Where = None) -> Array:

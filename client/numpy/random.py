@@ -8,6 +8,7 @@ import functools
 import math
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -32,15 +33,17 @@ T = TypeVar("T", bound=type)
 
 # Up to this many values, an upload costs less than a wait for the worker.
 _SMALL_DRAW = 8192
+_PUBLIC_MODULE = "teletensor.numpy.random"  # What pickles name. NumPy's own would bring back NumPy's classes.
 _NOT_DRAWS = ("get_state", "seed", "set_state", "spawn")
-_drawing = threading.RLock()  # Held from reading a state to restoring the next.
+# Not a `WeakKeyDictionary`, whose Python callback would swallow a Ctrl-C.
+_locks: dict[weakref.ref[Any], threading.RLock] = {}
 
 
 def draw(generator: HostGenerator, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """What the method `name` of one of NumPy's own generators gives, with tensors for arrays."""
     if is_tracing():
         raise Untraceable("it draws from NumPy's stream, unlike teletensor.array_api.random")
-    with _drawing:
+    with _lock_of(generator):
         if (special := _SPECIAL.get(name)) and (result := special(generator, *args, **kwargs)) is not NotImplemented:
             return result
         if name in METHODS and (result := _from_distribution(generator, name, args, kwargs)) is not NotImplemented:
@@ -52,6 +55,17 @@ def draw(generator: HostGenerator, name: str, /, *args: Any, **kwargs: Any) -> A
             out[...] = draw(generator, name, *args, **kwargs | sized)  # type: ignore[index]
             return out
         return uploaded(_on_client(generator, name, *args, **kwargs), given)
+
+
+def _lock_of(generator: HostGenerator) -> threading.RLock:
+    """Held from reading a state to restoring the next. Generators that share a bit generator share it.
+
+    A bit generator takes no weak reference, so its own lock stands for it. That one is not reentrant in every NumPy.
+    """
+    bits = generator.bit_generator if isinstance(generator, np.random.Generator) else generator._bit_generator  # noqa: SLF001
+    return _locks.get(weakref.ref(bits.lock)) or _locks.setdefault(
+        weakref.ref(bits.lock, _locks.pop), threading.RLock()
+    )
 
 
 def _on_client(generator: HostGenerator, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -177,10 +191,20 @@ def _drawing_tensors(subclass: T) -> T:
 class Generator(np.random.Generator):
     """NumPy's `Generator`, whose arrays are tensors."""
 
+    __module__ = _PUBLIC_MODULE
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.bit_generator,)
+
 
 @_drawing_tensors
 class RandomState(np.random.RandomState):
     """NumPy's `RandomState`, whose arrays are tensors."""
+
+    __module__ = _PUBLIC_MODULE
+
+    def __reduce__(self) -> Any:
+        return type(self), (self._bit_generator,), self.get_state(legacy=False)
 
 
 @functools.wraps(np.random.default_rng)

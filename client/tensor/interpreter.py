@@ -7,15 +7,16 @@ open, so an empty set is all that an op has to see to know that it is plainly ea
 import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from teletensor.client.dispatch.handles import Device
 from teletensor.client.tensor.storage import Input, Region, Storage
-from teletensor.common.dtypes import HostArray
+from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.errors import FailedPreconditionError
 from teletensor.common.ops.attrs import Attrs
 from teletensor.common.ops.binding import BoundOp
 from teletensor.common.ops.registry import Op
+from teletensor.common.specs import Shape
 
 T = TypeVar("T")
 
@@ -27,18 +28,32 @@ class Recorder:
         """An op that is not being traced has used or made this storage."""
 
 
+class Supply(Protocol):
+    """State on the client that each call of a trace advances, and whose value it feeds to `placeholder`, if any."""
+
+    placeholder: Storage | None
+
+    def supply(self) -> HostArray: ...
+
+
 class Tracer(Recorder):
     """Takes down ops in place of their being issued.
 
     Attributes:
         arrays: The NumPy arrays whose values it has taken, by id.
         checks: Values that fail if a write would, and that a call waits for before it writes.
+        supplies: In the order in which a call asks them.
     """
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
         self.arrays: dict[int, HostArray] = {}
         self.checks: list[Storage] = []
+        self.supplies: list[Supply] = []
+
+    def placeholder(self, dtype: DType, shape: Shape, device: Device, is_placed: bool) -> Storage:
+        """A value that each call feeds. One that is not placed goes to wherever it is used."""
+        raise NotImplementedError
 
     def adopt(self, region: Region) -> Region:
         """What stands for a tensor in the trace."""

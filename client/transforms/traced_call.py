@@ -28,7 +28,7 @@ from teletensor.client.tensor.values import host_array
 from teletensor.client.tensor.views import PendingView, Pick
 from teletensor.client.transforms.guards.bindings import Binding, Rebinding
 from teletensor.client.transforms.tracing import Trace, Traced
-from teletensor.client.transforms.write_checks import split_checks
+from teletensor.client.transforms.write_checks import output_of, split_checks
 from teletensor.common import dtypes
 from teletensor.common.errors import Error, FailedPreconditionError
 from teletensor.common.layout import Layout, row_major
@@ -96,6 +96,7 @@ class TracedCall:
         self._graph, self._effects = trace.graph, trace.effects
         self.captures = [Tensor(storage, self._evaluator) for storage in trace.captures]
         self._placeholders = [proxy.placeholder.origin for proxy in trace.proxies]
+        self._supplies = [(it.placeholder and output_of(it.placeholder.handle), it.supply) for it in trace.supplies]
         # A tensor has to survive a failed check. So either the checks run first on their own, or the writes copy it.
         self._bounds, last_check = split_checks(trace)
         checks = [] if last_check is None else [self._fetch(last_check)]
@@ -215,15 +216,17 @@ class TracedCall:
     def _prepare(self, inputs: list[Any]) -> tuple[Run, list[tuple[Storage, Storage]]]:
         """Also returns, for each storage whose memory the run may reuse, a second handle for the run to consume."""
         evaluator, runner, feeds, spare = self._evaluator, runner_of(self._evaluator), list(inputs), []
+        supplied: dict[Any, Any] = {placeholder: supply() for placeholder, supply in self._supplies}
+        supplied.pop(None, None)
         if self._early_checks:
-            fed = dict(zip(self._placeholders, inputs, strict=True))
+            fed = dict(zip(self._placeholders, inputs, strict=True)) | supplied
             for check in runner.prepare(self._graph, self._early_checks, fed, ()).send():
                 evaluator.dispatcher.wait(check)
         for number in self._writes if self._reuses_memory else ():
             if isinstance(storage := inputs[number].region, Storage):
                 feeds[number] = run_op(evaluator, "Identity", inputs[number], device=storage.device)
                 spare.append((storage, feeds[number].region))
-        fed = dict(zip(self._placeholders, feeds, strict=True))
+        fed = dict(zip(self._placeholders, feeds, strict=True)) | supplied
         return runner.prepare(self._graph, self._fetches, fed, self._effects), spare
 
     def _trace(self, trace: Trace, f: Callable[..., Any], args: Any, kwargs: Any) -> None:

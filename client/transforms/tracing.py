@@ -100,14 +100,19 @@ class Trace(Tracer):
             finally:
                 RECORDERS.discard(self)
 
-    def proxy(self, dtype: DType, shape: Shape, device: Device, is_placed: bool = True) -> Storage:
+    def placeholder(self, dtype: DType, shape: Shape, device: Device, is_placed: bool) -> Storage:
         self._join(device)
         with self.graph.device(None):
             (output,) = self.graph.execute("Placeholder", dtype=dtype, shape=shape)
         placeholder = Traced(self.graph, output, dtype, shape, device)
         placeholder.is_placed = is_placed
-        self.proxies.append(Proxy(Storage.of(placeholder), placeholder))
-        return self.proxies[-1].storage
+        return Storage.of(placeholder)
+
+    def proxy(self, dtype: DType, shape: Shape, device: Device, is_placed: bool = True) -> Storage:
+        storage = self.placeholder(dtype, shape, device, is_placed)
+        assert isinstance(storage.handle, Traced)
+        self.proxies.append(Proxy(storage, storage.handle))
+        return storage
 
     def owns(self, handle: Handle) -> bool:
         return isinstance(handle, Traced) and handle.graph is self.graph

@@ -29,14 +29,14 @@ class Bound(NamedTuple):
 def split_checks(trace: Trace) -> tuple[list[Bound], Storage | None]:
     """What the client can check, and a value that fails if any other check does."""
     on_host = {
-        _output_of(proxy.placeholder).ref: number
+        output_of(proxy.placeholder).ref: number
         for number, proxy in enumerate(trace.proxies)
         if not proxy.placeholder.is_placed
     }
     bounds: dict[Bound, None] = {}
     last = None
     for check in trace.checks:
-        if (found := _bounds_of(_output_of(check.handle).node, trace.graph.definition.nodes, on_host)) is None:
+        if (found := _bounds_of(output_of(check.handle).node, trace.graph.definition.nodes, on_host)) is None:
             last = check
         else:
             bounds.update(dict.fromkeys(found))
@@ -59,7 +59,7 @@ def _bounds_of(check: Node, nodes: Sequence[Node], on_host: dict[Ref, int]) -> l
     return bounds
 
 
-def _output_of(handle: object) -> Output:
+def output_of(handle: object) -> Output:
     assert isinstance(handle, Traced)
     assert isinstance(handle.origin, Output)
     return handle.origin

@@ -1,5 +1,10 @@
 """`teletensor.numpy.random` gives NumPy's own values, wherever they are drawn."""
 
+import copy
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -90,3 +95,37 @@ def test_a_worker_refuses_a_state_that_would_never_give_a_value(session):
         values, _ = session.execute("ArrayNumpyRandom", [1], state, [], method="standard_normal", dtype="float64")
         with pytest.raises(tt.errors.InvalidArgumentError, match="no state of"):
             values.numpy()
+
+
+@pytest.mark.parametrize("kind", ["default_rng", "RandomState"])
+@pytest.mark.parametrize("twin_of", [copy.copy, copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
+def test_a_pickled_or_copied_generator_goes_on_as_numpys_does(session, kind, twin_of):
+    def draws(module):
+        rng = getattr(module.random, kind)(3)
+        rng.standard_normal(9001)  # An odd count leaves a RandomState with a spare value.
+        twin = twin_of(rng)
+        assert type(twin) is type(rng)
+        return [it.standard_normal(size) for it in (twin, rng) for size in (3, 9000)]
+
+    for ours, numpys in zip(draws(tnp), draws(np), strict=True):
+        np.testing.assert_array_equal(ours.numpy(), numpys)
+
+
+def test_a_draw_that_waits_holds_up_only_the_generators_with_its_state(session):
+    slow, other, numpys = tnp.random.default_rng(0), tnp.random.default_rng(1), np.random.default_rng(0)
+    area, has_begun = tt.StagingArea(["float64"]), threading.Event()
+
+    class Size:
+        def __index__(self):  # A draw reads its size under its lock.
+            has_begun.set()
+            area.peek()
+            return 9000
+
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(lambda: slow.random((Size(),)))
+        has_begun.wait()
+        second = pool.submit(lambda: tnp.random.Generator(slow.bit_generator).random(9000))
+        np.testing.assert_array_equal(other.random(9000).numpy(), np.random.default_rng(1).random(9000))
+        area.put([0.0])
+    for draw in first, second:
+        np.testing.assert_array_equal(draw.result().numpy(), numpys.random(9000))

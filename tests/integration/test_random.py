@@ -1,3 +1,7 @@
+import copy
+import json
+import pickle
+
 import numpy as np
 import pytest
 
@@ -73,6 +77,49 @@ def test_a_traced_function_continues_the_eager_sequence(connect):
     assert np.array_equal(sequence(tt.function), eager)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, tt.function], ids=["eager", "traced"])
+def test_a_generator_can_be_pickled_copied_and_restored(session, wrap):
+    draw, rng = wrap(lambda rng: rng.random(3) + rng.normal(size=3)), xp.random.default_rng()
+    first = draw(rng).numpy()
+    rng.spawn(1)
+    state = json.dumps(rng.bit_generator.state)
+    twins = pickle.loads(pickle.dumps(rng)), copy.copy(rng), copy.deepcopy(rng)
+    assert session.stats().round_trips == 1
+    second, of_child = draw(rng).numpy(), rng.spawn(1)[0].random(3).numpy()
+    assert not np.isin(first, second).any()
+    for twin in twins:
+        assert_same(draw(twin), second)
+        assert_same(twin.spawn(1)[0].random(3), of_child)
+    rng.bit_generator.state = json.loads(state)
+    assert_same(draw(rng), second)
+
+    draw, state = wrap(lambda: xp.random.rand(3)), xp.random.get_state()
+    first = draw().numpy()
+    xp.random.set_state(state)
+    assert_same(draw(), first)
+    for wrong in None, np.random.default_rng().bit_generator.state, state | {"state": [2**63, 0]}:
+        with pytest.raises(ValueError, match="is not the state"):
+            xp.random.set_state(wrong)
+
+
+def test_a_generator_has_one_sequence_across_traces_and_sessions(connect):
+    rng, eager = xp.random.default_rng(3), xp.random.default_rng(3)
+    draw = tt.function(lambda x: rng.normal(x))
+    for x in [connect().put(np.zeros(2)) for _ in range(2)] * 2:
+        assert_same(draw(x), eager.normal(x).numpy())
+
+
+@pytest.mark.parametrize("derive", [lambda rng: rng.spawn(1)[0], copy.deepcopy], ids=["spawn", "copy"])
+def test_a_traced_function_that_derives_a_generator_is_called_as_it_is(session, derive):
+    def sequence(wrap):
+        rng = xp.random.default_rng(0)
+        draw = wrap(lambda: rng.random(2) + derive(rng).random(2))
+        return [draw().tolist() for _ in range(3)]
+
+    with pytest.warns(tt.TraceWarning, match="outside"):
+        assert sequence(tt.function) == sequence(lambda f: f)
+
+
 def test_a_generator_made_in_a_traced_function_starts_anew(session):
     draw = tt.function(lambda seed: xp.random.default_rng(seed).random(3))
     for _ in range(2):
@@ -91,6 +138,7 @@ def test_the_default_generator_works_in_traced_functions_of_one_session_after_an
         xp.random.seed(1)
         assert_same(draw(), first)
     with tt.EagerSession(cluster):
+        assert_same(draw(), second)
         assert len(np.unique([first, second, draw().numpy(), draw().numpy(), xp.random.rand(2).numpy()])) == 10
 
 
