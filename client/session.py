@@ -182,6 +182,15 @@ class EagerSession(ExecutionEnvironment):
         if error := self._connection.failures.take_unreported():
             raise error
 
+    def cancel(self) -> None:
+        """Drops the ops that have not started, whichever thread issued them, and returns without waiting.
+
+        Their results raise `CancelledError`, and `tt.recover` undoes their writes. A kernel that is running finishes.
+        """
+        self._connection.check()
+        refuse_in_trace("cancel a session's ops", "Call cancel() outside")
+        self._connection.cancel()
+
     def stats(self, timeout: float | None = None) -> SessionStats:
         """Counts traffic and memory, once the work and releases issued so far have taken effect."""
         deadline = Deadline(timeout)

@@ -1,7 +1,7 @@
 """A failure as data: it replaces the outputs of a failed op, and is sent to whoever reads them."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 from teletensor.common import errors
 from teletensor.protos import worker_pb2
@@ -21,6 +21,7 @@ class Failure:
     source: int = 0
     lost_task: str = ""
     kind: str = ""
+    spoils: bool = False  # It has failed a write.
 
     @classmethod
     def of(cls, error: Exception, lost_task: str = "") -> Self:
@@ -34,12 +35,23 @@ class Failure:
         message = str(error)[:_MAX_MESSAGE_CHARS]
         return cls(error.code.value[0], message, lost_task=lost_task, kind=type(error).__name__)
 
+    @property
+    def cause(self) -> "Failure":
+        """What a dependent inherits of it."""
+        return self
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _FIELDS}
+
     def blaming(self, op_id: int, op_type: str, device: str, source: int) -> Self:
         return dataclasses.replace(self, op_id=op_id, op_type=op_type, device=device, source=source)
 
     def to_proto(self) -> worker_pb2.Failure:
-        return worker_pb2.Failure(**dataclasses.asdict(self))
+        return worker_pb2.Failure(**self.as_dict())
 
     @classmethod
     def from_proto(cls, message: worker_pb2.Failure) -> Self:
-        return cls(*(getattr(message, field.name) for field in dataclasses.fields(cls)))
+        return cls(*(getattr(message, name) for name in _FIELDS))
+
+
+_FIELDS = [field.name for field in dataclasses.fields(Failure)]

@@ -133,6 +133,7 @@ class Opened(google.protobuf.message.Message):
     TAKES_VIEWS_FIELD_NUMBER: builtins.int
     PYTORCH_DEVICES_FIELD_NUMBER: builtins.int
     DIRECT_FIELD_NUMBER: builtins.int
+    RECOVERS_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
     incarnation: builtins.int
     """Random, and new each time the worker starts."""
@@ -142,6 +143,8 @@ class Opened(google.protobuf.message.Message):
     """The last batch that the worker has."""
     takes_views: builtins.bool
     """The worker understands Operation.Input.view and Operation.updates_input."""
+    recovers: builtins.bool
+    """The worker keeps the last good values of failed writes, and understands Item.cancel_all and the ops for recovery."""
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Full names, under the session's name for this worker."""
@@ -165,9 +168,10 @@ class Opened(google.protobuf.message.Message):
         takes_views: builtins.bool = ...,
         pytorch_devices: collections.abc.Iterable[builtins.str] | None = ...,
         direct: global___DirectOffer | None = ...,
+        recovers: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["direct", b"direct"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["devices", b"devices", "direct", b"direct", "incarnation", b"incarnation", "peer_address", b"peer_address", "protocol_version", b"protocol_version", "pytorch_devices", b"pytorch_devices", "received", b"received", "takes_views", b"takes_views"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "direct", b"direct", "incarnation", b"incarnation", "peer_address", b"peer_address", "protocol_version", b"protocol_version", "pytorch_devices", b"pytorch_devices", "received", b"received", "recovers", b"recovers", "takes_views", b"takes_views"]) -> None: ...
 
 global___Opened = Opened
 
@@ -308,6 +312,7 @@ class Item(google.protobuf.message.Message):
     RUN_GRAPH_FIELD_NUMBER: builtins.int
     DROP_GRAPH_FIELD_NUMBER: builtins.int
     CANCEL_FIELD_NUMBER: builtins.int
+    CANCEL_ALL_FIELD_NUMBER: builtins.int
     packed: builtins.bytes
     """Whole records of prepared ops, back to back."""
     lost_task: builtins.str
@@ -320,6 +325,10 @@ class Item(google.protobuf.message.Message):
     """A graph's id. Runs that have been issued go on."""
     cancel: builtins.int
     """An op's id. If it has not run yet, it ends as CANCELLED, whatever it waits for."""
+    cancel_all: builtins.bool
+    """Takes effect on arrival: every earlier op that has not started ends as CANCELLED, and is not reported as a
+    failure. Puts still apply. Needs Opened.recovers.
+    """
     @property
     def operation(self) -> teletensor.protos.operation_pb2.Operation: ...
     @property
@@ -354,10 +363,11 @@ class Item(google.protobuf.message.Message):
         run_graph: teletensor.protos.operation_pb2.RunGraph | None = ...,
         drop_graph: builtins.int = ...,
         cancel: builtins.int = ...,
+        cancel_all: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cancel", b"cancel", "discard_upload", b"discard_upload", "drop_graph", b"drop_graph", "kind", b"kind", "lost_task", b"lost_task", "operation", b"operation", "packed", b"packed", "peers", b"peers", "prepare", b"prepare", "put", b"put", "register_graph", b"register_graph", "release", b"release", "run_graph", b"run_graph", "stop_waiting", b"stop_waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "discard_upload", b"discard_upload", "drop_graph", b"drop_graph", "kind", b"kind", "lost_task", b"lost_task", "operation", b"operation", "packed", b"packed", "peers", b"peers", "prepare", b"prepare", "put", b"put", "register_graph", b"register_graph", "release", b"release", "run_graph", b"run_graph", "stop_waiting", b"stop_waiting"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["operation", "put", "release", "prepare", "packed", "peers", "lost_task", "discard_upload", "stop_waiting", "register_graph", "run_graph", "drop_graph", "cancel"] | None: ...
+    def HasField(self, field_name: typing.Literal["cancel", b"cancel", "cancel_all", b"cancel_all", "discard_upload", b"discard_upload", "drop_graph", b"drop_graph", "kind", b"kind", "lost_task", b"lost_task", "operation", b"operation", "packed", b"packed", "peers", b"peers", "prepare", b"prepare", "put", b"put", "register_graph", b"register_graph", "release", b"release", "run_graph", b"run_graph", "stop_waiting", b"stop_waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "cancel_all", b"cancel_all", "discard_upload", b"discard_upload", "drop_graph", b"drop_graph", "kind", b"kind", "lost_task", b"lost_task", "operation", b"operation", "packed", b"packed", "peers", b"peers", "prepare", b"prepare", "put", b"put", "register_graph", b"register_graph", "release", b"release", "run_graph", b"run_graph", "stop_waiting", b"stop_waiting"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["operation", "put", "release", "prepare", "packed", "peers", "lost_task", "discard_upload", "stop_waiting", "register_graph", "run_graph", "drop_graph", "cancel", "cancel_all"] | None: ...
 
 global___Item = Item
 
@@ -477,6 +487,7 @@ class Failure(google.protobuf.message.Message):
     SOURCE_FIELD_NUMBER: builtins.int
     LOST_TASK_FIELD_NUMBER: builtins.int
     KIND_FIELD_NUMBER: builtins.int
+    SPOILS_FIELD_NUMBER: builtins.int
     code: builtins.int
     """A gRPC status code."""
     message: builtins.str
@@ -488,6 +499,8 @@ class Failure(google.protobuf.message.Message):
     """Set if the cause is that this task could not be reached."""
     kind: builtins.str
     """Narrows the code down, as "FileMissingError" does NOT_FOUND. Ignore a name that you do not know."""
+    spoils: builtins.bool
+    """On its way here it has failed a write, whose target "teletensor::recover" can restore."""
     def __init__(
         self,
         *,
@@ -499,8 +512,9 @@ class Failure(google.protobuf.message.Message):
         source: builtins.int = ...,
         lost_task: builtins.str = ...,
         kind: builtins.str = ...,
+        spoils: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "device", b"device", "kind", b"kind", "lost_task", b"lost_task", "message", b"message", "op_id", b"op_id", "op_type", b"op_type", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "device", b"device", "kind", b"kind", "lost_task", b"lost_task", "message", b"message", "op_id", b"op_id", "op_type", b"op_type", "source", b"source", "spoils", b"spoils"]) -> None: ...
 
 global___Failure = Failure
 

@@ -4,10 +4,10 @@ import contextlib
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from teletensor.client.dispatch.handles import Device, Handle
+from teletensor.client.dispatch.handles import Device, Handle, TensorType
 from teletensor.client.dispatch.placer import Placer
 from teletensor.client.dispatch.plans import LITERAL_BYTES
 from teletensor.client.support import callsite
@@ -15,14 +15,15 @@ from teletensor.client.support.deadline import NEVER, Deadline
 from teletensor.client.support.waits import waiting
 from teletensor.client.transport.bulk import MAX_VALUE_WEIGHT
 from teletensor.client.transport.connection import Connection
-from teletensor.client.transport.templates import Template, template_of
+from teletensor.client.transport.templates import Template, own_template, template_of
 from teletensor.common import dtypes
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import Error, InvalidArgumentError
 from teletensor.common.ops import OPS
 from teletensor.common.packed import key_of
 from teletensor.common.placement import DevicePlacementPolicy
-from teletensor.common.specs import spec_of
+from teletensor.common.recovery import COMMIT
+from teletensor.common.specs import Shape, spec_of
 
 # Programs read small tables of integers one element at a time, for slice bounds and `if`. The client keeps the
 # latest few.
@@ -128,6 +129,27 @@ class Dispatcher:
             return handle
         template = template_of(OPS["NoOp"], (), home.name, (), controls=1, keep_completion=True, counts_as=0)
         return self.copy(self._issue(template, handle, home, is_completion=True), device)
+
+    def commit(self, old: Handle, new: Handle) -> Handle:
+        """A handle with the value of `new`. If that fails, `old` stays on the worker as its last good value."""
+        shape = old.shape if new.shape is None else new.shape
+        (committed,) = self.issue_own(COMMIT, [old, new], [(new.type.wholes.of(shape), shape)])
+        committed.constant = new.constant
+        return committed
+
+    def issue_own(
+        self, name: str, inputs: Sequence[Handle], outputs: Sequence[tuple[TensorType, Shape | None]]
+    ) -> list[Handle]:
+        """Issues one of the worker's ops "teletensor::...", on the device of its inputs."""
+        device, source, keys = inputs[0].device, callsite.caller(), [handle.key for handle in inputs]
+        link, template, unused = device.link, own_template(name, device.name, len(inputs)), _Output(inputs[0])
+        while True:
+            with self._issuer.lock:
+                op_id = self._issuer.take_ids()
+                handles = [Handle(key_of(op_id, number), *output) for number, output in enumerate(outputs)]
+                if link.try_issue(template, (op_id, source, *keys), unused, handles[0]):
+                    return handles
+            link.make_room()
 
     def _issue_copy(self, handle: Handle, device: Device, explicit: bool) -> Handle:
         nearby = (handle.copy_on(other) for other in list(handle.copies or ()) if other.link is device.link)

@@ -13,6 +13,7 @@ import numpy as np
 from teletensor.client.dispatch.dispatcher import Dispatcher, naming
 from teletensor.client.dispatch.handles import Device, Handle
 from teletensor.client.graphs.graph import Builder, Graph, Output, Ref
+from teletensor.client.graphs.journals import Write
 from teletensor.client.graphs.partition import Fed, Part, Partition, Value
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.support.interrupts import uninterrupted
@@ -85,7 +86,9 @@ class GraphRunner:
         self._known: dict[weakref.ref[Graph], _Known] = {}
         self._graph_ids = itertools.count(1)
 
-    def prepare(self, graph: Graph, fetches: Any, feeds: Mapping[Any, Any], targets: Any) -> "Run":
+    def prepare(
+        self, graph: Graph, fetches: Any, feeds: Mapping[Any, Any], targets: Any, writes: tuple[Write, ...] = ()
+    ) -> "Run":
         """Does the part of a run that can fail or wait."""
         if not isinstance(feeds, Mapping):
             raise InvalidTypeError(f"`feeds` is a dict from outputs or their names to values, not {feeds!r:.80}.")
@@ -95,7 +98,7 @@ class GraphRunner:
             raise InvalidArgumentError("`feeds` gives the same output twice.")
         known = self._known.setdefault(weakref.ref(graph, self._known.pop), _Known())
         wanted = tuple(map(builder.ref_of, _listed(fetches))), tuple(map(builder.node_of, _listed(targets)))
-        variant = self._variant(builder, known, fed, *wanted)
+        variant = self._variant(builder, known, fed, *wanted, writes)
         return Run(self._dispatcher, variant, _Outside(self._dispatcher, known, fed))
 
     def _feed(self, builder: Builder, ref: Ref, value: Any) -> Feed:
@@ -124,13 +127,15 @@ class GraphRunner:
         fed: Mapping[Ref, Feed],
         fetches: tuple[Ref, ...],
         targets: tuple[int, ...],
+        writes: tuple[Write, ...],
     ) -> _Variant:
         placer = self._dispatcher.placer
         kinds = [(ref, it.type if isinstance(it, Handle) else it.dtype, it.shape) for ref, it in fed.items()]
-        if variant := known.variants.get(key := (fetches, targets, placer.scope, *kinds)):
+        if variant := known.variants.get(key := (fetches, targets, bool(writes), placer.scope, *kinds)):
             return variant
         described = {ref: _described(given) for ref, given in fed.items()}
-        partition = Partition(builder.nodes, placer, described, fetches, targets, not self._dispatcher.asynchronous)
+        waits = not self._dispatcher.asynchronous
+        partition = Partition(builder.nodes, placer, described, fetches, targets, waits, writes)
         for given in (*fed.values(), *(captured.root for captured in partition.captures)):
             if not isinstance(given, np.ndarray):
                 placer.check_own(given)

@@ -15,6 +15,7 @@ from teletensor.client.dispatch.handles import Device, ResourceSpec
 from teletensor.client.dispatch.placer import ANYWHERE, Placer
 from teletensor.client.dispatch.plans import LITERAL_BYTES
 from teletensor.client.graphs.graph import Node, Ref
+from teletensor.client.graphs.journals import Write, writes_in_place
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.support import callsite
 from teletensor.client.transport.link import Link
@@ -24,6 +25,7 @@ from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.ops import OPS
 from teletensor.common.packed import key_of, split_key
+from teletensor.common.recovery import COMMIT, JOURNAL
 from teletensor.common.specs import TensorSpec, spec_of
 from teletensor.protos.operation_pb2 import Graph, Operation
 
@@ -69,7 +71,10 @@ class Part:
 
 
 class Partition:
-    """`fetches` and `completions` are the results; a completion succeeds or fails with a target."""
+    """`fetches` and `completions` are the results; a completion succeeds or fails with a target.
+
+    The fetches that `writes` name succeed or fail together on each worker, and keep the old values if they fail.
+    """
 
     def __init__(
         self,
@@ -79,6 +84,7 @@ class Partition:
         fetches: Sequence[Ref],
         targets: Collection[int],
         keep_completions: bool,
+        writes: Sequence[Write] = (),
     ) -> None:
         self.parts: dict[Link, Part] = {}
         self.id_count = 0
@@ -88,14 +94,56 @@ class Partition:
         self._values: dict[Ref | int, Value] = {}  # By output, or by the id of an array or a captured tensor.
         self._done: dict[int, Value] = {}
         self._signals: dict[Value, Value] = {}
+        self._journaled: dict[int, Ref] = {}  # The writes in place that a journal precedes, and their fed tensors.
+        self._journals: dict[Ref, Value | None] = {}  # Those of the fed tensors that are written to in place.
         for ref, (spec, device) in fed.items():
             self._values[ref] = self._outside(ref, spec, self._requested(nodes[ref.node]) or device)
         needed = _needed(nodes, fed, fetches, targets)
         awaited = {control for position in needed for control in nodes[position].controls}
+        groups = self._group(writes, fetches)
         for position in needed:
             self._place(position, position in awaited or (keep_completions and position in targets))
-        self.fetches = [self._keep(self._values[ref]) for ref in fetches]
+        results = [self._values[ref] for ref in fetches]
+        for group in groups:
+            self._commit(group, results)
+        self.fetches = list(map(self._keep, results))
         self.completions = [self._keep(self._done[at]) for at in targets if keep_completions and at in self._done]
+
+    def _group(self, writes: Sequence[Write], fetches: Sequence[Ref]) -> list[list[Write]]:
+        """Sorts the writes by worker, and notes which of them need journals."""
+        groups: dict[Link, list[Write]] = {}
+        for write in writes:
+            if (link := self._values[write.old].device.link).recovers:
+                groups.setdefault(link, []).append(write)
+        for group in groups.values():
+            for old, fetch in group:
+                if (positions := writes_in_place(self._nodes, old, fetches[fetch], len(group) == 1)) is not None:
+                    self._journals[old] = None
+                    self._journaled |= dict.fromkeys(positions, old)
+        return list(groups.values())
+
+    def _add_to_journal(self, write: Operation, tensor: Ref, device: Device, source: int) -> None:
+        operation = Operation(name=JOURNAL, device=device.name, attrs=write.attrs, op_inputs=write.op_inputs)
+        operation.op_inputs[2].CopyFrom(write.op_inputs[1])  # Any tensor begins a journal.
+        if journal := self._journals[tensor]:
+            self._connect(operation.op_inputs[2], journal, device, source)
+        spec = spec_of(dtypes.RESOURCE, (), device.name)
+        self._journals[tensor] = Value(spec, device, key=self._emit(operation, device, source))
+
+    def _commit(self, writes: Sequence[Write], results: list[Value]) -> None:
+        """Replaces these results by the outputs of one op. With no journal, a write in place keeps its own target."""
+        writes = [it for it in writes if _can_replace(results[it.fetch], self._values[it.old])]
+        if not writes:
+            return
+        news = [results[fetch] for _, fetch in writes]
+        olds = [self._journals.get(old, self._values[old]) or results[fetch] for old, fetch in writes]
+        device, source = news[0].device, callsite.caller()
+        operation = Operation(name=COMMIT, device=device.name)
+        for value in olds + news:
+            self._connect(operation.op_inputs.add(), value, value.device, source)
+        key = self._emit(operation, device, source)
+        for number, ((_, fetch), new) in enumerate(zip(writes, news, strict=True)):
+            results[fetch] = Value(new.spec, new.home, key=key + number)
 
     def _requested(self, node: Node) -> Device | None:
         name = node.device.inside(self._placer.scope or ANYWHERE)
@@ -127,6 +175,8 @@ class Partition:
         for value in inputs:
             self._connect(operation.op_inputs.add(), value, device, node.source)
         operation.control_op_ids.extend(self._signal(done, device, node.source) for done in controls)
+        if position in self._journaled:
+            self._add_to_journal(operation, self._journaled[position], device, node.source)
         key = self._emit(operation, device, node.source)
         self.parts[device.link].user_ops += 1
         outputs = [Value(spec, device, key=key + number, resource=node.resource) for number, spec in enumerate(specs)]
@@ -205,6 +255,11 @@ class Partition:
         if device.link not in self.parts:
             self.parts[device.link] = Part()
         return self.parts[device.link]
+
+
+def _can_replace(new: Value, old: Value) -> bool:
+    """Always for a write, but a function may also bind a name to a scalar of another kind."""
+    return new.home is old.home and new.spec.dtype == old.spec.dtype and new.spec.shape in (None, old.spec.shape)
 
 
 def _completion(device: Device, key: int) -> Value:

@@ -104,7 +104,7 @@ def update_in_steps(x: Remote, ufunc: np.ufunc, other: Any) -> Any:
                 return x
             with root.device.link.issuer.lock, uninterrupted():
                 if before() is root.handle:  # Otherwise a signal handler has written to it meanwhile.
-                    replace(target, result)
+                    replace(target, _committed(target, result))
                     return x
 
 
@@ -149,6 +149,19 @@ def _updated(x: Remote, ufunc: np.ufunc, other: Any) -> Any:
     if not dtypes.can_cast(result.dtype, x.dtype, "same_kind"):
         raise InvalidTypeError(f"A {result.dtype} result does not fit in place of {x.dtype}.")
     return cast(result, x.dtype, evaluator, device)
+
+
+def _committed(x: Remote, value: Remote) -> Remote:
+    """`value` as the replacement for `x`, which can be recovered if the value turns out to have failed."""
+    evaluator, old = x.evaluator, x.region
+    if (
+        not isinstance(old, Storage)
+        or is_tracing()
+        or not (evaluator.dispatcher.asynchronous and old.device.link.recovers)
+    ):
+        return value
+    new = value.snapshot()
+    return type(x)(Storage.of(evaluator.dispatcher.commit(old.handle, new.handle), new.tracked), evaluator)
 
 
 def replace(x: Remote, value: Remote) -> None:

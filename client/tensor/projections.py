@@ -50,7 +50,8 @@ class Projection(PendingView):
     def current(self, settle: bool) -> Region:
         """The value now. It is read-only, since a write to it would not reach the source."""
         root, computed = adopted(self.root).storage, self._computed
-        if computed is None or computed[0]() is not root.handle or computed[1] is not root.tracked:
+        is_current = computed and computed[0]() is root.handle and computed[1] is root.tracked
+        if not (computed and is_current and (not root.is_real or computed[2].root.handle.is_trusted)):
             computed = self._computed = weakref.ref(root.handle), root.tracked, self.conversion.read(self.source)
         region: Region = computed[2].resolved(settle)
         return region if region.shape is None else View(region.storage, *region.layout, False)

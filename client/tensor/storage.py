@@ -259,9 +259,11 @@ class View(_Described):
         return None if whole is None else whole.ravel()[self.offset]
 
     def current_value(self) -> Storage | None:
-        """The value that was taken, unless the storage has been written to since."""
+        """The value that was taken, unless the storage has been written to since, or the taking may be cancelled."""
         taken = self.taken
-        return taken[1] if taken and taken[0]() is self.storage.handle else None
+        if taken and taken[0]() is self.storage.handle and (not taken[1].is_real or taken[1].handle.is_trusted):
+            return taken[1]
+        return None
 
 
 def _fields_of(op_id: int, source: int, inputs: "Sequence[Input]") -> list[int | bytes]:

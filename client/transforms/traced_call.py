@@ -2,6 +2,7 @@
 
 A call takes effect in one uninterrupted step: its run is sent, the tensors that it writes to are rebound, and the lists
 and dicts among its arguments are refilled. So Ctrl-C, a signal handler or a thread sees all of the call or none.
+If the run fails on a worker, all the tensors that it writes to there are spoilt, and keep their values from before it.
 """
 
 import collections
@@ -14,6 +15,7 @@ import numpy as np
 from teletensor.client.dispatch.handles import Device, Handle
 from teletensor.client.graphs.graph import Graph, Output, Ref
 from teletensor.client.graphs.graph_runner import Run, runner_of
+from teletensor.client.graphs.journals import Write
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.support import trees
 from teletensor.client.support.interrupts import call_holding, uninterrupted
@@ -95,8 +97,9 @@ class TracedCall:
         self._evaluator = trace.evaluator or evaluator_for(home)
         self._graph, self._effects = trace.graph, trace.effects
         self.captures = [Tensor(storage, self._evaluator) for storage in trace.captures]
-        self._placeholders = [proxy.placeholder.origin for proxy in trace.proxies]
+        self._placeholders = [output_of(proxy.placeholder) for proxy in trace.proxies]
         self._supplies = [(it.placeholder and output_of(it.placeholder.handle), it.supply) for it in trace.supplies]
+        self._commits = tuple(Write(self._placeholders[number].ref, fetch) for number, fetch in self._writes.items())
         # A tensor has to survive a failed check. So either the checks run first on their own, or the writes copy it.
         self._bounds, last_check = split_checks(trace)
         checks = [] if last_check is None else [self._fetch(last_check)]
@@ -118,7 +121,10 @@ class TracedCall:
         regions = [it.old.region if is_tensor(it.old) and it.old.settled_as_scalar() else None for it in rebindings]
         for region, rebinding in zip(regions, rebindings, strict=True):
             number = None if region is None else numbers.get(region)
-            self._rebound.append((number, self._result(rebinding.new.resolved())))
+            self._rebound.append((number, new := self._result(rebinding.new.resolved())))
+            fetch = new.source - len(self._sources)
+            if number is not None and fetch >= 0 and fetch not in (it.fetch for it in self._commits):
+                self._commits += (Write(self._placeholders[number - len(self.captures)].ref, fetch),)
         return None not in regions and len(set(regions)) == len(regions)
 
     def bound_to(self, bindings: Sequence[Binding]) -> "TracedCall":
@@ -224,10 +230,10 @@ class TracedCall:
                 evaluator.dispatcher.wait(check)
         for number in self._writes if self._reuses_memory else ():
             if isinstance(storage := inputs[number].region, Storage):
-                feeds[number] = run_op(evaluator, "Identity", inputs[number], device=storage.device)
+                feeds[number] = _alias_of(inputs[number])
                 spare.append((storage, feeds[number].region))
         fed = dict(zip(self._placeholders, feeds, strict=True)) | supplied
-        return runner.prepare(self._graph, self._fetches, fed, self._effects), spare
+        return runner.prepare(self._graph, self._fetches, fed, self._effects, self._commits), spare
 
     def _trace(self, trace: Trace, f: Callable[..., Any], args: Any, kwargs: Any) -> None:
         trace.arrays.clear()  # Those are fed.
@@ -294,6 +300,16 @@ def _alias_without_layout(leaves: Sequence[Any]) -> bool:
     counts = collections.Counter(tensor.root for tensor in tensors)
     pending = (it.region for it in tensors if type(it.region) is PendingView and not it.region.is_picked)
     return any(counts[region.root] > 1 for region in pending)
+
+
+def _alias_of(tensor: Tensor) -> Tensor:
+    """A second handle for its value. Unlike Identity, a commit is never cancelled, and keeps a last good value."""
+    evaluator, device = tensor.evaluator, tensor.device
+    if not device.link.recovers:
+        alias: Tensor = run_op(evaluator, "Identity", tensor, device=device)
+        return alias
+    value = tensor.snapshot()
+    return Tensor(Storage.of(evaluator.dispatcher.commit(value.handle, value.handle), value.tracked), evaluator)
 
 
 def _is_real_resource(tensor: Tensor) -> bool:

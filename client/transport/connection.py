@@ -85,6 +85,18 @@ class Connection:
         """Waits for everything issued."""
         self._wait_for(lambda outgoing: outgoing.finished, deadline)
 
+    def cancel(self) -> None:
+        """Raises for a worker that cannot cancel, once the others have been told."""
+        with uninterrupted(), self.issuer.lock:
+            links = [link for link in self.links if link.stream.failure is None]
+            for link in links:
+                if link.recovers:
+                    link.cancel_all()
+        for link in links:
+            link.stream.push()
+        for link in links:
+            link.check_recovers("session.cancel()")
+
     def close(self, finish_work: bool) -> Error | None:
         """Returns the failure that no caller has seen, if there is one."""
         if self.ended is not None:

@@ -92,6 +92,8 @@ class FailureLog:
             address = self._addresses.get(parse_device_name(failure.device).task_name)
             origin = f"op {failure.op_id}, issued at {callsite.describe(failure.source)}"
             message = f"{failure.op_type} ({origin}) failed on {failure.device} at {address}: {message}"
+        if failure.spoils:
+            message += " This has spoilt a tensor that was being written to. tt.recover gives back its last good value."
         return error_class(failure.code, failure.kind)(message)
 
 

@@ -24,7 +24,7 @@ from teletensor.client.transport.link_state import Intent, LinkState, Phase
 from teletensor.client.transport.stream import Stream, Transport
 from teletensor.client.transport.templates import OP_WEIGHT, Template
 from teletensor.common.addresses import Address
-from teletensor.common.errors import FailedPreconditionError, UnavailableError
+from teletensor.common.errors import FailedPreconditionError, UnavailableError, UnimplementedError
 from teletensor.common.failure import Failure
 from teletensor.common.outages import CallFailed
 from teletensor.common.packed import MAX_OP_ID, key_of, split_key
@@ -112,6 +112,11 @@ class Link:
     def __str__(self) -> str:
         return f"{self.task} at {self.address}"
 
+    @property
+    def recovers(self) -> bool:
+        """Whether the worker keeps last good values, and can cancel all ops."""
+        return self.stream.opened is not None and self.stream.opened.recovers
+
     def try_issue(
         self, template: Template, fields: Sequence[Any], output: Output[T], handle: T, pin: object = None
     ) -> bool:
@@ -151,6 +156,12 @@ class Link:
     def cancel(self, key: int) -> None:
         """Cancels the op of this handle, whatever it waits for."""
         self.send(pb.Item(cancel=split_key(key)[0]))
+
+    def cancel_all(self) -> None:
+        """Cancels the ops that have not started. Hold the issuer's lock."""
+        self.first_trusted_key = max(self.first_trusted_key, key_of(self.issuer.take_ids()))
+        self.send(pb.Item(cancel_all=True))
+        self.outgoing.barrier()  # Nothing is held back any longer.
 
     def make_room(self, deadline: Deadline = NEVER) -> None:
         """Waits while the window is full. If Ctrl-C could not end that wait, it lets the window overflow instead."""
@@ -195,6 +206,10 @@ class Link:
         for peer in peers:
             if not peer.stream.state.wants_connection:
                 self.send(pb.Item(lost_task=peer.task))
+
+    def check_recovers(self, feature: str) -> None:
+        if not self.recovers:
+            raise UnimplementedError(f"{feature} needs a newer teletensor worker than {self}. Upgrade that worker.")
 
     def check_runs_pytorch(self, device: str) -> None:
         if device not in (self.stream.opened or pb.Opened()).pytorch_devices:

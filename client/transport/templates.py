@@ -12,6 +12,7 @@ from teletensor.common.packed import record_layout
 from teletensor.common.specs import TensorSpec
 from teletensor.common.transport import MAX_MESSAGE_BYTES
 from teletensor.protos.operation_pb2 import Operation
+from teletensor.protos.tensor_pb2 import RemoteTensorHandle
 
 # In a link's window, an op weighs 1 KiB and a value weighs its bytes.
 OP_WEIGHT = 1024
@@ -66,6 +67,16 @@ def template_of(
     ranks = [given.rank for given in inputs if isinstance(given, ViewOfRank)]
     layout = record_layout(sizes + [None] * controls, ranks)
     return Template(message, layout.pack, OP_WEIGHT + layout.size, counts_as, payload, updates or bool(ranks))
+
+
+@functools.lru_cache(maxsize=256)
+def own_template(name: str, device: str, input_count: int) -> Template:
+    """For one of the worker's ops "teletensor::..." that takes only handles."""
+    message = Operation(
+        name=name, device=device, op_inputs=[Operation.Input(remote_handle=RemoteTensorHandle())] * input_count
+    )
+    layout = record_layout([None] * input_count)
+    return Template(message, layout.pack, OP_WEIGHT + layout.size, 0, 0, True)
 
 
 def operation_of(op: Op, attrs: tuple[tuple[str, Any], ...], device: str, keep_completion: bool) -> Operation:

@@ -14,7 +14,7 @@ Invariants:
 """
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from operator import getitem
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from teletensor.common.specs import TensorSpec
 from teletensor.server.devices.numpy.cutters import collide
 from teletensor.server.devices.numpy.grids import ROW_MAJOR
 from teletensor.server.devices.numpy.strides import strided
+from teletensor.server.execution.backups import HALF_WRITTEN
 from teletensor.server.execution.entries import Entry, Pending
 from teletensor.server.execution.links import Fusion, Joint, Link, fuse, link_for
 from teletensor.server.execution.prepared import Prepared
@@ -184,14 +185,21 @@ class Chain:
         except Exception as error:
             if not (has_begun and reused):
                 return False
-            # The inputs are spoilt, so there is no second try. Only the system's refusal of memory leads here.
-            (failed,) = self._scheduler.fail(call.op, call.op_id, call.source, Failure.of(error))
-            outputs = dict.fromkeys(outputs, failed)
+            outputs = self._abandon(joints, reused.values(), Failure.of(error))
         if clock:
             clock.record()
         for joint in joints:
             self._conclude(joint, outputs.get(joint.output))
         return True
+
+    def _abandon(self, joints: list[Joint], overwritten: Iterable[int], failure: Failure) -> dict[int, Entry]:
+        """The outputs of a formula that has stopped half way. Only the system's refusal of memory leads here."""
+        last = self.calls[len(joints) - 1]
+        ((failure, _),) = self._scheduler.fail(last.op, last.op_id, last.source, failure, ())
+        entries = dict(enumerate(self._entries)) | dict.fromkeys(overwritten, HALF_WRITTEN)
+        for call, joint in zip(self.calls, joints, strict=False):
+            (entries[joint.output],) = call.op.failed(failure, [entries[joint.inputs[0]]])
+        return {joint.output: entries[joint.output] for joint in joints}
 
     def _fusion_of(self, joints: list[Joint], clock: SharedTime | None) -> Fusion | None:
         entries, end, needed, spare = self._entries, joints[-1].output, [], []

@@ -7,6 +7,7 @@ is looked at between any two ops, so that a long batch delays neither peers nor 
 import struct
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from teletensor.common import codec
@@ -14,6 +15,8 @@ from teletensor.common.errors import Error, InvalidArgumentError, ResourceExhaus
 from teletensor.common.failure import Failure
 from teletensor.common.ops.state import VariableCell
 from teletensor.common.packed import FIRST_OPERAND, MAX_OP_ID, OUTPUT_BITS, RELEASE_RECORD, RELEASE_SLOT, key_of
+from teletensor.server.execution.backups import backed_up
+from teletensor.server.execution.cancelling import CANCELLATION, cancelled
 from teletensor.server.execution.chain import Call, Chain, may_be_large
 from teletensor.server.execution.entries import Entry, Pending, Table
 from teletensor.server.execution.prepared import PeerInput, Prepared
@@ -52,6 +55,7 @@ class Executor:
         self._wake = wake
         self._slots: dict[int, tuple[Prepared, Callable[[bytes, int], tuple[Any, ...]], int]] = {}
         self._running: list[Any] = []  # The slots of the graph that is being run.
+        self._cancels = 0  # How many of the client's cancellations have arrived ahead of their turn.
         self._last_op_id = 0
         self._last_batch = 0
         self._reported = (0, 0)
@@ -113,6 +117,15 @@ class Executor:
         if self._chain.calls:
             self._chain.run()
 
+    def begin_cancelling(self) -> None:
+        """Cancels the parked ops, and every op from now until `end_cancelling`."""
+        self._cancels += 1
+        self.scheduler.cancel_all()
+
+    def end_cancelling(self) -> None:
+        self.catch_up()  # The beginning may still be in the mail.
+        self._cancels -= 1
+
     def watched_count(self) -> int:
         return len(self._watches.by_key)
 
@@ -138,7 +151,7 @@ class Executor:
         self.store(key_of(op_id), entry)
 
     def run_packed(self, records: bytes) -> None:
-        slots, table, start = self._slots, self.table, self._start_timed if self.recorder else self._start
+        slots, table, start = self._slots, self.table, self._starter()
         mail, ready, unpack_release = self.mail, self.scheduler.ready, RELEASE_RECORD.unpack_from
         offset, end = 0, len(records)
         while offset < end:
@@ -156,14 +169,20 @@ class Executor:
             start(op, record, records, offset)
             if mail or ready:
                 self.catch_up()
+                start = self._starter()
 
     def start(self, op: Prepared, op_id: int, source: int, operands: Sequence[Any]) -> None:
         """An operand is a handle's key, or the bytes of an inline tensor. The layouts of views follow the operands."""
-        self._start_timed(op, (0, op_id, source, *operands))
+        self._start_stand_in(op, (0, op_id, source, *operands), b"", 0)
 
-    def _start_timed(self, op: Prepared, record: Sequence[Any], records: bytes = b"", offset: int = 0) -> None:
-        recorder = self.recorder
-        op = recorder.timed(op, record[1], record[2], record[FIRST_OPERAND:]) if recorder else op
+    def _starter(self) -> Callable[[Prepared, Sequence[Any], bytes, int], None]:
+        return self._start_stand_in if self.recorder or self._cancels else self._start
+
+    def _start_stand_in(self, op: Prepared, record: Sequence[Any], records: bytes, offset: int) -> None:
+        if self._cancels:
+            op = cancelled(op, record[1], record[2])
+        elif recorder := self.recorder:
+            op = recorder.timed(op, record[1], record[2], record[FIRST_OPERAND:])
         self._start(op, record, records, offset)
 
     def _start(self, op: Prepared, record: Sequence[Any], records: bytes, offset: int) -> None:
@@ -224,6 +243,8 @@ class Executor:
         mail, ready, recorder = self.mail, self.scheduler.ready, self.recorder
         self.op_count += len(program.steps)
         for step in recorder.timed_steps(program, base, feeds) if recorder else program.steps:
+            if self._cancels:
+                step = replace(step, op=cancelled(step.op, base + step.number, step.source), is_simple=False)
             if step.is_simple and (entry := step.op.shortcuts.repeat(slots[step.first], slots[step.second])):
                 slots[step.output] = entry
             else:
@@ -248,7 +269,7 @@ class Executor:
             try:
                 outcome = op.run(inputs)
             except Exception as error:
-                return self.scheduler.fail(op, op_id, source, Failure.of(error))
+                return self.scheduler.fail(op, op_id, source, Failure.of(error), inputs)
         return outcome if isinstance(outcome, list) else self.scheduler.park(op, op_id, source, inputs, outcome)
 
     def store(self, key: int, entry: Entry) -> None:
@@ -263,6 +284,7 @@ class Executor:
         entries = [*self.table.copy().values(), *filter(None, self._running.copy()), *self._chain.held()]
         for task in self.scheduler.parked.copy().values():
             entries += task.inputs
+        entries += list(backed_up(value for value, _ in entries))
         for value, _ in entries:
             if isinstance(value, Pending) and value.result:
                 value = value.result[0]
@@ -303,8 +325,8 @@ class Executor:
         self.scheduler.resolve(pending, result)
 
     def _gather(self, op: Prepared, operands: Sequence[Any]) -> list[Entry]:
-        if op.failure is not None:
-            return []
+        if op.failure is not None:  # A write that is refused must still keep its target.
+            return list(filter(None, map(self.table.get, operands[: op.updates])))
         inputs: list[Any] = list(map(self.table.get, operands))
         for position, origin in op.indirect:
             if isinstance(origin, PeerInput):
@@ -320,7 +342,10 @@ class Executor:
 
     def _from_peer(self, origin: PeerInput, key: int) -> Entry:
         pending = Pending(origin=(origin.device, key))
-        self._pull(origin, key, pending)
+        if self._cancels:
+            pending.result = CANCELLATION, None
+        else:
+            self._pull(origin, key, pending)
         return pending, None
 
     def _check_ids(self, first: int, last: int) -> None:

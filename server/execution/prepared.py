@@ -12,7 +12,7 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -31,6 +31,7 @@ from teletensor.common.placement import judge
 from teletensor.common.specs import TensorSpec
 from teletensor.protos.operation_pb2 import Operation
 from teletensor.server.devices.device import Device
+from teletensor.server.execution.backups import HALF_WRITTEN, may_have_written, spoil
 from teletensor.server.execution.blockwise import plan_blocks
 from teletensor.server.execution.context import OpState, SessionContext
 from teletensor.server.execution.entries import Entry
@@ -62,10 +63,12 @@ class Prepared:
         identity: Stands for it in a cache, which must not keep it alive.
         may_chain: It is of a kind that can join a chain, if its inputs are large.
         updates: It writes its result to its first input.
+        is_cancellable: False if `cancel_all` must let it run.
         layouts_start: Where the layouts of views begin among a record's operands, or 0 if it has none.
     """
 
     updates = False
+    is_cancellable = True
 
     def __init__(self, message: Operation, context: SessionContext) -> None:
         self.op_type = message.name[:80]
@@ -112,9 +115,20 @@ class Prepared:
                 return [(plan.write(*values, out=values[position]), plan.outputs[0])]
         if self.overwrites and not owned:
             return self._run_metered(plan, partial(self._run_on_copy, plan), values)
-        if plan.cost and self._allowance.spend(plan.cost):
-            return plan.run(*values)
-        return self._run_metered(plan, plan.run, values)
+        try:
+            if plan.cost and self._allowance.spend(plan.cost):
+                return plan.run(*values)
+            return self._run_metered(plan, plan.run, values)
+        except Exception as error:
+            if self.overwrites and may_have_written(error):
+                cast(list[Entry], inputs)[0] = HALF_WRITTEN
+            raise
+
+    def failed(self, failure: Failure, inputs: Sequence[Entry]) -> list[Entry]:
+        """The outputs of a run that has failed. A write keeps its target in them."""
+        if inputs and (self.updates or self.overwrites):
+            return [spoil(inputs[0], failure)] * self.output_count
+        return [(failure, None)] * self.output_count
 
     def input_specs(self, inputs: Sequence[Entry]) -> list[TensorSpec | None]:
         """For a profile."""
@@ -222,6 +236,7 @@ class Prepared:
         self._strand = op.strand and op.strand({name: attr.default for name, attr in op.attrs.items()} | self._attrs)
         self.is_ordered = self._strand is not None or any(arg.dtype is dtypes.RESOURCE for arg in args)
         self.is_direct = not self.indirect
+        self.is_cancellable = op.name != "StageKeep"  # Its get has returned, so the element must not go back.
         self.overwrites, self.is_elementwise = op.overwrites, op.is_elementwise
         self._validate_layouts(message)
         self.is_view = op.is_view

@@ -14,6 +14,7 @@ from teletensor.protos.operation_pb2 import Graph, Operation
 from teletensor.server.execution.context import SessionContext
 from teletensor.server.execution.entries import Entry
 from teletensor.server.execution.prepared import PeerInput, Prepared, operands_of
+from teletensor.server.execution.recovery import RECOVERY_OPS
 from teletensor.server.execution.shortcuts import ABSENT
 from teletensor.server.memory.quotas import decoded_size
 
@@ -118,6 +119,6 @@ class Program:
                 given.remote_handle.op_id = given.remote_handle.output_num = 0
         key = pattern.SerializeToString(deterministic=True)
         if key not in self._kinds:
-            self._kinds[key] = Prepared(pattern, context)
+            self._kinds[key] = RECOVERY_OPS.get(pattern.name, Prepared)(pattern, context)
             self._size += decoded_size(pattern) + len(key)
         return self._kinds[key]

@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from teletensor.common.errors import Error, ResourceExhaustedError
+from teletensor.common.errors import CancelledError, Error, ResourceExhaustedError
 from teletensor.common.failure import Failure
 from teletensor.common.packed import OUTPUT_BITS
 from teletensor.common.scheduling import CANCELLED, Backlog
+from teletensor.server.execution.cancelling import CANCELLED_BY_CLIENT, cancelled
 from teletensor.server.execution.entries import Entry, Pending, Table
 from teletensor.server.execution.plans import Deferred
 from teletensor.server.execution.watches import Watches
@@ -36,6 +37,8 @@ class Runnable(Protocol):
     reads_peers: bool
 
     def run(self, inputs: Sequence[Entry], /) -> list[Entry] | Deferred | None: ...
+
+    def failed(self, failure: Failure, inputs: Sequence[Entry]) -> list[Entry]: ...
 
     def strands(self, inputs: Sequence[Entry]) -> set[Hashable]: ...
 
@@ -105,7 +108,7 @@ class Scheduler(Backlog[Task, Pending]):
             try:
                 outcome = op.run(inputs) or self._inherited(task)
             except Exception as error:
-                outcome = self.fail(op, task.op_id, task.source, Failure.of(error))
+                outcome = self._fail_task(task, Failure.of(error))
         if task.turn is not None:
             self._pass_turn(task, task.turn)
         if isinstance(outcome, list):
@@ -113,13 +116,13 @@ class Scheduler(Backlog[Task, Pending]):
         elif outcome is not None:
             self._await(task, outcome)
 
-    def fail(self, op: Runnable, op_id: int, source: int, failure: Failure) -> list[Entry]:
+    def fail(self, op: Runnable, op_id: int, source: int, failure: Failure, inputs: Sequence[Entry]) -> list[Entry]:
         """Returns the outputs of a failed op. A failure that blames no op yet is blamed on this one, and reported."""
         if not failure.op_id:
             failure = failure.blaming(op_id, op.op_type, op.device_name, source)
             self.failure_count += 1
             self._reporter.failed(failure)
-        return [(failure, None)] * op.output_count
+        return op.failed(failure.cause, inputs)
 
     def resolve(self, pending: Pending, result: Entry) -> None:
         pending.result = result
@@ -151,6 +154,15 @@ class Scheduler(Backlog[Task, Pending]):
             if task.deferred is not None:
                 self._abort(task, CANCELLED)
 
+    def cancel_all(self) -> None:
+        """Ends the waits for peers and staging areas. That frees all other tasks, which are cancelled in their turn."""
+        tasks = list(self.parked.values())
+        for task in tasks:
+            task.op = cancelled(task.op, task.op_id, task.source)
+        for task in tasks:
+            if task.deferred is not None or task.op.reads_peers:
+                self._abort(task, CANCELLED_BY_CLIENT)
+
     def clear(self) -> None:
         """Breaks the cycles between tasks and values, so that memory goes now and not at some later collection."""
         self.stop_all_waiting()
@@ -179,11 +191,14 @@ class Scheduler(Backlog[Task, Pending]):
         if not task.missing:
             self.ready.append(task)
 
+    def _fail_task(self, task: Task, failure: Failure) -> list[Entry]:
+        return self.fail(task.op, task.op_id, task.source, failure, task.inputs)
+
     def _inherited(self, task: Task) -> list[Entry]:
         """The outputs of an op whose `run` returned nothing: none at all, or the earliest failure that reached it."""
         causes = [value for value, spec in task.inputs if spec is None]
         cause = task.op.failure or min(causes, key=lambda failure: failure.op_id, default=None)
-        return [] if cause is None else self.fail(task.op, task.op_id, task.source, cause)
+        return [] if cause is None else self._fail_task(task, cause)
 
     def _await(self, task: Task, deferred: Deferred) -> None:
         task.deferred = deferred
@@ -198,7 +213,7 @@ class Scheduler(Backlog[Task, Pending]):
             return
         error = task.deferred.future.exception()
         if isinstance(error, Exception):
-            self._finish(task, self.fail(task.op, task.op_id, task.source, Failure.of(error)))
+            self._finish(task, self._fail_task(task, Failure.of(error)))
         else:
             self._finish(task, task.deferred.to_entries(task.deferred.future.result()))
 
@@ -222,11 +237,9 @@ class Scheduler(Backlog[Task, Pending]):
                     value.dependents.remove(task)
                     self._count_arrival(task)
             failure = Failure.of(error)
-            if (
-                error is CANCELLED
-            ):  # Naming the op here keeps `fail` from reporting a cancellation that the client asked for.
+            if isinstance(error, CancelledError):  # The client has asked for it, and naming the op keeps `fail` quiet.
                 failure = failure.blaming(task.op_id, task.op.op_type, task.op.device_name, task.source)
-            self._finish(task, self.fail(task.op, task.op_id, task.source, failure))
+            self._finish(task, self._fail_task(task, failure))
 
     def _pass_turn(self, task: Task, turn: Pending) -> None:
         self._leave_strands(task.strands, turn)

@@ -16,10 +16,12 @@ from teletensor.common.ops.registry import Kernel, Operand
 from teletensor.common.packed import FIRST_OPERAND
 from teletensor.common.specs import MAX_RANK, TensorSpec, spec_of
 from teletensor.protos.operation_pb2 import Operation
+from teletensor.server.execution.backups import HALF_WRITTEN, may_have_written
 from teletensor.server.execution.context import SessionContext
 from teletensor.server.execution.entries import Entry
 from teletensor.server.execution.plans import Deferred, Plan
 from teletensor.server.execution.prepared import Prepared, has_layouts
+from teletensor.server.execution.recovery import RECOVERY_OPS
 from teletensor.server.execution.shortcuts import Shortcuts, ViewInput, is_sole_owner
 from teletensor.server.memory.meter import Demand
 
@@ -27,7 +29,7 @@ LAYOUTS = spec_of(dtypes.INT64, None, "")
 
 
 def prepare(message: Operation, context: SessionContext) -> Prepared:
-    return (PreparedOnViews if has_layouts(message) else Prepared)(message, context)
+    return (PreparedOnViews if has_layouts(message) else RECOVERY_OPS.get(message.name, Prepared))(message, context)
 
 
 def ranks_of_views(message: Operation) -> list[int]:
@@ -69,6 +71,15 @@ class PreparedOnViews(Prepared):
             self._take_views(inputs, layouts)
             return super().run(inputs)
         is_owned = is_sole_owner(inputs, 0, sum([entry is inputs[0] for entry in inputs]))
+        original = inputs[0]
+        try:
+            return self._update(inputs, layouts, is_owned)
+        except Exception:
+            if not (is_owned and inputs[0] is HALF_WRITTEN):
+                inputs[0] = original  # For `failed`.
+            raise
+
+    def _update(self, inputs: list[Entry], layouts: dict[int, Layout], is_owned: bool) -> list[Entry]:
         if 0 in layouts and not is_owned:
             inputs[0], is_owned = self._metered(_copied, inputs[0]), True
         whole = inputs[0]
@@ -79,11 +90,17 @@ class PreparedOnViews(Prepared):
             raise InvalidArgumentError(f"a {plan.outputs[0]} result does not fit in place of {target}")
         if 0 in layouts and layouts[0].may_overlap:
             raise InvalidArgumentError("a view that overlaps itself, such as a broadcast, is read-only")
-        if is_owned and (into := plan.write):
-            self._context.meter.run(lambda *values: [(into(*values, out=values[0]), None)], values, Demand())
-            return [whole]
-        result: Any = super().run(inputs)
-        return [self._metered(_written, whole, layouts[0], result[0][0])] if 0 in layouts else result
+        into = plan.write if is_owned else None
+        result: Any = None if into else super().run(inputs)
+        try:
+            if into:
+                self._context.meter.run(lambda *values: [(into(*values, out=values[0]), None)], values, Demand())
+                return [whole]
+            return [self._metered(_written, whole, layouts[0], result[0][0])] if 0 in layouts else [*result]
+        except Exception as error:
+            if may_have_written(error):
+                inputs[0] = HALF_WRITTEN
+            raise
 
     def layouts(self, record: Sequence[int]) -> dict[int, Layout]:
         return {

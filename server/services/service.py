@@ -66,6 +66,7 @@ class WorkerService:
                 incarnation=self._sessions.incarnation,
                 peer_address=self._peer_address,
                 takes_views=True,
+                recovers=True,
                 pytorch_devices=session.context.pytorch_devices,
             )
             may_move = first.open.wants_direct and session.is_resumable

@@ -10,6 +10,7 @@ from teletensor.common.dtypes import HostArray
 from teletensor.common.ops.state import VariableCell
 from teletensor.protos.worker_pb2 import Usage
 from teletensor.server.devices.numpy.buffers import owners_of
+from teletensor.server.execution.backups import backed_up
 from teletensor.server.execution.context import SessionContext
 from teletensor.server.execution.entries import Table
 from teletensor.server.state.staging import StagingArea
@@ -17,7 +18,9 @@ from teletensor.server.state.staging import StagingArea
 
 def usage_of(context: SessionContext, table: Table, uploads: Iterable[HostArray] = ()) -> Usage:
     """Any thread may call it."""
-    held = [(value, spec) for value, spec in table.copy().values() if spec is not None]
+    entries = list(table.copy().values())
+    entries += list(backed_up(value for value, _ in entries))
+    held = [(value, spec) for value, spec in entries if spec is not None]
     resources = {value for value, spec in held if spec.dtype == dtypes.RESOURCE}
     values: list[Any] = [value for value, spec in held if spec.dtype != dtypes.RESOURCE]
     values += uploads

@@ -88,6 +88,9 @@ class Action:
         self.output_count = output_count
         self.run = run
 
+    def failed(self, failure: Failure, inputs: Sequence[Entry]) -> list[Entry]:
+        return [(failure, None)] * self.output_count
+
     def strands(self, inputs: Sequence[Entry]) -> set[Any]:
         return {value for value, spec in inputs if spec is not None and spec.dtype is dtypes.RESOURCE}
 

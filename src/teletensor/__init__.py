@@ -12,6 +12,7 @@ from teletensor.client.monitoring.stats import SessionStats, WorkerStats
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.session import EagerSession
 from teletensor.client.state.checkpoints import load, load_metadata, save
+from teletensor.client.state.recovery import recover
 from teletensor.client.state.staging_area import StagingArea
 from teletensor.client.state.variable import Variable
 from teletensor.client.tensor.escapes import GradientWarning
@@ -54,6 +55,7 @@ __all__ = [
     "grad",
     "load",
     "load_metadata",
+    "recover",
     "save",
     "stop_gradient",
     "value_and_grad",

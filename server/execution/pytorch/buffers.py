@@ -11,9 +11,9 @@ import torch
 from teletensor.common import dtypes
 from teletensor.common.device_arrays import Allocation, DeviceArray
 from teletensor.common.dtypes import HostArray
-from teletensor.common.failure import Failure
 from teletensor.common.pytorch.values import Layout
 from teletensor.server.devices.pytorch.arrays import owner_of_storage
+from teletensor.server.execution.backups import Mutable
 
 T = TypeVar("T")
 
@@ -36,15 +36,10 @@ def with_autograd() -> Iterator[None]:
         set_autograd(False)
 
 
-class Buffer(DeviceArray):
-    """The memory of a tensor and all its views. It keeps the view that was last used, since that is used again.
-
-    Attributes:
-        failure: That of an op which should have written to it. Ops that use it then fail too.
-    """
+class Buffer(DeviceArray, Mutable):
+    """The memory of a tensor and all its views. It keeps the view that was last used, since that is used again."""
 
     dtype, shape = dtypes.RESOURCE, ()
-    failure: Failure | None = None
     offset = 0
 
     def __init__(self, tensor: torch.Tensor, layout: Layout | None = None) -> None:

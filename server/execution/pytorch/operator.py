@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ from teletensor.server.memory.budget import LARGE_BYTES, TENSOR_OVERHEAD
 from teletensor.server.memory.meter import Demand
 
 _ADOPT, _GROW, _UNPACK = "teletensor::adopt", "teletensor::grow", "teletensor::unpack"
+_GRADIENTS = "teletensor::gradients"
 
 
 class PreparedOperator:
@@ -43,12 +45,15 @@ class PreparedOperator:
         self.device_name = message.device[:200]
         self.failure: Failure | None = None
         self.output_count = 1
+        # The client relies on the other helpers for its generators and layouts, and they take no time.
+        self.is_cancellable = bool(message.pytorch.schema) or message.name == _GRADIENTS
         self.layouts_start = FIRST_OPERAND + len(message.op_inputs)
         self.shortcuts = Shortcut(context.allowance, strands, len(message.op_inputs))
         self._context = context
         self._operands: list[Operand] = []
         self._targets: list[int] = []  # The positions of the inputs that it writes to.
         self._overwritten_bytes: dict[int, int] = {}  # For the inputs of which it sets all that their layout spans.
+        self._has_begun = False  # Whether the latest run got as far as its kernel.
         self._cost: int | None = None  # What a run pays in place of being metered, once it has shown itself small.
         try:
             self._validate(message)
@@ -59,20 +64,26 @@ class PreparedOperator:
         """Returns None if the op or one of its inputs has failed, or an input is still to come."""
         for value, spec in inputs:
             if spec is None or (type(value) is Buffer and value.failure):
-                if not self._recovers(inputs):
+                if not self._may_run(inputs):
                     return None
                 break
         if self.failure is not None:
-            self._spoil(inputs, self.failure)
             return None
+        self._has_begun = False
         try:
             if self._cost is not None and self._context.allowance.spend(self._cost):
                 return self._call(inputs)
             return self._call_metered(inputs)
         except Exception as error:
-            typed = operator_error(error, self._device.xp.device)
-            self._spoil(inputs, Failure.of(typed))
-            raise typed from None
+            for buffer in self._written(inputs) if self._has_begun else ():  # Torch checks some values as it goes.
+                buffer.is_half_written = True
+            raise operator_error(error, self._device.xp.device) from None
+
+    def failed(self, failure: Failure, inputs: Sequence[Entry]) -> list[Entry]:
+        """Also fails the buffers that the op should have written to."""
+        for buffer in self._written(inputs):
+            buffer.failure = buffer.failure or replace(failure, spoils=True)
+        return [(failure, None)] * self.output_count
 
     def strands(self, inputs: Sequence[Entry]) -> set[Hashable]:
         return {(self.device_name, "pytorch")}
@@ -92,6 +103,7 @@ class PreparedOperator:
             if type(inputs[position][0]) is not Buffer:
                 raise InvalidArgumentError("only a buffer can be written to")
         kernel, values = self._kernel, self._arguments.build(inputs, inputs[-1][0])
+        self._has_begun = True
         if not self._draws:
             returned = kernel.function(*values)
         elif isinstance(generator := inputs[-2][0], RandomState):
@@ -133,29 +145,23 @@ class PreparedOperator:
                     buffer.viewed(operand.layout, inputs[-1][0][operand.offset]).copy_(out.clone())
         return outs
 
-    def _recovers(self, inputs: list[Entry]) -> bool:
+    def _may_run(self, inputs: list[Entry]) -> bool:
         """Deals with inputs that are pending or have failed. True if the failed ones are about to be overwritten."""
         if any(type(value) is Pending for value, _ in inputs):
             return False
         failed = {at: value for at, (value, spec) in enumerate(inputs) if spec is None}
         spoiled = {at: value for at, (value, _) in enumerate(inputs) if type(value) is Buffer and value.failure}
         failed |= {at: it.failure for at, it in spoiled.items() if it.nbytes != self._overwritten_bytes.get(at)}
-        if not failed:
+        if not failed and self.failure is None:
             for buffer in spoiled.values():
-                buffer.failure = None
+                buffer.failure, buffer.is_half_written = None, False
             return True
-        self._spoil(inputs, min(failed.values(), key=lambda failure: failure.op_id))
         for position, failure in failed.items():  # So that the scheduler passes it on to the outputs.
             inputs[position] = failure, None
         return False
 
-    def _spoil(self, inputs: Sequence[Entry], failure: Failure) -> None:
-        """Fails the buffers that the op would have written to."""
-        _, op_id, source = inputs[-1][0][:FIRST_OPERAND]
-        failure = failure if failure.op_id else failure.blaming(op_id, self.op_type, self.device_name, source)
-        for position in self._targets:
-            if type(buffer := inputs[position][0]) is Buffer:
-                buffer.failure = buffer.failure or failure
+    def _written(self, inputs: Sequence[Entry]) -> list[Buffer]:
+        return [inputs[position][0] for position in self._targets if type(inputs[position][0]) is Buffer]
 
     def _validate(self, message: Operation) -> None:
         call, input_count = message.pytorch, len(message.op_inputs)
