@@ -27,8 +27,9 @@ def test_parameters_and_optimizer_state_outlive_a_lost_gradient(tele, foreach):
     step(torch.ones(4, 3, device="tele"))
     means = [state["exp_avg"] for state in optimizer.state.values()]
     before = values([*model.parameters(), *means])
+    lost = failed(4, 3, device="tele:1").to("tele:0")
     for _ in range(2):
-        step(failed(4, 3, device="tele:1").to("tele:0"))
+        step(lost)
     with pytest.raises(RuntimeError, match=r"uniform_.*tt\.recover"):
         model.weight.cpu()
     assert list(map(id, tt.recover(model.parameters()))) == list(map(id, model.parameters()))

@@ -1,6 +1,7 @@
 """Large ops give the same results in chains, in blocks and on several threads as their plain kernels do."""
 
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,12 +10,14 @@ from teletensor.common.dtypes import FLOAT32
 from teletensor.common.layout import Layout, indexed, row_major
 from teletensor.common.ops import OPS
 from teletensor.common.packed import key_of
+from teletensor.common.recovery import RECOVER, Recovery
 from teletensor.protos.operation_pb2 import Graph
 from teletensor.protos.worker_pb2 import Item, SessionRequest
 from teletensor.server.devices.numpy import NUMPY, formulas
 from teletensor.server.devices.numpy.formulas import Formula
 from teletensor.server.devices.numpy.threads import POOL
 from teletensor.server.execution import blockwise, prepared
+from teletensor.server.execution.chain import Chain
 from teletensor.server.execution.profiling import Recorder
 from tests.support.bare_executor import Worker
 from tests.support.wire import operation, put
@@ -294,16 +297,28 @@ def test_a_kernel_that_fails_on_its_last_block_is_named_and_has_overwritten_noth
     assert (worker.value(doubled) == 2).all()
 
 
-def test_an_input_that_was_partly_overwritten_is_never_used_again(large, monkeypatch):
-    def run_and_fail(formula, arrays, alone, run=Formula.run):
+@pytest.mark.parametrize("write", ["whole", "view", "ArrayWrite", "unchained"])
+def test_an_input_that_was_partly_overwritten_is_never_used_again(large, monkeypatch, write):
+    def run_and_fail(formula, arrays, alone=False, run=Formula.run):
         run(formula, arrays, alone)
         raise MemoryError
 
     program, worker, _, y = large
     monkeypatch.setattr(Formula, "run", run_and_fail)
-    doubled = program.op("AddV2", y, y, updates=True)
+    if write == "unchained":
+        monkeypatch.setattr(Chain, "offer", lambda *_: None)
+    size, one = worker.value(y).size, np.ones((), worker.value(y).dtype)
+    if write == "ArrayWrite":
+        written = program.op("ArrayWrite", y, np.array(0), one, shape=[size - 1], strides=[1])
+        program.items[-1].operation.consumes_input = True
+    else:
+        written = program.op("AddV2", (y, view((size,), np.s_[1:])) if write == "view" else y, one, updates=True)
+    recovered = program.op("Identity", last := program.op("AddV2", written, one, updates=True))
+    program.items[-1].operation.name = RECOVER
     program.flush(worker)
-    assert worker.failures == [worker.value(doubled)]
+    (failure,) = worker.failures
+    assert worker.value(last).cause == worker.value(recovered).cause == replace(failure, spoils=True)
+    assert worker.executor.table[key_of(recovered, 1)][0] == Recovery.HALF_WRITTEN
 
 
 def test_a_profile_has_a_span_for_each_op_of_a_chain(large):

@@ -340,14 +340,14 @@ class ExecutorMachine(RuleBasedStateMachine):
         assert self.worker.frontiers[0] <= settled >= finished >= self.worker.frontiers[1]
         self.worker.frontiers = settled, finished
 
-    def _note_failure(self, fail, op, op_id, source, failure):
+    def _note_failure(self, fail, op, op_id, source, failure, inputs):
         """Whether a cancellation came in time is a race, so the model takes the executor's word for it."""
         if (failure.kind, failure.op_id) == (CancelledError.__name__, op_id):
             assert op_id in self.cancelled | self.impatient or (
                 self.has_stopped_all and op.op_type in ("Stage", "Unstage")
             )
             self.nodes[op_id].result = Failed(op_id)
-        return fail(op, op_id, source, failure)
+        return fail(op, op_id, source, failure, inputs)
 
 
 @pytest.mark.parametrize("scale", [1, pytest.param(40, marks=pytest.mark.slow)])
