@@ -113,7 +113,9 @@ def cov(
     rows = rows.astype(result_type(rows, dtypes.FLOAT64) if dtype is None else dtype, copy=False)
     if fweights is None and aweights is None:
         centered = rows - reductions.mean(rows, axis=1, keepdims=True)
-        return squeeze(centered @ conj(centered).mT / max(rows.shape[1] - lost, 0))
+        # BLAS computes only half of the product of a matrix with its own transpose.
+        adjoint = conj(centered).mT if centered.dtype.kind == "c" else centered.mT
+        return squeeze(centered @ adjoint / max(rows.shape[1] - lost, 0))
     counts, importance = (_observation_weights(it, rows.shape[1]) for it in (fweights, aweights))
     rows = required(rows, counts == counts.round(), "fweights must be whole numbers")
     weights = counts * importance

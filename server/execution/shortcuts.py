@@ -24,6 +24,7 @@ from teletensor.server.memory.budget import LARGE_BYTES, TENSOR_OVERHEAD, Allowa
 
 MAX_REPEATS = 64
 STENCIL_BYTES = 384 << 10  # From this size on, a ufunc of a view with gaps between its rows is better off in a chain.
+_MAX_FACTOR_BYTES = 4 << 20  # A product copies a factor once at most, and up to here a plan would cost more than it.
 _MAX_LITERALS, _MAX_LITERAL_BYTES = 4, 64
 ABSENT: Entry = (None, None)  # The second input of an op that has one.
 
@@ -149,7 +150,7 @@ class Shortcuts:
             if not 0 < output.nbytes < STENCIL_BYTES and not self._takes(output, kernel, values, record[2]):
                 return None
             for value in () if is_elementwise else values:
-                if not 0 < value.nbytes < LARGE_BYTES:
+                if not 0 < value.nbytes < (_MAX_FACTOR_BYTES if kernel is np.matmul else LARGE_BYTES):
                     return None
             cost, allowance = output.nbytes + TENSOR_OVERHEAD, self._allowance
             if allowance.left >= cost:

@@ -300,8 +300,10 @@ def array_write(
 
 
 def _write_at(xp: Namespace, view: Array, value: Array, indices: list[Array], axis: int, accumulate: bool) -> None:
-    is_fill = len(indices) == 1 and indices[0].dtype == dtypes.BOOL and not value.ndim and not accumulate
-    if is_fill:  # Nothing can go wrong, and a mask is much faster than its positions.
+    if _is_one_mask(indices) and not accumulate:  # A mask is much faster than its positions.
+        if value.ndim:
+            _check_value(value, selected := _counted_shape(xp, view.shape, indices[0], axis))
+            value = _without_excess_axes(xp, value, len(selected))
         view[(*[slice(None)] * axis, *indices)] = value
         return
     positions = _checked_positions(xp, view.shape, indices, axis)
@@ -315,6 +317,14 @@ def _write_at(xp: Namespace, view: Array, value: Array, indices: list[Array], ax
         xp.moveaxis(updates, tuple(range(axis, axis + rank)), tuple(range(rank))),
         "add" if accumulate else "update",
     )
+
+
+def _is_one_mask(indices: Sequence[Array]) -> bool:
+    return len(indices) == 1 and indices[0].dtype == dtypes.BOOL and indices[0].ndim > 0
+
+
+def _counted_shape(xp: Namespace, shape: Shape, mask: Array, axis: int) -> Shape:
+    return (*shape[:axis], int(xp.count_nonzero(mask)), *shape[axis + mask.ndim :])
 
 
 def _without_excess_axes(xp: Namespace, value: Array, rank: int) -> Array:
@@ -336,5 +346,8 @@ def _check_shape(value: Operand, indices: list[Operand], *, shape: Shape, axis: 
 )
 def array_check_write(xp: Namespace, value: Array, indices: list[Array], *, shape: Shape, axis: int) -> Array:
     """True, or the failure that ArrayWrite would have on a view of this shape. It puts no tensor at stake."""
-    _check_value(value, _selected_shape(shape, _checked_positions(xp, shape, indices, axis), axis))
+    if _is_one_mask(indices):
+        _check_value(value, _counted_shape(xp, shape, indices[0], axis))
+    else:
+        _check_value(value, _selected_shape(shape, _checked_positions(xp, shape, indices, axis), axis))
     return xp.asarray(True)
