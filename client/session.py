@@ -1,6 +1,7 @@
 """`EagerSession`: the entry point of the client."""
 
 import logging
+import numbers
 import os
 import sys
 import threading
@@ -21,7 +22,7 @@ from teletensor.client.dispatch.placer import DeviceLike, Placer, Scope
 from teletensor.client.graphs.graph import Graph
 from teletensor.client.graphs.graph_runner import forget_graphs, runner_of
 from teletensor.client.monitoring.profile import Profile
-from teletensor.client.monitoring.resources import NamedResource, deletion_of, named_resources
+from teletensor.client.monitoring.resources import NamedResource, deletion_of, forget_container_size, resources_on
 from teletensor.client.monitoring.stats import SessionStats, worker_stats
 from teletensor.client.ndarray.einops_backend import register_with_einops
 from teletensor.client.ndarray.tensor import Tensor
@@ -37,7 +38,6 @@ from teletensor.client.transport.connection import Connection
 from teletensor.client.transport.grpc_transport import GrpcTransport
 from teletensor.client.transport.stream import Transport
 from teletensor.common.addresses import Address
-from teletensor.common.device_names import parse_device_name
 from teletensor.common.dialing import Dialer
 from teletensor.common.errors import Error, InvalidArgumentError, InvalidTypeError, UnimplementedError
 from teletensor.common.ops import find_op
@@ -68,6 +68,8 @@ class EagerSession(ExecutionEnvironment):
         token: The workers' token. By default the cluster's own, else `TELETENSOR_TOKEN`.
         tls: The certificates with which to encrypt connections. True trusts the public authorities.
         connect_timeout: How many seconds to wait for workers that are not up yet.
+        min_workers: How many of the listed workers have to answer. By default, all. The others join when they come up,
+            and their devices are then added at the end of `devices`.
         implicit_downloads: What happens when NumPy or another library turns a tensor into an array: "warn" once they
             add up to 8 MiB, "error" or "allow". Single numbers, `numpy()`, `tolist()` and printing do not count.
     """
@@ -81,6 +83,7 @@ class EagerSession(ExecutionEnvironment):
         token: str | None = None,
         tls: Tls | bool | None = None,
         connect_timeout: float | None = 30,
+        min_workers: int | None = None,
         implicit_downloads: DownloadPolicy = "warn",
     ) -> None:
         if not isinstance(tls, Tls | bool | None):
@@ -105,16 +108,12 @@ class EagerSession(ExecutionEnvironment):
             metadata = credentials(token)
             dialer = Dialer(metadata, channel_credentials(tls), tls.server_name) if tls else Dialer(metadata)
             locate = partial(current_address, cluster)
-            self._connection = Connection(tasks, locate, placement_policy, _transports(tasks, dialer), connect_timeout)
+            transports, needed = _transports(tasks, dialer), _needed(tasks, min_workers)
+            self._connection = Connection(tasks, locate, placement_policy, transports, connect_timeout, needed)
         except BaseException:
             self._close_own_cluster()
             raise
-        self._devices = tuple(
-            Device(self, link, parse_device_name(name))
-            for link in self._connection.links
-            for name in (link.stream.opened.devices if link.stream.opened else ())
-        )
-        self._placer = Placer(self._devices)
+        self._placer = Placer(self, self._connection)
         self._dispatcher = Dispatcher(self._connection, self._placer, placement_policy, asynchronous)
         self._closing = threading.RLock()
         self._evaluator = Eager(self._dispatcher, Tensor, downloads)
@@ -123,7 +122,7 @@ class EagerSession(ExecutionEnvironment):
 
     @property
     def devices(self) -> list[Device]:
-        return list(self._devices)
+        return list(self._placer.devices)
 
     def device(self, device: DeviceLike | None) -> AbstractContextManager[Device | None]:
         """A scope in which this thread's or task's ops run on `device`.
@@ -166,10 +165,15 @@ class EagerSession(ExecutionEnvironment):
         deadline = Deadline(timeout)
         self._connection.check()
         self._connection.settle(deadline)
-        return named_resources(self._connection.links, self._devices, deadline)
+        listed = (resources_on(link, self._placer, deadline) or () for link in self._connection.links)
+        return [resource for pairs in listed for _, resource in pairs]
 
     def delete_resource(self, resource: NamedResource) -> None:
         """Deletes an item of `list_resources()` for every session, and waits until it is gone."""
+        if not isinstance(resource, NamedResource):
+            raise InvalidArgumentError(f"delete_resource() takes an item of list_resources(), not {resource!r:.80}.")
+        for done in forget_container_size(resource, self._placer):
+            self._dispatcher.wait(done)
         self._dispatcher.wait(_control_of(deletion_of(resource, self)).handle)
 
     def sync(self, timeout: float | None = None) -> None:
@@ -231,7 +235,7 @@ class EagerSession(ExecutionEnvironment):
         return f"<EagerSession on {', '.join(str(link.address) for link in self._connection.links)}{state}>"
 
     def _repr_html_(self) -> str:
-        return session_html(self._devices, self._dispatcher.policy.name, self._connection.ended is not None)
+        return session_html(self.devices, self._dispatcher.policy.name, self._connection.ended is not None)
 
     def _build(self, request: OpRequest) -> Operation:
         evaluator, op, controls = self._evaluator, request.op, list(map(_control_of, request.controls))
@@ -271,6 +275,20 @@ def current_session(own_cluster: Callable[[], LocalCluster] = LocalCluster) -> E
     session = list(OPEN_SESSIONS)[-1]
     assert isinstance(session, EagerSession)
     return session
+
+
+def _needed(tasks: Mapping[str, Address], min_workers: Any) -> int:
+    if min_workers is None:
+        return len(tasks)
+    if (
+        isinstance(min_workers, bool)
+        or not isinstance(min_workers, numbers.Integral)
+        or not 0 < int(min_workers) <= len(tasks)
+    ):
+        raise InvalidArgumentError(f"`min_workers` is None, or from 1 to the {len(tasks)} listed, not {min_workers!r}.")
+    if int(min_workers) < len(tasks) and are_tensorflow(tasks):
+        raise UnimplementedError("A session on TensorFlow servers needs all of them. Leave out `min_workers`.")
+    return int(min_workers)
 
 
 def _transports(tasks: Mapping[str, Address], dialer: Dialer) -> Callable[[Address], Transport]:

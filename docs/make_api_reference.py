@@ -28,6 +28,7 @@ INTERNAL = {
         "known_shape",
         "link",
         "node",
+        "of_handle",
         "parsed_name",
         "rearranged",
         "ref",

@@ -892,11 +892,16 @@ class NamedResource(google.protobuf.message.Message):
     BYTES_FIELD_NUMBER: builtins.int
     VARIABLE_FIELD_NUMBER: builtins.int
     STAGING_AREA_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
+    CONTAINER_SIZE_FIELD_NUMBER: builtins.int
     device: builtins.str
     """Such as "CPU:0"."""
     container: builtins.bytes
     shared_name: builtins.bytes
     bytes: builtins.int
+    position: builtins.int
+    """What PlaceInContainer last said of a variable, and of its container on this worker."""
+    container_size: builtins.int
     @property
     def variable(self) -> teletensor.protos.tensor_pb2.TensorProto:
         """Without content."""
@@ -912,9 +917,11 @@ class NamedResource(google.protobuf.message.Message):
         bytes: builtins.int = ...,
         variable: teletensor.protos.tensor_pb2.TensorProto | None = ...,
         staging_area: global___StagingAreaState | None = ...,
+        position: builtins.int = ...,
+        container_size: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["kind", b"kind", "staging_area", b"staging_area", "variable", b"variable"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "container", b"container", "device", b"device", "kind", b"kind", "shared_name", b"shared_name", "staging_area", b"staging_area", "variable", b"variable"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "container", b"container", "container_size", b"container_size", "device", b"device", "kind", b"kind", "position", b"position", "shared_name", b"shared_name", "staging_area", b"staging_area", "variable", b"variable"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["variable", "staging_area"] | None: ...
 
 global___NamedResource = NamedResource

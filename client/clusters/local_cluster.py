@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import secrets
 import subprocess
@@ -11,7 +12,7 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, Self
 
 from teletensor.client.support.exits import BEFORE_WORKERS_STOP
-from teletensor.common.errors import InvalidArgumentError, UnavailableError
+from teletensor.common.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
 from teletensor.common.sizes import BLAS_THREAD_VARIABLES, DEFAULT_MEMORY_PERCENT, MAX_THREADS, usable_cores
 
 STOP_SECONDS = 3
@@ -42,19 +43,29 @@ class LocalCluster:
         if flags.get("memory_limit") is None:
             flags["memory_limit"] = f"{DEFAULT_MEMORY_PERCENT / workers:f}%"
         flags = {"listen": "127.0.0.1:0", "device": devices, **flags}
-        cores = usable_cores()
+        self._launch = functools.partial(WorkerProcess, flags, self.token, threads=usable_cores() // workers)
         self._workers: list[WorkerProcess] = []
         self._stop = weakref.finalize(self, stop_all, self._workers)
         self._stop.atexit = False  # Finalizers would run before sessions have finished their work.
         _running[self] = self._stop, self._workers
         try:
             for _ in range(workers):
-                self._workers.append(WorkerProcess(flags, self.token, threads=cores // workers))
+                self._workers.append(self._launch())
             self.addresses = [worker.await_address("A local worker") for worker in self._workers]
         except BaseException:
             self.close()
             raise
         self.pids = [worker.process.pid for worker in self._workers]
+
+    def restart(self, index: int) -> None:
+        """Stops a worker if it still runs, and starts a new one. Sessions that were given this cluster find it."""
+        if not self._stop.alive:
+            raise FailedPreconditionError("The cluster is closed. Start a new one.")
+        if index not in range(len(self._workers)):
+            raise InvalidArgumentError(f"The workers are numbered from 0 to {len(self._workers) - 1}, not {index!r}.")
+        stop_all([self._workers[index]])
+        self._workers[index] = worker = self._launch()
+        self.addresses[index], self.pids[index] = worker.await_address("A local worker"), worker.process.pid
 
     def close(self) -> None:
         """Stops the workers, and waits until they are gone. Safe to repeat."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Protocol, TypeAlias
 
 from teletensor.client.dispatch.handles import Device
-from teletensor.client.support.interrupts import popping
+from teletensor.client.support.interrupts import popping, uninterrupted
+from teletensor.client.transport.connection import Connection
 from teletensor.common import dtypes
 from teletensor.common.device_names import DeviceName, parse_device_name
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
@@ -58,12 +59,22 @@ class Placed(Protocol):
 
 
 class Placer:
-    """The one placement rule, for eager ops, traces and graphs."""
+    """The one placement rule, for eager ops, traces and graphs.
 
-    def __init__(self, devices: Sequence[Device]) -> None:
-        self.devices = tuple(devices)
-        self.first = devices[0]
-        self._by_name = {device.parsed_name: device for device in devices}
+    A worker that was absent adds its devices at the end. So a position or a partial name never changes its meaning.
+    """
+
+    def __init__(self, session: object, connection: Connection) -> None:
+        self._session, self._connection = session, connection
+        self._absent = list(connection.links)
+        self._by_name: dict[DeviceName, Device] = {}
+        self.first = self.devices[0]
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        if self._absent:
+            self._admit_arrivals()
+        return tuple(self._by_name.values())
 
     @property
     def scope(self) -> DeviceName | None:
@@ -75,7 +86,7 @@ class Placer:
         return None if name is None else self.find(name)
 
     def find(self, name: DeviceName) -> Device:
-        return self._by_name.get(name) or self._by_name[name.first_match(self._by_name)]
+        return self._by_name.get(name) or self._first_match(name)
 
     def choose(self, inputs: Sequence[Placed], requested: Device | None) -> Device:
         """Where the op's resources are, else where it was asked to run, else where its largest input is."""
@@ -102,6 +113,26 @@ class Placer:
                 f"A {given.spec} tensor on {given.device} belongs to another session. Move it over with "
                 "session.put(tensor.numpy())."
             )
+
+    def _first_match(self, name: DeviceName) -> Device:
+        if self._absent and not any(name.matches(device.parsed_name) for device in self.devices):
+            task = DeviceName(job=name.job, task=name.task)
+            if link := next((it for it in self._absent if task.matches(parse_device_name(it.task))), None):
+                self._connection.await_arrival(link)
+            self._admit_arrivals()
+        return self._by_name[name.first_match(self._by_name)]
+
+    def _admit_arrivals(self) -> None:
+        if not any(link.stream.opened for link in self._absent):
+            return
+        with uninterrupted(), self._connection.issuer.lock:
+            for link in self._absent:
+                if opened := link.stream.opened:
+                    self._connection.admit(link, opened)
+                    names = map(parse_device_name, opened.devices)
+                    # New containers, since other threads read them without the lock.
+                    self._by_name = self._by_name | {name: Device(self._session, link, name) for name in names}
+                    self._absent = [other for other in self._absent if other is not link]
 
 
 class Scope:

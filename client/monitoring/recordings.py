@@ -74,6 +74,8 @@ class Recording:
         """Avoids the stream's own wait, which would mark a lost worker as reported, so that `sync` would not raise."""
         if failure := self._stream.failure:
             raise UnavailableError(f"{failure.message}.")
+        if self._stream.opened is None:
+            raise UnavailableError("It has not answered since the session opened.")
         try:
             return self._stream.call(self._stream.transport.channel, work, deadline)
         except CallFailed as failed:

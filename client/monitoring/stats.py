@@ -11,7 +11,7 @@ from teletensor.protos.worker_pb2 import DescribeRequest, Description
 
 @dataclass(frozen=True, slots=True)
 class WorkerStats:
-    """This session's share of one worker. A worker that is lost has zeros."""
+    """This session's share of one worker. A worker that is lost, or has not come up yet, has zeros."""
 
     task: str
     address: str
@@ -41,8 +41,10 @@ class SessionStats:
 
 
 def describe(link: Link, deadline: Deadline, list_resources: bool = False) -> Description | None:
-    """Returns None if the worker is lost."""
+    """Returns None if the worker is lost or absent."""
     stream = link.revived(deadline)
+    if stream.opened is None:
+        return None
     request = DescribeRequest(session_id=link.issuer.session_id, list_resources=list_resources)
     try:
         return stream.call(stream.transport.channel, lambda call: stream.transport.describe(call, request), deadline)

@@ -12,7 +12,8 @@ from teletensor.client.pytorch.copies import stand_in
 from teletensor.client.pytorch.devices import NAME, device_at, device_for
 from teletensor.client.pytorch.mirrors import device_of, is_tele
 from teletensor.client.pytorch.plans import Array
-from teletensor.client.state import checkpoints
+from teletensor.client.state import checkpoints, containers
+from teletensor.client.state.variable import Variable
 from teletensor.client.tensor.interpreter import refuse_in_trace
 from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.tensor.storage import Storage
@@ -21,9 +22,10 @@ from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.pytorch.values import NUMPY_DTYPES, Layout
 
 
-def from_tensor(tensor: Tensor) -> torch.Tensor:
-    """A copy of a `tt.Tensor` as a torch tensor on the same device. Gradients do not flow between the two."""
+def from_tensor(tensor: Tensor | Variable) -> torch.Tensor:
+    """A copy of a `tt.Tensor` or variable as a torch tensor on the same device. Gradients do not flow between them."""
     refuse_in_trace("make a torch tensor", "Convert the function's results instead")
+    tensor = tensor.read_value() if isinstance(tensor, Variable) else tensor
     if not isinstance(tensor, Tensor):
         raise InvalidTypeError(f"from_tensor() takes a tt.Tensor, not a {type(tensor).__name__}.")
     note_escape(tensor.root, "hands PyTorch")
@@ -60,6 +62,18 @@ def load(
     if isinstance(loaded, Tensor):
         return _adopted(loaded)
     return {name: _adopted(loaded.pop(name)) for name in list(loaded)}
+
+
+def attach(container: str, *, names: Iterable[str] | None = None) -> dict[str, torch.Tensor]:
+    """The variables that `tt.attach` finds, as a state dict. Each tensor is a copy on its variable's device."""
+    return {name: from_tensor(variable) for name, variable in containers.attach(container, names=names).items()}
+
+
+def for_sharing(value: Any) -> Any:
+    """A variable has to be a copy, since torch writes to its buffers in place."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return to_tensor(value.detach()) if is_tele(value) else value.detach()
 
 
 def _as_numpy(dtype: Any) -> Any:

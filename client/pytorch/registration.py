@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch.utils import backend_registration
 
-from teletensor.client.pytorch import autocast, cells, copies, fused, guard, module, patches, sparse, views
+from teletensor.client.pytorch import autocast, cells, copies, fused, guard, interop, module, patches, sparse, views
 from teletensor.client.pytorch.devices import NAME
 from teletensor.client.pytorch.operators import Operator
+from teletensor.client.state.containers import CONVERTERS
 from teletensor.common.errors import FailedPreconditionError
 from teletensor.common.pytorch.schemas import Schema, schema_of
 
@@ -45,6 +46,7 @@ def register() -> None:
         if name in fused.RECURRENT or _has_kernel(f"aten::{name}", "AutocastCUDA"):  # Versions differ.
             aten.impl(name, kernel, _AUTOCAST_KEY)
     patches.apply()
+    CONVERTERS.append(interop.for_sharing)
 
 
 def _register_kernels(aten: Any) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, cast
 
 from teletensor.client.dispatch.handles import Device
 from teletensor.client.dispatch.placer import DeviceLike
@@ -36,6 +36,7 @@ class Variable(Operand, NumpyProtocols):
         container: A namespace for `shared_name`.
         shared_name: None makes a variable that goes with its last reference. A named one stays on its device until it
             is deleted; if it exists already, it keeps its value, which must have the dtype and shape of `value`.
+            `attach` finds it without a value.
     """
 
     __slots__ = ("_dtype", "_shape", "evaluator", "resource_tensor")
@@ -57,6 +58,15 @@ class Variable(Operand, NumpyProtocols):
         if initialized and (shared_name is not None or not evaluator.dispatcher.asynchronous):
             # So that other sessions find it from now on, and a mismatch raises here.
             evaluator.dispatcher.wait(initialized.handle)
+
+    @classmethod
+    def of_handle(cls, resource: Tensor) -> Self:
+        """The variable that an output of `VarHandleOp` names, with the dtype and the full shape that it declares."""
+        variable, declared = cls.__new__(cls), resource.resource
+        assert declared is not None
+        variable.evaluator, variable.resource_tensor = resource.evaluator, resource
+        variable._dtype, variable._shape = declared.dtype, cast(Shape, declared.shape)  # noqa: SLF001
+        return variable
 
     @property
     def dtype(self) -> DType:

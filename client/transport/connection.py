@@ -12,7 +12,7 @@ from teletensor.client.transport.batching import Outgoing, Pacer
 from teletensor.client.transport.bulk import Bulk
 from teletensor.client.transport.failures import FailureLog
 from teletensor.client.transport.link import Issuer, Link
-from teletensor.client.transport.stream import Transport
+from teletensor.client.transport.stream import Stream, Transport
 from teletensor.common import codec
 from teletensor.common.addresses import Address
 from teletensor.common.errors import DeadlineExceededError, Error, FailedPreconditionError, UnavailableError
@@ -31,9 +31,15 @@ FORKED = Failure.of(
 # How long closing waits for the workers to free the session: after Ctrl-C or an error, and otherwise.
 _QUICK_FAREWELL_SECONDS = 0.25
 _FAREWELL_SECONDS = 5.0
+# Once enough workers have answered, how long opening waits for another that has neither answered nor refused.
+_STRAGGLER_SECONDS = 2.0
+_ARRIVAL_SECONDS = 1.0  # How long a call waits for an absent worker, as it does for a lost one.
+_POLL_SECONDS = 0.01
 
 
 class Connection:
+    """A worker that has never answered is *absent*. Its stream keeps trying in the background."""
+
     def __init__(
         self,
         tasks: Mapping[str, Address],
@@ -41,6 +47,7 @@ class Connection:
         policy: DevicePlacementPolicy,
         new_transport: Callable[[Address], Transport],
         timeout: float | None,
+        min_workers: int,
     ) -> None:
         deadline = Deadline(timeout)
         self._addresses = dict(tasks)
@@ -63,8 +70,8 @@ class Connection:
                 with uninterrupted():
                     self.links.append(link := Link(address, self.issuer, opening))
                     link.stream.start()
-            for link in self.links:
-                self._await_opening(link, deadline)
+            self._await_openings(min_workers, deadline)
+            self._latecomers = self._absent()
             for link in self.links:
                 link.introduce(self.links)
             self.bulk = {link: Bulk(link) for link in self.links}
@@ -76,6 +83,19 @@ class Connection:
     def check(self) -> None:
         if self.ended is not None:
             raise FailedPreconditionError(f"{self.ended.message}.")
+
+    def await_arrival(self, link: Link) -> None:
+        """Waits a moment for an absent worker, and raises if it stays away."""
+        _await_opening(link.revived(NEVER), _ARRIVAL_SECONDS)
+        link.stream.check()
+        if link.stream.opened is None:
+            raise self._no_answer(link, " since the session opened")
+
+    def admit(self, link: Link, opened: pb.Opened) -> None:
+        """Call it before the first op for a worker. A latecomer may advertise another address to its peers."""
+        link.takes_views = opened.takes_views
+        for peer in self.links if link in self._latecomers else ():
+            peer.introduce([link])
 
     def settle(self, deadline: Deadline) -> None:
         """Waits for everything issued, except what waits on a staging area."""
@@ -131,26 +151,35 @@ class Connection:
             link.fail(FORKED)
 
     def _wait_for(self, frontier: Callable[[Outgoing], int], deadline: Deadline) -> None:
-        streams = [link.stream for link in self.links]
+        streams = [link.stream for link in self.links if link.stream.opened]
         for stream, barrier in [(stream, stream.outgoing.barrier()) for stream in streams if stream.failure is None]:
             stream.wait_until(lambda: barrier.passed(frontier(stream.outgoing)), deadline)  # noqa: B023
 
-    def _await_opening(self, link: Link, deadline: Deadline) -> None:
-        stream = link.stream
-        try:
-            stream.wait_until(lambda: stream.opened, deadline)
-        except DeadlineExceededError:
-            remedy = (
-                "Start a tf.distribute.Server there, or check the address."
-                if self.is_tensorflow
-                else f"Start one there with `teletensor worker --listen {link.address}`, or check the address, any "
-                "port forward, and that `tls` matches the worker's --tls flags."
-            )
-            reason = stream.state.outage.details or "no reply"
-            message = f"No worker answered as {link} within connect_timeout ({reason}). {remedy}"
-            raise UnavailableError(message) from None
-        stream.check()
-        link.takes_views = stream.opened is not None and stream.opened.takes_views
+    def _await_openings(self, min_workers: int, deadline: Deadline) -> None:
+        while len(self.links) - len(absent := self._absent()) < min_workers:
+            if deadline.remaining() == 0:
+                count = f", and {min_workers} of the {len(self.links)} are needed" * (min_workers < len(self.links))
+                raise self._no_answer(absent[0], f" within connect_timeout{count}")
+            _await_opening(absent[0].stream, deadline.capped(_POLL_SECONDS))
+        grace = Deadline(deadline.capped(_STRAGGLER_SECONDS))
+        while grace.remaining() and (silent := [it for it in self._absent() if not it.stream.state.outage.details]):
+            _await_opening(silent[0].stream, _POLL_SECONDS)
+
+    def _absent(self) -> list[Link]:
+        """Raises if a worker has rejected the session."""
+        for link in self.links:
+            link.stream.check()
+        return [link for link in self.links if link.stream.opened is None]
+
+    def _no_answer(self, link: Link, when: str) -> UnavailableError:
+        remedy = (
+            "Start a tf.distribute.Server there, or check the address."
+            if self.is_tensorflow
+            else f"Start one there with `teletensor worker --listen {link.address}`, or check the address, any "
+            "port forward, and that `tls` matches the worker's --tls flags."
+        )
+        reason = link.stream.state.outage.details or "no reply"
+        return UnavailableError(f"No worker answered as {link}{when} ({reason}). {remedy}")
 
     def _locate(self, task: str) -> Address:
         # TensorFlow's servers keep the addresses of one another that they were first told.
@@ -162,8 +191,14 @@ class Connection:
         with uninterrupted(), self.issuer.lock:
             for link in self.links:
                 link.fail(CLOSED)
-                link.newest.close(farewell_seconds)
+                # An absent worker has the session only if it is answering at this moment.
+                link.newest.close(farewell_seconds if link.stream.opened else _QUICK_FAREWELL_SECONDS)
 
     def _join_links(self) -> None:
         for link in self.links:
             link.newest.join()
+
+
+def _await_opening(stream: Stream, seconds: float) -> None:
+    with contextlib.suppress(DeadlineExceededError):
+        stream.wait_until(lambda: stream.opened, Deadline(seconds))

@@ -29,6 +29,7 @@ class FailureLog:
         self._lost: set[str] = set()
         self._blamed: set[str] = set()
         self._returns: dict[str, int] = {}  # The last op that an earlier loss of each task can have failed.
+        self._known_until: dict[str, int] = {}  # The same, for the last loss that was blamed.
 
     def notice(self, failure: Failure) -> None:
         if not failure.op_id:
@@ -56,6 +57,7 @@ class FailureLog:
         taken = filter(None, [self._unreported.pop(cause, None) for cause in self._unreported.copy()])
         failures = sorted((it for it in taken if _cause(it) not in self._reported), key=lambda it: it.op_id)
         failures += [overflow] if overflow else []
+        failures = [it for it in failures if not 0 < it.op_id <= self._known_until.get(it.lost_task, 0)]
         for failure in failures:
             self._mark_reported(failure)
         self._blamed &= self._lost  # A worker that only its peers could not reach may yet be lost.
@@ -75,6 +77,9 @@ class FailureLog:
         """The worker is back, so its next loss is reported again."""
         self._reported.pop(task, None)
         self._returns[task] = last_op_id
+        if task in self._blamed:
+            self._known_until[task] = last_op_id
+            self._unreported.pop(task, None)
         self._lost.discard(task)
         self._blamed.discard(task)
 

@@ -23,6 +23,16 @@ Outcome: TypeAlias = list[Array] | Future[list[Array]]
 Part: TypeAlias = tuple[range, ...]
 
 
+class Container:
+    """What the variables of one container have in common on a worker. It lives as long as one of them.
+
+    Attributes:
+        size: How many variables it should have on all workers together, or 0 if that is not known.
+    """
+
+    size = 0
+
+
 class VariableCell:
     """A variable's storage, shared by any number of sessions. Hold `lock` to use `value`.
 
@@ -30,11 +40,14 @@ class VariableCell:
     copy otherwise: that is why an earlier read never changes.
     """
 
-    def __init__(self, name: str, keeper: set["VariableCell"] | None = None) -> None:
+    def __init__(
+        self, name: str, keeper: set["VariableCell"] | None = None, container: Container | None = None
+    ) -> None:
         """A named cell is in `keeper` while it has a value, and so outlives the handles to it."""
         self.name = name
         self.lock = threading.Lock()
         self.value: Array | None = None
+        self.container, self.position = container, 0
         self._keeper = keeper
 
     @property

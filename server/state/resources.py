@@ -8,7 +8,7 @@ from typing import NamedTuple
 from teletensor.common import codec
 from teletensor.common.errors import InvalidArgumentError, ResourceExhaustedError
 from teletensor.common.ops.registry import Array
-from teletensor.common.ops.state import ANONYMOUS, VariableCell
+from teletensor.common.ops.state import ANONYMOUS, Container, VariableCell
 from teletensor.protos import worker_pb2 as pb
 from teletensor.server.state.staging import StagingArea
 
@@ -34,6 +34,7 @@ class Resources:
         self._lock = threading.Lock()
         self._variables: weakref.WeakValueDictionary[ResourceName, VariableCell] = weakref.WeakValueDictionary()
         self._areas: weakref.WeakValueDictionary[ResourceName, StagingArea] = weakref.WeakValueDictionary()
+        self._containers: weakref.WeakValueDictionary[str, Container] = weakref.WeakValueDictionary()
         self._kept_variables: set[VariableCell] = set()
         self._kept_areas: dict[ResourceName, StagingArea] = {}
 
@@ -43,7 +44,9 @@ class Resources:
         with self._lock:
             if name not in self._variables:
                 _check_new(name, len(self._variables), "named variables")
-            return self._variables.setdefault(name, VariableCell(name.label("variable"), self._kept_variables))
+            container = self._containers.setdefault(name.container, Container())
+            cell = VariableCell(name.label("variable"), self._kept_variables, container)
+            return self._variables.setdefault(name, cell)
 
     def staging_area(self, name: ResourceName) -> StagingArea:
         with self._lock:
@@ -87,6 +90,8 @@ class Resources:
                 if cell.value is not None:
                     described.append(_named(name, cell.nbytes))
                     codec.write_header(described[-1].variable, cell.value.dtype, cell.value.shape)
+                    described[-1].position = cell.position
+                    described[-1].container_size = cell.container.size if cell.container else 0
         for name, area in areas:
             described.append(_named(name, area.nbytes))
             described[-1].staging_area.CopyFrom(pb.StagingAreaState(size=area.size(), closed=area.is_closed))

@@ -12,6 +12,7 @@ from teletensor.client.monitoring.stats import SessionStats, WorkerStats
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.session import EagerSession
 from teletensor.client.state.checkpoints import load, load_metadata, save
+from teletensor.client.state.containers import attach, share
 from teletensor.client.state.recovery import recover
 from teletensor.client.state.staging_area import StagingArea
 from teletensor.client.state.variable import Variable
@@ -50,6 +51,7 @@ __all__ = [
     "Variable",
     "WorkerStats",
     "array_api",
+    "attach",
     "errors",
     "function",
     "grad",
@@ -57,6 +59,7 @@ __all__ = [
     "load_metadata",
     "recover",
     "save",
+    "share",
     "stop_gradient",
     "value_and_grad",
 ]

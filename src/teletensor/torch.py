@@ -4,9 +4,9 @@ from teletensor.client.support.requirements import require_torch
 
 require_torch()
 
-from teletensor.client.pytorch.interop import from_tensor, load, to_tensor  # noqa: E402
+from teletensor.client.pytorch.interop import attach, from_tensor, load, to_tensor  # noqa: E402
 from teletensor.client.pytorch.registration import register  # noqa: E402
 
-__all__ = ["from_tensor", "load", "to_tensor"]
+__all__ = ["attach", "from_tensor", "load", "to_tensor"]
 
 register()

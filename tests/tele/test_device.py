@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 
 import ml_dtypes
 import numpy as np
@@ -15,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import teletensor as tt
 from teletensor import array_api as xp
 from teletensor.client.pytorch import fused
-from teletensor.torch import from_tensor, load, to_tensor
+from teletensor.torch import attach, from_tensor, load, to_tensor
 from tests.support.torch_comparing import ON_GPU, assert_same
 
 
@@ -109,6 +110,44 @@ def test_the_state_of_a_generator_can_be_saved(tele):
     assert isinstance(torch.default_generator, torch.Generator)
     with pytest.raises(RuntimeError, match="Expected a 'tele' device type for generator"):
         torch.rand(3, device="tele", generator=torch.Generator())
+
+
+def test_a_generator_belongs_to_no_worker_or_session(tele, workers):
+    def draw(generator, device="tele:0"):
+        return torch.rand(3, device=device, generator=generator).tolist()
+
+    steady, wandering = (torch.Generator("tele").manual_seed(7) for _ in range(2))
+    expected = [draw(steady) for _ in range(3)]
+    with tt.EagerSession(workers):
+        assert [draw(wandering), draw(wandering, "tele:1")] == expected[:2]
+        saved, state, unsaved = pickle.dumps(wandering), wandering.get_state(), wandering.clone_state()
+        assert draw(unsaved, "tele:1") == expected[2]
+    ops = tele.stats().ops
+    twins = pickle.loads(saved), copy.copy(wandering), torch.Generator("tele").set_state(state), wandering
+    assert tele.stats().ops == ops
+    assert [(twin.initial_seed(), draw(twin)) for twin in twins] == [(7, expected[2])] * 4
+    with pytest.warns(RuntimeWarning, match="goes on from a new seed"):
+        assert draw(unsaved) not in expected
+    with pytest.raises(TypeError, match="ByteTensor"):
+        steady.set_state(torch.ones(9))
+
+
+def test_a_state_dict_is_shared_and_attached_with_no_download(tele, workers, container):
+    def new_model():
+        return torch.nn.Sequential(torch.nn.Linear(4, 3).to("tele:0"), torch.nn.BatchNorm1d(3).bfloat16().to("tele:1"))
+
+    model, other = new_model(), new_model()
+    expected, before = {name: it.cpu() for name, it in model.state_dict().items()}, tele.stats()
+    tt.share(model.state_dict(keep_vars=True), container)
+    model[0].reset_parameters()
+    other.load_state_dict(attach(container))
+    after = tele.stats()
+    assert (after.bytes_sent, after.bytes_received) == (before.bytes_sent, before.bytes_received)
+    assert not any(worker.peer_bytes_sent for worker in after.workers)
+    assert after.round_trips - before.round_trips == 2 * 2
+    torch.testing.assert_close({name: it.cpu() for name, it in other.state_dict().items()}, expected, rtol=0, atol=0)
+    for resource in tele.list_resources():
+        tele.delete_resource(resource)
 
 
 def test_autocast_has_a_policy_for_the_operators_that_cudas_has():

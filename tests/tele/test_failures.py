@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from teletensor.client.pytorch import calls, operators
 from teletensor.client.pytorch.inference import ASK
 from teletensor.common.pytorch.schemas import schema_of
 from teletensor.protos.pytorch_pb2 import PytorchCall
-from tests.support.helpers import script
+from tests.support.helpers import eventually, script
 from tests.support.relay import Relay
 from tests.support.worker_command import refusal
 
@@ -176,3 +177,24 @@ def test_a_worker_whose_context_is_broken_says_so_and_exits():
         with pytest.raises(tt.errors.InternalError, match=r"device-side assert.*the worker exits"), session:
             torch.tele.get_device_name()
         assert worker.wait() == 1
+
+
+def test_dropout_goes_on_from_a_saved_state_after_its_worker_was_lost(workers):
+    def mask():
+        return torch.nn.functional.dropout(torch.ones(100, device="tele")).tolist()
+
+    with Relay(workers.addresses[0]) as relay:
+        cluster = SimpleNamespace(addresses=[relay.address], token=workers.token)
+        session = tt.EagerSession(cluster)
+        torch.manual_seed(0)
+        first, state, second = mask(), torch.tele.get_rng_state(), mask()
+    with session:
+        eventually(lambda: session.devices[0].link.stream.failure, "the worker was lost")
+        with pytest.raises(tt.errors.UnavailableError):
+            session.sync()
+        cluster.addresses = workers.addresses[:1]
+        eventually(lambda: session.stats().workers[0].reachable, "the worker was back")
+        with pytest.warns(RuntimeWarning, match="went with its worker"):
+            assert mask() not in (first, second)
+        torch.tele.set_rng_state(state)
+        assert mask() == second

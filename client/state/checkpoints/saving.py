@@ -73,6 +73,11 @@ def _named(tensors: Any, path: str, format: str) -> dict[str, Any]:
         raise errors.InvalidTypeError(
             f"For {path!r}, save takes a dict of tensors by name, not {tensors!r:.80}. One tensor goes to an .npy file."
         )
+    return flat_names(tensors)
+
+
+def flat_names(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Joins the keys of nested dicts with dots."""
     named: dict[str, Any] = {}
     for name, value in _leaves(tensors, ()):
         if name in named:

@@ -176,6 +176,22 @@ def initialize(xp: Namespace, resource: object, value: Array) -> None:
         _check(cell, value.dtype, value.shape)
 
 
+@FAMILY.op(
+    "PlaceInContainer",
+    "resource: resource ->",
+    attrs={"position": attrs.integer(minimum=0), "size": attrs.integer(minimum=0)},
+    shape=rules.no_outputs,
+    grad=ZERO,
+    origin=Origin.TELETENSOR,
+)
+def place_in_container(xp: Namespace, resource: object, *, position: int, size: int) -> None:
+    """Notes a named variable's position in its container, and how many variables that has on all workers together.
+    A listing of resources reports both. A `size` of 0 means unknown, and leaves the position as it is."""
+    cell = _cell(resource)
+    if cell.container is not None:
+        cell.position, cell.container.size = position if size else cell.position, size
+
+
 def _require_number(dtype: DType) -> None:
     if dtype == dtypes.BOOL:
         raise InvalidTypeError("a bool variable has no arithmetic")

@@ -32,6 +32,11 @@ def reading(draw, op):
     return Call([variable_of(value)], {name: getattr(value, name) for name in ("dtype", "shape") if name in op.attrs})
 
 
+@calls_of("PlaceInContainer")
+def placing(draw, op):
+    return Call([variable_of(number(draw, ()))], {name: draw(st.integers(0, 3)) for name in op.attrs})
+
+
 @calls_of("AssignVariableOp", "InitializeVariable", "AssignAddVariableOp", "AssignSubVariableOp")
 def assigning(draw, op):
     value = number(draw, draw(shapes()))
