@@ -108,7 +108,7 @@ class Connection:
     def cancel(self) -> None:
         """Raises for a worker that cannot cancel, once the others have been told."""
         with uninterrupted(), self.issuer.lock:
-            links = [link for link in self.links if link.stream.failure is None]
+            links = [link for link in self.links if link.stream.opened and link.stream.failure is None]
             for link in links:
                 if link.recovers:
                     link.cancel_all()

@@ -72,6 +72,7 @@ def test_a_session_opens_without_a_worker_and_uses_it_once_it_comes():
             with pytest.raises(UnavailableError, match=r"task:0 at .* since the session opened"):
                 x.to_device("/task:0")
             session.sync()
+            session.cancel()
 
             cluster.relays[0].is_down = False
             eventually(lambda: len(session.devices) == 2, "the worker joined")
