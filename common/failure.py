@@ -7,6 +7,12 @@ from teletensor.common import errors
 from teletensor.protos import worker_pb2
 
 _MAX_MESSAGE_CHARS = 4000
+NO_THREAD = "the worker cannot start a thread: it has run out of memory or of threads. Drop tensors, or close sessions"
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether the system has refused memory or a thread. Python has no class for the latter."""
+    return isinstance(error, MemoryError) or (type(error) is RuntimeError and str(error) == "can't start new thread")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -27,6 +33,8 @@ class Failure:
     def of(cls, error: Exception, lost_task: str = "") -> Self:
         if isinstance(error, MemoryError) and not isinstance(error, errors.Error):
             error = errors.ResourceExhaustedError(f"the worker is out of memory ({error}). Drop tensors, or use less")
+        elif is_shortage(error) and not isinstance(error, errors.Error):
+            error = errors.ResourceExhaustedError(NO_THREAD)
         elif type(error) is ValueError and str(error).startswith("array is too big"):
             # NumPy's error for a size that overflows. No shape rule can foresee a size that depends on data.
             error = errors.InvalidArgumentError("the result has more elements than any machine can address")

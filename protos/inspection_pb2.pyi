@@ -44,12 +44,18 @@ class WorkerStatus(google.protobuf.message.Message):
         DESCRIPTION_FIELD_NUMBER: builtins.int
         MEMORY_USED_FIELD_NUMBER: builtins.int
         MEMORY_TOTAL_FIELD_NUMBER: builtins.int
+        MEMORY_CACHED_FIELD_NUMBER: builtins.int
+        BREAKAGE_FIELD_NUMBER: builtins.int
         name: builtins.str
         """Such as "CPU:0", here and below."""
         description: builtins.str
         memory_used: builtins.int
         """Of a device with memory of its own, in bytes."""
         memory_total: builtins.int
+        memory_cached: builtins.int
+        """What PyTorch's allocator holds for reuse. It is not part of `memory_used`."""
+        breakage: builtins.str
+        """Why the device will never work again, in which case the worker is about to exit."""
         def __init__(
             self,
             *,
@@ -57,9 +63,13 @@ class WorkerStatus(google.protobuf.message.Message):
             description: builtins.str = ...,
             memory_used: builtins.int | None = ...,
             memory_total: builtins.int | None = ...,
+            memory_cached: builtins.int | None = ...,
+            breakage: builtins.str = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["_memory_total", b"_memory_total", "_memory_used", b"_memory_used", "memory_total", b"memory_total", "memory_used", b"memory_used"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["_memory_total", b"_memory_total", "_memory_used", b"_memory_used", "description", b"description", "memory_total", b"memory_total", "memory_used", b"memory_used", "name", b"name"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["_memory_cached", b"_memory_cached", "_memory_total", b"_memory_total", "_memory_used", b"_memory_used", "memory_cached", b"memory_cached", "memory_total", b"memory_total", "memory_used", b"memory_used"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["_memory_cached", b"_memory_cached", "_memory_total", b"_memory_total", "_memory_used", b"_memory_used", "breakage", b"breakage", "description", b"description", "memory_cached", b"memory_cached", "memory_total", b"memory_total", "memory_used", b"memory_used", "name", b"name"]) -> None: ...
+        @typing.overload
+        def WhichOneof(self, oneof_group: typing.Literal["_memory_cached", b"_memory_cached"]) -> typing.Literal["memory_cached"] | None: ...
         @typing.overload
         def WhichOneof(self, oneof_group: typing.Literal["_memory_total", b"_memory_total"]) -> typing.Literal["memory_total"] | None: ...
         @typing.overload
@@ -188,6 +198,7 @@ class WorkerStatus(google.protobuf.message.Message):
         CAPACITY_FIELD_NUMBER: builtins.int
         BYTES_FIELD_NUMBER: builtins.int
         CLOSED_FIELD_NUMBER: builtins.int
+        RESERVED_FIELD_NUMBER: builtins.int
         device: builtins.str
         container: builtins.str
         shared_name: builtins.str
@@ -196,6 +207,8 @@ class WorkerStatus(google.protobuf.message.Message):
         """0 means no limit."""
         bytes: builtins.int
         closed: builtins.bool
+        reserved: builtins.int
+        """Elements that gets have taken and may still give back. They are not part of `size` or `bytes`."""
         def __init__(
             self,
             *,
@@ -206,8 +219,9 @@ class WorkerStatus(google.protobuf.message.Message):
             capacity: builtins.int = ...,
             bytes: builtins.int = ...,
             closed: builtins.bool = ...,
+            reserved: builtins.int = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "capacity", b"capacity", "closed", b"closed", "container", b"container", "device", b"device", "shared_name", b"shared_name", "size", b"size"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "capacity", b"capacity", "closed", b"closed", "container", b"container", "device", b"device", "reserved", b"reserved", "shared_name", b"shared_name", "size", b"size"]) -> None: ...
 
     @typing.final
     class ParkedOp(google.protobuf.message.Message):

@@ -3,12 +3,12 @@
 import contextlib
 import gc
 import logging
-import os
 import queue
 import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +26,12 @@ from teletensor.server.services.status import VERSION
 from teletensor.server.sessions.allowed_peers import AllowedPeers
 from teletensor.server.sessions.settings import DEFAULT_CLIENT_TIMEOUT_SECONDS, DEFAULT_LEASE_SECONDS, Settings
 from teletensor.server.state.files.data_dir import DataDir
+from teletensor.server.supervision import exit_if_a_thread_dies, run_then_exit
 from teletensor.server.worker import Worker
 
 log = logging.getLogger("teletensor.worker")
+
+_TICK_SECONDS = 0.25
 
 
 def _dialable(text: str) -> Address:
@@ -205,6 +208,7 @@ def worker_command(
     Each flag can also be an environment variable: --memory-limit is TELETENSOR_MEMORY_LIMIT.
     """
     log_to_stderr((log_level or ("warning" if supervised else "info")).upper(), log_format)
+    exit_if_a_thread_dies()
     prepare_to_be_shared()
     use_threads(threads)
     if flags["pytorch"]:
@@ -245,14 +249,16 @@ def worker_command(
     if supervised:
         click.echo(f"listening {worker.address}")
         threading.Thread(target=lambda: stop_requests.put(sys.stdin.buffer.read()), daemon=True).start()
-    while not (breakage := _breakage(settings.devices)):
+    run_then_exit(partial(_serve, worker, settings.devices, stop_requests), worker.stop)
+
+
+def _serve(worker: Worker, devices: Sequence[Device], stop_requests: "queue.SimpleQueue[object]") -> int:
+    """Waits until it is time to stop, and returns the exit status."""
+    while not (breakage := _breakage(devices)):
         # The kernel may deliver a signal to another thread. Its handler then runs only once this thread wakes.
         with contextlib.suppress(queue.Empty):
-            stop_requests.get(timeout=0.25)
-            break
-    if breakage:
-        log.error("Exiting, to be restarted: %s", breakage, extra={"event": "device_broken"})
-    worker.stop()
-    log.info("Stopped", extra={"event": "stopped"})
-    # A kernel cannot be interrupted, and finalizing the interpreter or BLAS under one can hang or crash.
-    os._exit(1 if breakage else 0)
+            stop_requests.get(timeout=_TICK_SECONDS)
+            return 0
+        worker.tick()
+    log.error("Exiting, to be restarted: %s", breakage, extra={"event": "device_broken"})
+    return 1

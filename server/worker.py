@@ -1,6 +1,5 @@
 """A listening worker: the gRPC server, its services, and the port of the direct connection."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import grpc
@@ -11,6 +10,7 @@ from teletensor.common.errors import UnavailableError
 from teletensor.common.tls import server_credentials
 from teletensor.common.transport import INSPECTOR, SERVICE, server_options
 from teletensor.server.services.auth import TokenGuard
+from teletensor.server.services.call_threads import CallThreads
 from teletensor.server.services.inspection import InspectorService
 from teletensor.server.services.listener import Listener
 from teletensor.server.services.service import WorkerService
@@ -28,15 +28,16 @@ class Worker:
     def __init__(self, settings: Settings) -> None:
         listen, token = settings.listen, settings.token
         tls = settings.tls and server_credentials(settings.tls, settings.tls_require_client_cert)
-        sessions = Sessions(settings)
+        sessions = self._sessions = Sessions(settings)
         self._listener = Listener() if settings.has_direct else None
         self._service = WorkerService(settings, sessions, self._listener)
         self._health = health.HealthServicer()
         self._health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        self._threads = ThreadPoolExecutor(MAX_CALLS, thread_name_prefix="teletensor-call")
+        self._threads = CallThreads()
+        guards = [] if token is None else [TokenGuard(token, partial(sessions.ledger.count, "refused_calls"))]
         self._server = grpc.server(
-            self._threads,
-            interceptors=[] if token is None else [TokenGuard(token, partial(sessions.ledger.count, "refused_calls"))],
+            self._threads,  # type: ignore[arg-type]
+            interceptors=[*guards, self._threads],
             options=server_options(settings.client_timeout) + _TENSORFLOW_OPTIONS * settings.tensorflow,
             maximum_concurrent_rpcs=MAX_CALLS,
         )
@@ -73,14 +74,22 @@ class Worker:
         if callback_server:
             callback_server.start()
 
+    def tick(self) -> None:
+        """Does what depends on the passing of time. Call it four times a second."""
+        for session in self._sessions.all():
+            session.context.presence.age_reservations()
+
     def stop(self) -> None:
         """Tells every client why its session ends, and frees the port."""
         self._health.enter_graceful_shutdown()
-        stopped = self._server.stop(_GRACE_SECONDS)
+        try:
+            stopped = self._server.stop(_GRACE_SECONDS)
+        except RuntimeError:  # The grace period takes a thread, and none could start.
+            stopped = self._server.stop(None)
         self._service.shut_down()
         if self._listener:
             self._listener.stop()
         if self._metrics:
             self._metrics.stop()
         stopped.wait()
-        self._threads.shutdown(wait=False)
+        self._threads.shutdown()

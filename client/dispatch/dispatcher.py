@@ -94,6 +94,15 @@ class Dispatcher:
         for handle, answer in zip(handles, answers, strict=True):
             handle.shape = tuple(answer.shape)
 
+    def wait_for_flag(self, flag: Handle, *handles: Handle, deadline: Deadline = NEVER) -> bool:
+        """As `wait`, and reads a boolean scalar in the same round trip."""
+        self.count_round_trip()
+        with waiting(self._issuer.waits, "wait", flag.key, flag.spec):
+            first, *answers = flag.device.link.stream.read_all([flag.key, *(-it.key for it in handles)], deadline)
+        for handle, answer in zip(handles, answers, strict=True):
+            handle.shape = tuple(answer.shape)
+        return any(first.content)
+
     def wait_for_op(self, done: Handle) -> None:
         """As `wait`, but an op that is interrupted on a staging area does not stay behind to take an element."""
         try:

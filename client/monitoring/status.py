@@ -103,7 +103,7 @@ def as_tables(reports: Sequence[Report]) -> list[Table]:
         table(
             "Staging areas",
             "staging_areas",
-            ["Name", "Device", ">Elements", ">Size", "State"],
+            ["Name", "Device", ">Elements", ">Reserved", ">Size", "State"],
             _staging_area,
             count=lambda status: status.staging_area_count,
         ),
@@ -162,7 +162,8 @@ def _session(it: WorkerStatus.Session) -> tuple[object, ...]:
 
 def _staging_area(area: WorkerStatus.StagingArea) -> tuple[object, ...]:
     elements = f"{area.size:,} of {area.capacity:,}" if area.capacity else area.size
-    return _name(area), area.device, elements, show_size(area.bytes), "closed" if area.closed else "open"
+    state = "closed" if area.closed else "open"
+    return _name(area), area.device, elements, area.reserved, show_size(area.bytes), state
 
 
 def _name(resource: WorkerStatus.Variable | WorkerStatus.StagingArea) -> str:

@@ -2,8 +2,9 @@
 
 import contextlib
 import secrets
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 from teletensor.client.dispatch.handles import Device, Handle
 from teletensor.client.dispatch.placer import DeviceLike
@@ -25,6 +26,8 @@ from teletensor.common.errors import (
 from teletensor.common.ops import OPS
 from teletensor.common.ops.state import ANONYMOUS
 from teletensor.common.packed import split_key
+
+T = TypeVar("T")
 
 # After a timeout, how long to wait for the worker to confirm whether the get took an element.
 _VERDICT_SECONDS = 1.0
@@ -79,7 +82,8 @@ class StagingArea:
         if len(values) != len(self.dtypes):
             raise InvalidArgumentError(f"An element is a list of {len(self.dtypes)} tensors, not of {len(values)}.")
         self.device.link.make_room(deadline)
-        self._await([self._issue("Stage", values)[1]], deadline, "room in", can_abandon=False)
+        _, done = self._issue("Stage", values)
+        self._await(done, partial(self._dispatcher.wait, done), deadline, "room in", can_abandon=False)
 
     def get(self, timeout: float | None = None) -> list[Tensor]:
         """Takes the oldest element, waiting for one. A get that times out or is interrupted takes nothing.
@@ -94,19 +98,31 @@ class StagingArea:
                 "A TensorFlow server cannot call off a get, so one with a timeout could lose an element. Wait with "
                 "peek(timeout=...), and then get() without one."
             )
+        last_chance = Deadline(None if timeout is None else timeout + _VERDICT_SECONDS)
         self.device.link.make_room(deadline)
-        receipt, was_served = None, False
+        op_type = "StageReserve" if self.device.is_current else "StageTake"
+        receipt, is_kept = None, False
         try:
-            with uninterrupted():
-                (receipt, *values), done = self._issue("StageTake")
-            self._await([done, *(value.root.handle for value in values)], deadline, "an element from")
-            was_served = True
+            while True:  # It repeats only if this process stalled for so long that the element went back.
+                with uninterrupted():
+                    (receipt, *outputs), done = self._issue(op_type)
+                values = outputs[-len(self.dtypes) :]
+                awaited = [done, *(value.root.handle for value in values)]
+                if op_type == "StageTake":
+                    self._await(done, partial(self._dispatcher.wait, *awaited), deadline, "an element from")
+                    break
+                wait = partial(self._dispatcher.wait_for_flag, outputs[0].root.handle, *awaited)
+                if self._await(done, wait, deadline, "an element from") or self._confirm(
+                    receipt, deadline, last_chance
+                ):
+                    break
+            is_kept = True
             self._keep(receipt, True)
             return values  # This drops the receipt, which makes the get final. Until then it can be undone.
         except BaseException:
             if receipt is not None:
                 with uninterrupted(), contextlib.suppress(Error):
-                    if was_served:
+                    if is_kept:
                         self._keep(receipt, False)
                     done.device.link.stop_waiting(done.key)
                     done.release()
@@ -117,7 +133,8 @@ class StagingArea:
         deadline = Deadline(timeout)
         self.device.link.make_room(deadline)
         values, _ = self._issue("StagePeek", i)
-        self._await([value.root.handle for value in values], deadline, f"element {i} of")
+        handles = [value.root.handle for value in values]
+        self._await(handles[0], partial(self._dispatcher.wait, *handles), deadline, f"element {i} of")
         return values
 
     def size(self) -> int:
@@ -158,19 +175,25 @@ class StagingArea:
     def _keep(self, receipt: Tensor, keep: bool) -> None:
         self._evaluator.start(OPS["StageKeep"], [receipt], {"keep": keep})
 
-    def _await(self, outputs: list[Handle], deadline: Deadline, what: str, can_abandon: bool = True) -> None:
-        """Waits for one op. The worker decides a timeout, so one of 0 still succeeds if the area is ready."""
-        link, key = self.device.link, outputs[0].key
+    def _confirm(self, receipt: Tensor, deadline: Deadline, last_chance: Deadline) -> bool:
+        (answer,), _ = self._evaluator.start(OPS["StageConfirm"], [receipt], {})
         try:
-            if self._ends_within(outputs, deadline):
-                return
+            return self._dispatcher.wait_for_flag(self._evaluator.tensor(answer).root.handle, deadline=last_chance)
+        except DeadlineExceededError:
+            raise deadline.exceeded(f"an element from {self!r}") from None
+
+    def _await(self, op: Handle, wait: Callable[..., T], deadline: Deadline, what: str, can_abandon: bool = True) -> T:
+        """Calls `wait` until the op ends. The worker decides a timeout, so one of 0 succeeds if the area is ready."""
+        link, key = self.device.link, op.key
+        try:
+            with contextlib.suppress(DeadlineExceededError):
+                return wait(deadline=deadline)
             link.stop_waiting(key)
-            if self._ends_within(outputs, Deadline(_VERDICT_SECONDS)):
-                return
+            with contextlib.suppress(DeadlineExceededError):
+                return wait(deadline=Deadline(_VERDICT_SECONDS))
             link.cancel(key)
-            # A put cannot be undone, so wait for the worker's answer however long it takes.
-            if not can_abandon and self._ends_within(outputs, NEVER):
-                return
+            if not can_abandon:  # A put cannot be undone, so wait for the worker's answer however long it takes.
+                return wait(deadline=NEVER)
         except KeyboardInterrupt:
             link.cancel(key)
             raise
@@ -182,10 +205,3 @@ class StagingArea:
             if deadline.remaining() != 0:
                 raise
         raise deadline.exceeded(f"{what} {self!r}")
-
-    def _ends_within(self, outputs: list[Handle], deadline: Deadline) -> bool:
-        try:
-            self._dispatcher.wait(*outputs, deadline=deadline)
-        except DeadlineExceededError:
-            return False
-        return True

@@ -85,7 +85,7 @@ class BulkSockets(SocketGroup):
 
         def move_part(index: int) -> None:
             try:
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError, MemoryError):
                     for count in mover(self._parts[index], begins[index], ends[index]):
                         reached[index] += count
                         meter(sum(reached) - sum(begins[1:]))
@@ -97,8 +97,11 @@ class BulkSockets(SocketGroup):
             threading.Thread(target=move_part, args=(index,), name="teletensor-transfer", daemon=True)
             for index in range(1, len(begins))
         ]
-        for helper in helpers:
-            helper.start()
+        try:
+            for helper in helpers:
+                helper.start()
+        except RuntimeError as error:  # Out of threads. Chunks need none.
+            raise ConnectionError(str(error)) from None
         move_part(0)
         for helper in helpers:
             helper.join()

@@ -81,6 +81,9 @@ class Area(Protocol):
     def take(self, dtypes: Sequence[DType], reserve: bool, taker: Any) -> Outcome:
         """On approval, a receipt comes first. The element goes back to the front if that is dropped unkept."""
 
+    def reserve(self, dtypes: Sequence[DType], taker: Any) -> Outcome:
+        """Gives a receipt, whether it is confirmed already, and the values. Unconfirmed, the reservation lapses."""
+
     def peek(self, index: int, dtypes: Sequence[DType]) -> Outcome: ...
 
     def size(self) -> int: ...

@@ -92,7 +92,7 @@ class Listener:
             for descriptor in ready & self._strangers.keys():
                 try:
                     self._hear(descriptor)
-                except OSError:
+                except (OSError, MemoryError):
                     self._refuse(descriptor)
             for descriptor in ready & self._listening.keys():
                 self._accept(self._listening[descriptor])

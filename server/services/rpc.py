@@ -8,7 +8,7 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from teletensor.common import errors
-from teletensor.common.failure import Failure
+from teletensor.common.failure import Failure, is_shortage
 from teletensor.common.transport import FINAL
 
 M = TypeVar("M", bound=Message)
@@ -26,7 +26,9 @@ def parsed(kind: type[M], message: bytes) -> M:
 def as_status(context: grpc.ServicerContext) -> Iterator[None]:
     try:
         yield
-    except (errors.Error, MemoryError) as error:
+    except Exception as error:
+        if not (isinstance(error, errors.Error) or is_shortage(error)):
+            raise
         failure = Failure.of(error)
         context.set_trailing_metadata((FINAL,))
         context.abort(errors.error_class(failure.code).code, failure.message[:1000])

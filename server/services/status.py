@@ -118,7 +118,12 @@ def _add_resources(status: WorkerStatus, resources: Resources, limit: int) -> No
         status.variables.add(**_name_fields(name), dtype=dtype, shape=value.shape, bytes=value.nbytes)
     for name, area in heapq.nlargest(limit, areas, key=lambda item: item[1].nbytes):
         status.staging_areas.add(
-            **_name_fields(name), size=area.size(), capacity=area.capacity, bytes=area.nbytes, closed=area.is_closed
+            **_name_fields(name),
+            size=area.size(),
+            reserved=area.reserved_count,
+            capacity=area.capacity,
+            bytes=area.nbytes,
+            closed=area.is_closed,
         )
 
 

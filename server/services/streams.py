@@ -140,7 +140,7 @@ class ExchangeCall(_StreamingCall[pb.ExchangeReply]):
 
     def _receive(self, first: pb.ExchangeRequest, requests: Iterator[pb.ExchangeRequest]) -> None:
         try:
-            with contextlib.suppress(grpc.RpcError, Error):  # The peer learns of it by the end of the stream.
+            with contextlib.suppress(grpc.RpcError, Error, MemoryError):  # The peer sees the end of the stream.
                 self._session.read_for_peer(self._answers, first.reads)
                 for request in requests:
                     if request.wants_direct:

@@ -29,10 +29,14 @@ class Launches:
             self._settled, self._launched = settled, finished
             if all(accelerator.is_idle() for accelerator in self._used):  # As after a read. It saves a second reply.
                 self._finished = finished
-            elif finished > self._finished and not self._is_wait_due:
-                self._is_wait_due = True
-                self._waiter.submit(self._await_kernels)
             self._report(settled, self._finished)
+            if finished <= self._finished or self._is_wait_due:
+                return
+            self._is_wait_due = True
+        try:
+            self._waiter.submit(self._await_kernels)
+        except RuntimeError:  # Out of threads, so the executor does the waiting.
+            self._await_kernels()
 
     def close(self) -> None:
         """Returns once all progress has been reported."""

@@ -37,7 +37,11 @@ class Lease:
                 if superseded.is_set():
                     return
                 self._on_change(False)
-            threading.Thread(target=self._count_down, args=(superseded,), name="teletensor-lease", daemon=True).start()
+            timer = threading.Thread(target=self._count_down, args=(superseded,), name="teletensor-lease", daemon=True)
+            try:
+                timer.start()
+            except RuntimeError:  # Out of threads. Without its timer, the session would hold its memory for ever.
+                self._expire()
 
         return let_go
 

@@ -87,9 +87,12 @@ class Peers:
             )
             self._consumer.resolve(pending, (Failure.of(refusal), None))
         elif task not in self._links or not self._links[task].ask(key, _Pull(pending, origin.device)):
-            self._links[task] = _PeerLink(
-                self._consumer, task, self._addresses[task], key, _Pull(pending, origin.device)
-            )
+            try:
+                self._links[task] = _PeerLink(
+                    self._consumer, task, self._addresses[task], key, _Pull(pending, origin.device)
+                )
+            except RuntimeError as shortage:  # Out of threads.
+                self._consumer.resolve(pending, (Failure.of(shortage), None))
 
     def give_up(self, task: str) -> None:
         error = UnavailableError(f"an input is on {task} at {self._addresses.get(task)}, which the client has lost")
@@ -145,6 +148,8 @@ class _PeerLink:
             self._call.run(self._connect, self._receive)
         except CallFailed as failed:
             reason = str(failed)
+        except Exception as error:  # Such as gRPC's, if it cannot start a thread.
+            self.close(Failure.of(error))
         finally:
             self.close(self._lost(reason))
             self._channel.close()

@@ -22,12 +22,12 @@ from teletensor.common.dialing import Dialer
 from teletensor.common.direct.poller import Poller
 from teletensor.common.errors import (
     Error,
-    InternalError,
     InvalidArgumentError,
     ResourceExhaustedError,
     UnavailableError,
+    error_class,
 )
-from teletensor.common.failure import Failure
+from teletensor.common.failure import Failure, is_shortage
 from teletensor.protos.worker_pb2 import Open, SessionRequest, Usage
 from teletensor.server.execution.context import SessionContext
 from teletensor.server.execution.executor import Executor
@@ -179,8 +179,9 @@ class Session:
 
     def crash(self, error: Exception) -> None:
         if not isinstance(error, Error):
-            log.error("A session ended by a bug", exc_info=error)
-            error = InternalError(f"unexpected {type(error).__name__}: {error}")
+            log.error("A session ended by %s", "a shortage" if is_shortage(error) else "a bug", exc_info=error)
+            failure = Failure.of(error)
+            error = error_class(failure.code)(failure.message)
         self.end(error.with_traceback(None))
 
     def end(self, error: Error | None = None) -> None:

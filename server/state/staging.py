@@ -2,16 +2,24 @@
 
 A request that must wait gets a future, and holds no thread. After every change, waiters are served in order until none
 can proceed. So between calls, no connected client waits to get while the area has an element.
+
+A get that had to wait may be served long after its client was suspended. Its reservation lapses unless the client
+confirms it, and the client uses the element only once the confirmation has succeeded. A get that is served at once has
+just shown that its client runs, and is spared that round trip.
 """
 
 import bisect
 import itertools
+import math
 import threading
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
 
 from teletensor.common import errors
 from teletensor.common.dtypes import DType
@@ -25,6 +33,8 @@ T = TypeVar("T")
 # both limits are reached.
 MAX_WAITING_PUTS = 64
 MAX_WAITING_BYTES = 256 << 20
+# Three seconds of `Worker.tick`. Counting ticks, a worker that was itself suspended lets nothing lapse on waking.
+RESERVATION_TICKS = 12
 
 
 class _Element(NamedTuple):
@@ -55,18 +65,35 @@ class Wait(Future[list[Array]]):
         self.awaited = awaited
 
 
+@dataclass(slots=True, eq=False)
+class _Reservation:
+    element: _Element | None  # None once it has lapsed.
+    taker: "Presence | None"
+    ticks_left: float
+    is_confirmed: bool
+
+    @property
+    def may_come_back(self) -> bool:
+        """A connected client that sits on a confirmed element is suspended, and will use the element on waking."""
+        return self.ticks_left > 0 or (self.taker is not None and not self.taker.is_present)
+
+
 class Receipt:
     """Stands for a reserved element. When it is dropped, the element goes back to the area unless `is_kept` is set."""
 
     nbytes = 0
 
-    def __init__(self, end_reservation: Callable[[_Element | None], None], element: _Element) -> None:
-        self._end_reservation = end_reservation
-        self._element = element
+    def __init__(self, area: "StagingArea", reservation: _Reservation) -> None:
+        self._area = area
+        self._reservation = reservation
         self.is_kept = False
 
+    def confirm(self) -> bool:
+        """Keeps the reservation from lapsing. Returns False if it is too late."""
+        return self._area.confirm(self._reservation)
+
     def __del__(self) -> None:
-        self._end_reservation(None if self.is_kept else self._element)
+        self._area.end_reservation(self._reservation, self.is_kept)
 
 
 class Presence:
@@ -89,6 +116,12 @@ class Presence:
         for area in areas:
             area.serve()
 
+    def age_reservations(self) -> None:
+        with self._lock:
+            areas = [area for area in self._areas if area.reserved_count]
+        for area in areas:
+            area.age_reservations(self)
+
 
 class StagingArea:
     def __init__(self, name: str) -> None:
@@ -102,8 +135,8 @@ class StagingArea:
         self._is_changing = False
         self._elements: deque[_Element] = deque()
         self._numbers = itertools.count()
-        self._reserved_count = 0
-        self._ended_reservations: deque[_Element | None] = deque()
+        self._reservations: set[_Reservation] = set()
+        self._ended_reservations: deque[tuple[_Reservation, bool]] = deque()  # With whether the element was kept.
         self._putters: _Waiters = OrderedDict()
         self._getters: _Waiters = OrderedDict()
         self._peekers: _Waiters = OrderedDict()
@@ -151,19 +184,40 @@ class StagingArea:
         return self._change(lambda: self._request(self._putters, _Request(is_ready, fulfil, nbytes)))
 
     def take(self, dtypes: Sequence[DType], reserve: bool, taker: Presence | None = None) -> Outcome:
-        def fulfil() -> list[Array]:
-            values = self._values_at(0, dtypes)
-            element = self._elements.popleft()
-            self.nbytes -= element.nbytes
-            if not reserve:
-                return values
-            self._reserved_count += 1
-            return [Receipt(self._end_reservation, element), *values]
+        def receipts(element: _Element, _: bool) -> list[Array]:
+            return [self._reserve(_Reservation(element, taker, math.inf, True))] if reserve else []
 
-        if taker is not None:
-            taker.note_area(self)
-        request = _Request(lambda: self._can_answer(0), fulfil, taker=taker)
-        return self._change(lambda: self._request(self._getters, request))
+        return self._take(dtypes, taker, receipts)
+
+    def reserve(self, dtypes: Sequence[DType], taker: Presence) -> Outcome:
+        def receipts(element: _Element, has_waited: bool) -> list[Array]:
+            reservation = _Reservation(element, taker, RESERVATION_TICKS, is_confirmed=not has_waited)
+            return [self._reserve(reservation), np.bool_(reservation.is_confirmed)]
+
+        return self._take(dtypes, taker, receipts)
+
+    def confirm(self, reservation: _Reservation) -> bool:
+        with self._lock:
+            if reservation.element is not None:
+                reservation.is_confirmed, reservation.ticks_left = True, max(reservation.ticks_left, RESERVATION_TICKS)
+            return reservation.is_confirmed
+
+    def end_reservation(self, reservation: _Reservation, is_kept: bool) -> None:
+        self._ended_reservations.append((reservation, is_kept))
+        self.serve()
+
+    def age_reservations(self, taker: Presence) -> None:
+        def age() -> None:
+            for reservation in [it for it in self._reservations if it.taker is taker]:
+                reservation.ticks_left -= 1
+                if reservation.ticks_left <= 0 and not reservation.is_confirmed:
+                    self._release(reservation, is_kept=False)
+
+        self._change(age)
+
+    @property
+    def reserved_count(self) -> int:
+        return len(self._reservations)
 
     def peek(self, index: int, dtypes: Sequence[DType]) -> Outcome:
         request = _Request(lambda: self._can_answer(index), lambda: self._values_at(index, dtypes))
@@ -193,9 +247,44 @@ class StagingArea:
     def serve(self) -> None:
         self._change(lambda: None)
 
+    def _take(
+        self, dtypes: Sequence[DType], taker: Presence | None, receipts: Callable[[_Element, bool], list[Array]]
+    ) -> Outcome:
+        """`receipts` gives the outputs that come before the values, from the element and whether the get has waited."""
+        has_waited = False
+
+        def fulfil() -> list[Array]:
+            values = self._values_at(0, dtypes)
+            element = self._elements.popleft()
+            self.nbytes -= element.nbytes
+            return receipts(element, has_waited) + values
+
+        def ask() -> Outcome:
+            nonlocal has_waited
+            outcome = self._request(self._getters, _Request(lambda: self._can_answer(0), fulfil, taker=taker))
+            has_waited = True
+            return outcome
+
+        if taker is not None:
+            taker.note_area(self)
+        return self._change(ask)
+
+    def _reserve(self, reservation: _Reservation) -> Receipt:
+        self._reservations.add(reservation)
+        return Receipt(self, reservation)
+
+    def _release(self, reservation: _Reservation, is_kept: bool) -> None:
+        self._reservations.discard(reservation)
+        element, reservation.element = reservation.element, None
+        if element is not None and not is_kept:
+            bisect.insort(self._elements, element, key=lambda other: other.number)
+            self.nbytes += element.nbytes
+
     def _can_answer(self, index: int) -> bool:
         """A closed area is not exhausted while a reserved element may still come back."""
-        return index < len(self._elements) or (self.is_closed and not self._reserved_count)
+        if index < len(self._elements):
+            return True
+        return self.is_closed and not any(reservation.may_come_back for reservation in self._reservations)
 
     def _values_at(self, index: int, dtypes: Sequence[DType]) -> list[Array]:
         if index >= len(self._elements):
@@ -225,10 +314,6 @@ class StagingArea:
         if request := waiters.pop(future, None):
             self._waiting_bytes -= request.nbytes
 
-    def _end_reservation(self, returned: _Element | None) -> None:
-        self._ended_reservations.append(returned)
-        self.serve()
-
     def _change(self, change: Callable[[], T]) -> T:
         with self._lock:
             if self._is_changing:
@@ -245,10 +330,7 @@ class StagingArea:
 
     def _restore_unkept(self) -> None:
         while self._ended_reservations:
-            self._reserved_count -= 1
-            if element := self._ended_reservations.popleft():
-                bisect.insort(self._elements, element, key=lambda other: other.number)
-                self.nbytes += element.nbytes
+            self._release(*self._ended_reservations.popleft())
 
     def _serve_one(self) -> bool:
         """Peekers go first, or a waiting getter would take an element before they saw it."""

@@ -289,11 +289,11 @@ def test_a_get_that_raised_the_loss_of_its_worker_has_no_second_error(session, m
     area = tt.StagingArea(["int64"])
     area.close()
 
-    def lose_the_answer_but_not_the_notice(*_):
+    def lose_the_answer_but_not_the_notice(*_, **__):
         session.stats()
         raise errors.UnavailableError("the worker is lost")
 
-    monkeypatch.setattr(area, "_ends_within", lose_the_answer_but_not_the_notice)
+    monkeypatch.setattr(area._dispatcher, "wait_for_flag", lose_the_answer_but_not_the_notice)
     with pytest.raises(errors.UnavailableError):
         area.get()
     assert session.sync() is None

@@ -74,3 +74,43 @@ def test_elements_leave_in_order_and_none_is_lost(capacity, events):
         assert taken + left == accepted
         assert not capacity or len(left) <= capacity
         assert not (left and any(isinstance(it, Future) and not it.done() for it in gets))
+
+
+def age(taker, ticks=staging.RESERVATION_TICKS):
+    for _ in range(ticks):
+        taker.age_reservations()
+
+
+@pytest.mark.parametrize("is_in_time", [True, False])
+def test_an_element_that_was_waited_for_goes_back_unless_it_is_confirmed(is_in_time):
+    area, taker = area_of(), staging.Presence()
+    first, second = area.reserve(INT, taker), area.take(INT, reserve=False)
+    area.put([np.array(7)])
+    receipt, is_confirmed, _ = first.result(0)
+    age(taker, staging.RESERVATION_TICKS - is_in_time)
+    assert (is_confirmed, area.reserved_count, receipt.confirm()) == (False, is_in_time, is_in_time)
+    age(taker)
+    assert second.done() != is_in_time
+    del first, receipt  # Unkept, so it is the second getter's either way, and only once.
+    assert (second.result(0), area.size(), area.reserved_count) == ([7], 0, 0)
+
+
+def test_a_confirmed_element_holds_up_the_end_of_a_closed_area_for_long_only_if_its_taker_is_away():
+    area, taker = area_of(7), staging.Presence()
+    _receipt, is_confirmed, _ = area.reserve(INT, taker)
+    area.close()
+    other = area.take(INT, reserve=False)
+    taker.set(False)
+    age(taker)
+    assert is_confirmed
+    assert not other.done()
+    taker.set(True)
+    assert isinstance(other.exception(0), errors.OutOfRangeError)
+
+
+def test_the_reservation_of_an_older_client_never_lapses():
+    area, taker = area_of(), staging.Presence()
+    taken = area.take(INT, reserve=True, taker=taker)
+    area.put([np.array(7)])
+    age(taker)
+    assert (taken.result(0)[1], area.size(), area.reserved_count) == (7, 0, 1)

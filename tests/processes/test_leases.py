@@ -1,12 +1,17 @@
 """What a client leaves behind when it dies, and what it keeps when it is merely slow."""
 
 import time
+from functools import partial
 
 import numpy as np
 import psutil
 import pytest
 
 import teletensor as tt
+from teletensor.common.addresses import parse_address
+from teletensor.common.transport import credentials, open_channel
+from teletensor.protos.inspection_pb2 import StatusRequest
+from teletensor.protos.inspection_pb2_grpc import InspectorStub
 from tests.support.helpers import assert_same, describe, eventually, frozen, script
 from tests.support.relay import RelayedCluster
 
@@ -76,3 +81,24 @@ def test_a_worker_that_was_stalled_expires_nobody_on_waking():
         assert describe(cluster.unrelayed, 0).sessions == 1
         relay.is_down = False
         assert_same(x, np.ones(3))
+
+
+@pytest.mark.slow
+def test_the_element_of_a_suspended_consumer_goes_to_another_and_to_nobody_else():
+    code = """
+        session = tt.EagerSession()
+        print([int(value) for (value,) in tt.StagingArea(["int64"], shared_name="area")])
+    """
+    with tt.LocalCluster(workers=1) as cluster, tt.EagerSession(cluster) as session, script(code, cluster) as consumer:
+        area = tt.StagingArea(["int64"], shared_name="area", device=session.devices[0])
+        with open_channel(parse_address(cluster.addresses[0])) as channel:
+            ask = partial(InspectorStub(channel).Status, StatusRequest(limit=1), metadata=credentials(cluster.token))
+            eventually(lambda: ask().parked_ops, "the consumer waits", timeout=60)
+            with frozen(consumer.pid):
+                area.put([0])
+                (listed,) = ask().staging_areas
+                assert listed.reserved + listed.size == 1
+                assert int(area.get()[0]) == 0
+                area.put([1])
+                area.close()
+        assert consumer.communicate()[0] == "[1]\n"

@@ -71,7 +71,7 @@ def test_what_workers_hold(local):
     assert pick(second["staging_areas"], "shared_name", "size", "capacity", "bytes") == [("batches", 1, 4, 8)]
     rows = [" ".join(line.split()[1:]) for line in text.splitlines()]
     assert code == 0
-    assert {"model/w CPU:0 float16[2, 3] 12 bytes", "batches CPU:0 1 of 4 8 bytes open"} <= set(rows)
+    assert {"model/w CPU:0 float16[2, 3] 12 bytes", "batches CPU:0 1 of 4 0 8 bytes open"} <= set(rows)
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from teletensor.common.direct import route, sockets
 # The innermost frames of threads that belong to no session: idle ones of a pool, the listeners, the reader of stdin.
 AT_REST = {
     ("thread.py", "_worker"),
+    ("call_threads.py", "_serve"),
     ("_server.py", "_serve"),
     ("listener.py", "_await_callers"),
     ("command.py", "<lambda>"),

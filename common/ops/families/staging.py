@@ -120,6 +120,27 @@ def take(state: KernelState, area: Area, types: tuple[DType, ...]) -> Outcome:
     return area.take(types, reserve=True, taker=state.client)
 
 
+@_area_op(
+    "StageReserve",
+    "-> receipt: resource, is_confirmed: bool, values: dtypes",
+    shape=lambda count: [(), (), *[None] * count],
+    end="front",
+    origin=Origin.TELETENSOR,
+)
+def reserve(state: KernelState, area: Area, types: tuple[DType, ...]) -> Outcome:
+    """`StageTake` for a client that may be suspended. If it had to wait, `is_confirmed` is false, and the element goes
+    back to the front after three seconds unless `StageConfirm` comes first."""
+    return area.reserve(types, state.client)
+
+
+@FAMILY.op(
+    "StageConfirm", "receipt: resource -> is_confirmed: bool", attrs={}, shape=rules.scalar, origin=Origin.TELETENSOR
+)
+def confirm(xp: Namespace, receipt: Any) -> Array:
+    """Keeps the reservation of a `StageReserve` from lapsing. If it gives false, the element has gone back."""
+    return np.bool_(_checked(receipt).confirm())
+
+
 @FAMILY.op(
     "StageKeep",
     "receipt: resource ->",
@@ -128,10 +149,14 @@ def take(state: KernelState, area: Area, types: tuple[DType, ...]) -> Outcome:
     origin=Origin.TELETENSOR,
 )
 def mark_kept(xp: Namespace, receipt: Any, *, keep: bool) -> None:
-    """Says whether the element of a `StageTake` is gone for good once `receipt` is released."""
+    """Says whether the element of a `StageTake` or `StageReserve` is gone for good once `receipt` is released."""
+    _checked(receipt).is_kept = keep
+
+
+def _checked(receipt: Any) -> Any:
     if not hasattr(receipt, "is_kept"):
         raise InvalidTypeError("its resource is not a receipt from StageTake")
-    receipt.is_kept = keep
+    return receipt
 
 
 @FAMILY.op("StageDelete", "->", attrs=_NAMES, shape=rules.no_outputs, strand=_strand("back"), origin=Origin.TELETENSOR)

@@ -11,7 +11,8 @@ from tests.support.ops.harness import Call, Resource, arrays, fresh_state, shape
 INT = (dtypes.INT64,)
 
 
-@calls_of("Stage", "Unstage", "StagePeek", "StageSize", "StageClear", "StageClose", "StageTake", "StagingAreaHandle")
+@calls_of("Stage", "Unstage", "StagePeek", "StageSize", "StageClear", "StageClose", "StagingAreaHandle")
+@calls_of("StageTake", "StageReserve")
 def on_an_area_with_one_element(draw, op):
     element = [
         draw(arrays(dtype, draw(shapes())))
@@ -32,7 +33,7 @@ def deleting(draw, op):
     return Call([], {"shared_name": draw(st.text(max_size=3))})
 
 
-@calls_of("StageKeep")
+@calls_of("StageKeep", "StageConfirm")
 def keeping(draw, op):
     number = draw(st.integers(0, 9))
     return Call([Resource(lambda: area_of(number).take(INT, reserve=True)[0])])
