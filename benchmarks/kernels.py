@@ -23,7 +23,7 @@ from teletensor.common.ops.binding import bind_flat, convert_attrs
 from teletensor.common.ops.state import VariableCell
 from teletensor.server.devices.numpy import NUMPY
 from teletensor.server.memory.budget import Memory
-from teletensor.server.memory.meter import Meter
+from teletensor.server.memory.meter import Demand, Meter
 from teletensor.server.memory.process import prepare_to_be_shared
 
 GOAL = 3
@@ -38,7 +38,8 @@ class Ours:
         self.inputs = [self._cell(x) if isinstance(x, Variable) else np.asarray(x) for x in flat]
         op, types = OPS[case.op], [getattr(x, "dtype", dtypes.RESOURCE) for x in self.inputs]
         self.bound = bind_flat(op, types, convert_attrs(op, case.attrs))
-        self.kernel, self.meter = self.bound.kernel(NUMPY, self), Meter(Memory(2**40))
+        memory = Memory(2**40)
+        self.kernel, self.meter = self.bound.kernel(NUMPY, self), Meter(memory, memory.allowance())
         self.stream = np.random.default_rng(0)
 
     @staticmethod
@@ -51,8 +52,7 @@ class Ours:
         return self.stream
 
     def run(self):
-        result = self.meter.run(self.kernel, self.inputs, 0)
-        self.meter.reset()
+        (result,) = self.meter.run(lambda *inputs: (self.kernel(*inputs),), self.inputs, Demand())
         # A view costs nothing now, but more for the op that reads it. So it is charged the copy that TensorFlow makes.
         return [np.asarray(x, order="C") for x in ([result] if self.bound.has_bare_output else result or ())]
 

@@ -50,6 +50,7 @@ METHODS = {
 # Both draw indices below their first parameter. `choice` also takes `replace`, and perhaps `p`.
 _INDEXING = {"choice": (2, 3), "permutation": (1,)}
 
+_LONG_SHUFFLE = 1 << 18
 _WORDS = 624  # In the Mersenne Twister's key.
 _PCG_SIZE, _TWISTER_SIZE = 6, _WORDS + 3
 
@@ -85,6 +86,23 @@ def restore_state(generator: HostGenerator, packed: HostArray) -> None:
     }
 
 
+def _permutation(generator: HostGenerator, count: int) -> HostArray:
+    """`RandomState` holds the GIL while it shuffles. A `Generator` on the same bits makes the same swaps without."""
+    if count < _LONG_SHUFFLE or isinstance(generator, np.random.Generator):
+        return generator.permutation(count)
+    state: Any = generator.get_state(legacy=False)
+    bits = np.random.MT19937(0)
+    bits.state = state
+    order = np.random.Generator(bits).permutation(count)
+    generator.set_state(state | bits.state)
+    return order
+
+
+def _is_start_of_permutation(generator: HostGenerator, drawn: int, count: Any, replace: Any, *p: HostArray) -> bool:
+    """That is how `RandomState.choice` draws without replacement."""
+    return isinstance(generator, np.random.RandomState) and not (p or replace) and count >= max(drawn, _LONG_SHUFFLE)
+
+
 def _draw_shapes(shape: HostArray, state: Operand, parameters: list[Operand], *, method: str) -> list[Shape]:
     sizes = rules.shape_vector("shape", shape)
     rules.require(state.shape in ((_PCG_SIZE,), (_TWISTER_SIZE,)), f"a state does not have shape {state.shape}")
@@ -109,7 +127,9 @@ def draw(
     try:
         if method == "permutation":
             rules.require(size == (int(given[0]),), f"a permutation of {given[0]} does not have shape {size}")
-            values = generator.permutation(size[0])
+            values = _permutation(generator, size[0])
+        elif method == "choice" and _is_start_of_permutation(generator, math.prod(size), *given):
+            values = _permutation(generator, int(given[0]))[: math.prod(size)].reshape(size).copy()
         elif method == "choice":
             values = generator.choice(int(given[0]), size, bool(given[1]), *given[2:])
         else:

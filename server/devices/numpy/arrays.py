@@ -7,6 +7,7 @@ import numpy as np
 
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.specs import Shape
+from teletensor.server.devices.numpy.lapack import FEW_RESULTS
 
 __all__ = [
     "argsort",
@@ -20,6 +21,8 @@ __all__ = [
     "stack",
 ]
 
+_LONG_SCAN = 1 << 22
+
 
 def _as_method(name: str) -> Callable[..., Any]:
     """Unlike `np.ndarray.reshape` and the like, this also takes a NumPy scalar."""
@@ -29,11 +32,25 @@ def _as_method(name: str) -> Callable[..., Any]:
 argsort, permute_dims, reshape, searchsorted = map(_as_method, ("argsort", "transpose", "reshape", "searchsorted"))
 
 
+def accumulate(ufunc: np.ufunc, x: HostArray, axis: int, dtype: DType) -> HostArray:
+    """NumPy holds the GIL over a few long lines, unless there is just one and it needs no cast."""
+    if x.size < _LONG_SCAN or x.size > FEW_RESULTS * x.shape[axis]:
+        return ufunc.accumulate(x, axis, dtype)
+    result = np.empty_like(x, dtype)
+    lines, totals = np.moveaxis(x, axis, -1), np.moveaxis(result, axis, -1)
+    for index in np.ndindex(lines.shape[:-1]):
+        ufunc.accumulate(lines[index].astype(dtype, copy=False), dtype=dtype, out=totals[index])
+    return result
+
+
 def _scan(ufunc: np.ufunc, standard: Callable[..., HostArray]) -> Callable[..., HostArray]:
     def scan(x: HostArray, axis: int, dtype: DType, include_initial: bool = False) -> HostArray:
+        if include_initial and x.size >= _LONG_SCAN:
+            initial = np.full(x.take([0], axis).shape, ufunc.identity, dtype)
+            return np.concatenate([initial, accumulate(ufunc, x, axis, dtype)], axis)
         if include_initial:
             return standard(x, axis=axis, dtype=dtype, include_initial=True)
-        return ufunc.accumulate(x, axis, dtype)
+        return accumulate(ufunc, x, axis, dtype)
 
     return scan
 

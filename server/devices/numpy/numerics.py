@@ -2,12 +2,12 @@
 
 import contextlib
 import math
-from typing import Any
 
 import numpy as np
 
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import LinAlgError
+from teletensor.server.devices.numpy.lapack import cholesky_in_place, solve_triangular_in_place
 
 __all__ = ["cholesky_or_nan", "complex_from_parts", "inverse", "solve", "solve_triangular", "truncate_mantissa"]
 
@@ -47,14 +47,13 @@ def cholesky_or_nan(matrices: HostArray) -> HostArray:
 
 def _cholesky_by_matrix(matrices: HostArray) -> HostArray:
     """In double precision, as NumPy's is, but without transposing to column-major order and back, which is slow."""
-    from scipy.linalg import get_lapack_funcs
-
     wide = np.result_type(matrices, np.float64)
-    potrf: Any = get_lapack_funcs("potrf", dtype=wide)
-    factors = np.empty(matrices.shape, matrices.dtype)
+    factors, is_lower = np.zeros(matrices.shape, matrices.dtype), np.tri(matrices.shape[-1], dtype=bool)
     for index in np.ndindex(matrices.shape[:-2]):
-        upper, failure = potrf(matrices[index].astype(wide, order="C").T, overwrite_a=True)
-        factors[index] = np.tril(np.full_like(factors[index], np.nan)) if failure else upper.T
+        factor = matrices[index].astype(wide, order="C")
+        if not cholesky_in_place(factor):
+            factor[...] = np.nan
+        np.copyto(factors[index], factor, "same_kind", where=is_lower)
     return factors
 
 
@@ -88,14 +87,10 @@ def solve_triangular(matrices: HostArray, rhs: HostArray, *, lower: bool) -> Hos
 
 
 def _substitute_by_system(solution: HostArray, matrices: HostArray, rhs: HostArray, lower: bool) -> None:
-    from scipy.linalg import get_blas_funcs
-
-    trsm: Any = get_blas_funcs("trsm", dtype=solution.dtype)
     batch = solution.shape[:-2]
-    matrices, rhs = np.broadcast_to(matrices, batch + matrices.shape[-2:]), np.broadcast_to(rhs, solution.shape)
+    matrices, solution[...] = np.broadcast_to(matrices, batch + matrices.shape[-2:]), rhs
     for index in np.ndindex(batch):
-        # BLAS is column-major, so the transposed system is the one that it reads without a copy.
-        solution[index] = trsm(1, matrices[index].T, rhs[index].T, side=1, lower=not lower).T
+        solve_triangular_in_place(np.require(matrices[index], solution.dtype, "CA"), solution[index], lower)
 
 
 def _substitute_by_row(solution: HostArray, matrices: HostArray, rhs: HostArray, lower: bool) -> None:

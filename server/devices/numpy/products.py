@@ -1,19 +1,42 @@
-"""Matrix products of 16-bit floats, which BLAS lacks.
+"""Matrix products: long ones with small results, and those of 16-bit floats, which BLAS lacks.
 
-They are computed in float32 and rounded once. The larger 16-bit operand, usually a model's weights, is widened a block
-at a time. Each block is multiplied while it is still in the cache, and no wide copy of the whole is ever made.
+16-bit products are computed in float32 and rounded once. The larger 16-bit operand, usually a model's weights, is
+widened a block at a time. Each block is multiplied while it is still in the cache, and no wide copy of the whole is
+ever made.
 """
+
+import math
+from typing import Any
 
 import numpy as np
 
 from teletensor.common.dtypes import FLOAT32, HostArray
 from teletensor.server.devices.numpy.blocks import BLOCK
 from teletensor.server.devices.numpy.casts import astype
+from teletensor.server.devices.numpy.lapack import FEW_RESULTS
 
-__all__ = ["half_matmul"]
+__all__ = ["half_matmul", "matmul"]
 
 # BLAS packs the other operand anew for each block. So blocks grow with that operand, up to this many lines.
 _MAX_LINES = 512
+_LONG_WORK = 1 << 24  # Multiplications.
+_LONG_AXIS = _LONG_WORK // FEW_RESULTS
+
+
+def matmul(x: HostArray, y: HostArray, out: HostArray | None = None) -> Any:
+    """`np.matmul` holds the GIL if its result is small, however long the shared axis. `np.dot` releases it."""
+    if x.shape[-1] < _LONG_AXIS or out is not None:
+        return np.matmul(x, y, out)
+    batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    shape = batch + x.shape[-2:-1] + y.shape[1:][-1:]
+    copies = x.dtype.kind in "fc" and not (x.flags.forc and y.flags.forc)  # `np.dot` would copy for BLAS.
+    if math.prod(shape) > FEW_RESULTS or math.prod(shape) * x.shape[-1] < _LONG_WORK * (16 if copies else 1):
+        return np.matmul(x, y)
+    x, y = (np.broadcast_to(each, batch + each.shape[-2:]) if batch else each for each in (x, y))
+    product = np.empty(shape, np.result_type(x, y))
+    for index in np.ndindex(batch):
+        product[index] = np.dot(x[index], y[index])
+    return product[()]
 
 
 def half_matmul(x: HostArray, y: HostArray) -> HostArray:

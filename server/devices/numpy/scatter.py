@@ -8,6 +8,7 @@ import numpy as np
 from teletensor.common import dtypes
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import InvalidArgumentError
+from teletensor.server.devices.numpy.sets import unique
 
 __all__ = ["scatter_into"]
 
@@ -35,10 +36,21 @@ def scatter_into(target: HostArray, index: tuple[HostArray, ...], updates: HostA
     elif combine == "divide" and target.dtype in dtypes.INTEGERS:
         _divide_integers(target, index, updates)
     elif updates.size <= _SMALL or not target.flags.c_contiguous:
-        getattr(np, combine).at(target, index, updates)
+        apply_at(getattr(np, combine), target, index, updates)
     else:
         updates = updates.reshape(len(updates), -1)
         _combine_rows(target.reshape(-1, updates.shape[1]), _row_numbers(target, index), updates, getattr(np, combine))
+
+
+def apply_at(ufunc: np.ufunc, target: HostArray, index: tuple[HostArray, ...], updates: HostArray) -> None:
+    """`ufunc.at` with vectors of positions. It holds the GIL, so it gets a block at a time."""
+    if updates.size <= _BLOCK:
+        ufunc.at(target, index, updates)
+        return
+    step = max(_BLOCK // updates[0].size, 1)
+    for start in range(0, len(updates), step):
+        part = slice(start, start + step)
+        ufunc.at(target, tuple(positions[part] for positions in index), updates[part])
 
 
 def _as_list(
@@ -64,7 +76,7 @@ def _combine_rows(matrix: HostArray, rows: HostArray, updates: HostArray, ufunc:
     elements, width = matrix.reshape(-1), matrix.shape[1]
     is_sum = ufunc in (np.add, np.subtract) and matrix.dtype in (dtypes.FLOAT32, dtypes.FLOAT64)
     if width == 1:
-        ufunc.at(elements, rows, updates[:, 0])
+        apply_at(ufunc, elements, (rows,), updates[:, 0])
     elif width >= _BLOCK // 16:  # Rows so long that a call for each is cheap.
         for row, update in zip(rows.tolist(), updates, strict=True):
             ufunc(matrix[row], update, out=matrix[row])
@@ -90,11 +102,11 @@ def _divide_integers(target: HostArray, index: tuple[HostArray, ...], divisors: 
     if not divisors.all():
         raise InvalidArgumentError("integer division by zero: the updates hold a 0")
     rows = np.ravel_multi_index(index, target.shape[: len(index)], mode="wrap")
-    _, first, slots = np.unique(rows, return_index=True, return_inverse=True)
+    _, first, slots = unique(rows, return_index=True, return_inverse=True)
     touched = tuple(positions[first] for positions in index)
     dividends = target[touched]
     unsigned = np.dtype(f"u{target.itemsize}")  # It holds the magnitude of the lowest integer too.
     magnitudes, signs = np.abs(dividends).astype(unsigned), np.sign(dividends)
-    np.floor_divide.at(magnitudes, slots, np.abs(divisors).astype(unsigned))
-    np.multiply.at(signs, slots, np.sign(divisors))
+    apply_at(np.floor_divide, magnitudes, (slots,), np.abs(divisors).astype(unsigned))
+    apply_at(np.multiply, signs, (slots,), np.sign(divisors))
     target[touched] = magnitudes.astype(target.dtype) * signs

@@ -7,7 +7,10 @@ from numpy import fft  # NumPy loads `fft` on first use, so it is not among its 
 
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import InvalidArgumentError, LinAlgError
+from teletensor.server.devices.numpy.arrays import accumulate
 from teletensor.server.devices.numpy.blocks import BLOCK
+from teletensor.server.devices.numpy.lapack import linalg
+from teletensor.server.devices.numpy.scatter import apply_at
 
 __all__ = [
     "binned_totals",
@@ -21,6 +24,8 @@ __all__ = [
 
 # How many leading arguments are counts. SciPy would truncate them itself, but with a warning.
 _LEADING_COUNTS = {"expn": 1, "pdtri": 1, "yn": 1, "nbdtr": 2, "nbdtrc": 2, "nbdtri": 2}
+# SciPy takes a step for each unit of some arguments, and a kernel cannot be interrupted. This many take about a second.
+MAX_STEPS = 10**8
 
 
 def factorize(function: str, matrices: HostArray, **options: Any) -> Any:
@@ -28,7 +33,7 @@ def factorize(function: str, matrices: HostArray, **options: Any) -> Any:
     if function in ("svd", "svdvals", "pinv") and not np.isfinite(matrices).all():
         raise LinAlgError("SVD did not converge: the matrix holds an infinity or NaN")  # LAPACK may never return.
     try:
-        return getattr(np.linalg, function)(matrices, **options)
+        return getattr(linalg, function)(matrices, **options)
     except np.linalg.LinAlgError as error:
         raise LinAlgError(str(error)) from None
 
@@ -48,7 +53,7 @@ def weighted_counts(x: HostArray, weights: HostArray, length: int) -> HostArray:
         counts: HostArray = np.bincount(x, minlength=length) * weights
         return counts
     bins = np.zeros(length, weights.dtype)
-    np.add.at(bins, x, weights)
+    apply_at(np.add, bins, (x,), weights)
     return bins
 
 
@@ -75,11 +80,13 @@ def _bin_numbers(x: HostArray, edges: HostArray) -> HostArray:
 
 def ufunc_method(function: str, method: str, x: HostArray, *inputs: HostArray, **options: Any) -> HostArray:
     """A method of a binary ufunc, in the dtype of `x`. `at` works on a copy, and returns it."""
-    apply = getattr(getattr(np, function), method)
+    ufunc = getattr(np, function)
     try:
+        if method == "accumulate":
+            return accumulate(ufunc, x, dtype=x.dtype, **options)
         if method != "at":
-            return np.asarray(apply(x, *inputs, dtype=x.dtype, **options))
-        apply(result := x.copy(), *inputs)
+            return np.asarray(getattr(ufunc, method)(x, *inputs, dtype=x.dtype, **options))
+        apply_at(ufunc, result := x.copy(), inputs[:1], inputs[1])
     except ValueError as error:
         raise InvalidArgumentError(str(error)) from None
     return result
@@ -89,8 +96,37 @@ def special_function(function: str, *inputs: HostArray) -> HostArray:
     """A function of `scipy.special`, in the dtype that the inputs share."""
     from scipy import special
 
+    _refuse_endless(function, inputs)
     counts = _LEADING_COUNTS.get(function, 0)
     arguments = [*map(np.trunc, inputs[:counts]), *inputs[counts:]]
     if function.startswith("bdtr"):  # SciPy deprecates a float as the number of trials.
         arguments[1] = arguments[1].astype(np.int64)
     return np.asarray(getattr(special, function)(*arguments), inputs[0].dtype)
+
+
+def _refuse_endless(function: str, inputs: tuple[HostArray, ...]) -> None:
+    match function, inputs:
+        case "hyp1f1", (a, b, x):
+            # Where the function grows or decays as a power of x, and not exponentially, SciPy has a short formula.
+            is_power = np.where(x > 0, _is_pole(a), ~_is_pole(b - a)) & (np.maximum(abs(a), abs(b)) <= 1000)
+            sizes = {"a": abs(a), "b": abs(b), "x": np.where(is_power, 0, abs(x))}
+        case "lpmv", (order, degree, _):
+            sizes = {"order": abs(order), "degree": abs(degree)}
+        case "yn", (order, _):
+            sizes = {"order": abs(order)}
+        case "zeta" | "polygamma", (_, x):
+            sizes = {"a negative second argument": np.where(_is_pole(x), 0, -x)}
+        case _:
+            return
+    for name, size in sizes.items():
+        if (size > MAX_STEPS).any():
+            raise InvalidArgumentError(
+                f"{function} could run for hours on so large a value of {name}: the limit is {MAX_STEPS:.0e} in "
+                "magnitude. Clip the argument, or use an asymptotic form"
+            )
+
+
+def _is_pole(x: HostArray) -> HostArray:
+    """Whether the gamma function has a pole there."""
+    is_pole: HostArray = (x <= 0) & (x == np.floor(x))
+    return is_pole
