@@ -56,8 +56,7 @@ def _check_tensorflow_access(listen: Address, token: str | None, tls: Tls | None
 
 
 def _breakage(devices: Sequence[Device]) -> str:
-    causes = ((device.name.local_name, device.accelerator and device.accelerator.breakage) for device in devices)
-    return "; ".join(f"{name} is broken ({cause})" for name, cause in causes if cause)
+    return "; ".join(f"{device.name.local_name} is broken ({device.breakage})" for device in devices if device.breakage)
 
 
 class _WorkerCommand(click.Command):

@@ -151,7 +151,8 @@ def _worker(report: Report) -> tuple[object, ...]:
 
 def _device(device: WorkerStatus.Device) -> tuple[object, ...]:
     memory = f"{show_size(device.memory_used)} of {show_size(device.memory_total)}" if device.memory_total else ""
-    return device.name, device.description, memory
+    memory += f", and {show_size(device.memory_cached)} cached" if device.memory_cached else ""
+    return device.name, device.description + (f" (broken: {device.breakage})" if device.breakage else ""), memory
 
 
 def _session(it: WorkerStatus.Session) -> tuple[object, ...]:

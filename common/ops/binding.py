@@ -112,7 +112,13 @@ class BoundOp:
                 return narrow(run(*wide), self.output_dtypes[0])
             return list(map(narrow, run(*wide), self.output_dtypes))
 
-        return widened
+        def narrow_if_possible(*flat: Array) -> Any:
+            try:
+                return run(*flat)
+            except NotImplementedError:
+                return widened(*flat)
+
+        return narrow_if_possible if self.op.name in xp.native_halves else widened
 
 
 def convert_attrs(op: Op, given: Attrs) -> dict[str, Any]:

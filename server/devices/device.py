@@ -1,5 +1,6 @@
 """The devices that a worker owns."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from teletensor.common.ops.binding import BoundOp
 from teletensor.common.ops.registry import Kernel, Namespace, Op
 from teletensor.common.specs import TensorSpec
 from teletensor.server.devices.numpy import NUMPY
+from teletensor.server.devices.usage import DeviceMemory
 
 _FLAG = re.compile(r"(?P<kind>cpu|torch:cpu|cuda|gpu)(?::(?P<number>\d{1,4}))?", re.ASCII)
 
@@ -34,7 +36,10 @@ class Accelerator(Protocol):
     def host_bytes(self, op: Op, outputs: Sequence[TensorSpec]) -> int:
         """How much of the host's memory these results will take."""
 
-    def memory(self) -> tuple[int, int] | None: ...
+    def memory(self) -> DeviceMemory | None: ...
+
+    def empty_cache(self) -> None:
+        """Gives the memory that is cached for reuse back to the system. It never fails."""
 
     def is_idle(self) -> bool:
         """Whether all that was launched has finished well. It does not wait."""
@@ -57,8 +62,12 @@ class Device:
         """Moves an array to this device from wherever it is on the worker."""
         return self.xp.asarray(array) if self.accelerator else to_host(array)
 
-    def memory(self) -> tuple[int, int] | None:
-        """The used and total bytes of the device's own memory. None if the device uses the host's memory."""
+    @property
+    def breakage(self) -> str | None:
+        return self.accelerator.breakage if self.accelerator else None
+
+    def memory(self) -> DeviceMemory | None:
+        """None if the device uses the host's memory, or has failed."""
         return self.accelerator.memory() if self.accelerator else None
 
     def synchronize(self) -> None:
@@ -96,6 +105,8 @@ def _name_for(flag: str, taken: list[DeviceName]) -> DeviceName:
 
 
 def _through_torch(name: DeviceName, flag: str, tf32: bool) -> Device:
+    # Torch 2.13 would send some matrix products to Triton, which needs a C compiler and has only 32-bit offsets.
+    os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     try:
         from teletensor.server.devices.pytorch.accelerator import open_accelerator
     except (ImportError, OSError) as error:  # Torch raises OSError for a missing shared library.

@@ -88,6 +88,11 @@ class SessionContext:
         self.memory.admit(value := device.take(array))
         return value
 
+    def empty_caches(self) -> None:
+        """For a session that has ended, so that other processes can have the memory that it used on GPUs."""
+        for accelerator in self.launched_on:
+            accelerator.empty_cache()
+
     def allocate(self, spec: TensorSpec) -> HostArray:
         """An uninitialized array that counts against the worker's limit for as long as it or a view of it lives."""
         assert spec.shape is not None
@@ -117,7 +122,7 @@ class OpState:
     @property
     def capacity(self) -> int:
         own = self.device.memory()
-        return own[1] if own else self.session.memory.limit
+        return own.total if own else self.session.memory.limit
 
     def generator(self, seed: int, seed2: int) -> np.random.Generator:
         streams = self.session.generators

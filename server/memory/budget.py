@@ -51,12 +51,13 @@ class Allowance:
 
 
 class Memory:
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, largest_device: int = 0) -> None:
+        """`largest_device` is the most memory that one of the worker's GPUs has."""
         self.limit = limit
         # Tiny tensors may pass the limit by this much, so that a full worker can still take an index or give a sum.
         self.headroom = max(limit // 64, 4 << 20)
         # A view takes no memory, but an op that read one larger than this would practically never finish.
-        self.largest_view = max(limit, total_memory())
+        self.largest_view = max(limit, total_memory(), largest_device)
         self._lock = threading.Lock()  # Guards the two totals.
         self._claimed = 0
         self._bulk = 0

@@ -77,10 +77,12 @@ class _WorkerCollector(Collector):
     def _device_memory(self) -> Iterator[Metric]:
         used = GaugeMetricFamily("teletensor_device_memory_used_bytes", "Memory in use on a GPU.", labels=["device"])
         total = GaugeMetricFamily("teletensor_device_memory_total_bytes", "A GPU's memory.", labels=["device"])
+        meaning = "What PyTorch's allocator holds for reuse."
+        cached = GaugeMetricFamily("teletensor_device_memory_cached_bytes", meaning, labels=["device"])
         for device in self._devices:
-            for gauge, size in zip((used, total), device.memory() or (), strict=False):
+            for gauge, size in zip((used, total, cached), device.memory() or (), strict=False):
                 gauge.add_metric([device.name.local_name], size)
-        yield from (used, total)
+        yield from (used, total, cached)
 
 
 class MetricsServer(socketserver.ThreadingTCPServer):

@@ -31,9 +31,11 @@ def status_of(sessions: Sessions, devices: Iterable[Device], limit: int) -> Work
         memory_limit=sessions.memory.limit,
     )
     for device in devices:
-        used, total = device.memory() or (None, None)
-        name = device.name.local_name
-        status.devices.add(name=name, description=device.description, memory_used=used, memory_total=total)
+        own = device.memory()
+        shown = status.devices.add(name=device.name.local_name, description=device.description)
+        shown.breakage = device.breakage or ""
+        if own:
+            shown.memory_used, shown.memory_total, shown.memory_cached = own
     for session, info in open_sessions.items():
         usage = session.usage()
         status.sessions.add(

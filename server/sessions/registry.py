@@ -43,7 +43,8 @@ class Sessions:
             wants_direct=settings.has_direct,
             may_dial=settings.allowed_peers.__contains__,
         )
-        self.memory = Memory(settings.memory_limit)
+        capacities = [own.total for device in settings.devices if (own := device.memory())]
+        self.memory = Memory(settings.memory_limit, max(capacities, default=0))
         self.memory.add_holder(self.resources)
         self._lock = threading.RLock()
         self._open: dict[bytes, Session] = {}

@@ -282,6 +282,7 @@ class Session:
             self._decoder.clear()
             self.replies.clear()
             self._launches.close()
+            self.context.empty_caches()
             self.freed.set()
             give_back_free_memory()
 

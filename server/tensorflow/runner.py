@@ -200,6 +200,7 @@ class Runner:
             self.on_failure.clear()
             self.frames.clear()
             clean_up()
+        self.session.empty_caches()
         give_back_free_memory()
 
 

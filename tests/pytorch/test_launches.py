@@ -210,6 +210,7 @@ def gpus(count):
         mock.patch.multiple("torch.cuda", is_available=lambda: count > 0, device_count=lambda: count),
         mock.patch("torch.cuda.get_device_name", return_value="NVIDIA H100"),
         mock.patch("torch.ones"),
+        mock.patch("torch.linalg.inv_ex"),
     ):
         yield
 

@@ -149,6 +149,14 @@ def _reorder(values: Shape, layout: str, wanted: str) -> Shape:
     return tuple(values[layout.index(letter)] for letter in wanted)
 
 
+def _takes_library(xp: Namespace, geometry: Geometry, x: Array) -> bool:
+    if xp.convolutions and geometry.suits_library and x.dtype in dtypes.FLOATS:
+        return True
+    if x.dtype in dtypes.HALVES:
+        raise NotImplementedError  # The op runs again in float32, since blocks would round their partial sums.
+    return False
+
+
 def _channels_last(xp: Namespace, x: Array, data_format: str) -> Array:
     """A view, so that writes to it reach `x`."""
     return x if data_format == "NHWC" else xp.permute_dims(x, (0, 2, 3, 1))
@@ -252,7 +260,7 @@ def conv2d(xp: Namespace, x: Array, weights: Array, **window: Any) -> Array:
     channels. `strides`, `dilations` and the pairs in `explicit_paddings` follow `data_format`; `use_cudnn_on_gpu` is
     ignored."""
     geometry = _geometry(x.shape, weights.shape, **window)
-    if xp.convolutions and geometry.suits_library and x.dtype.kind == "f":
+    if _takes_library(xp, geometry, x):
         return xp.convolutions.forward(geometry, x, weights)
     output = (xp.zeros if 0 in x.shape else xp.empty)(geometry.output_shape, dtype=x.dtype)
     x, y = _channels_last(xp, x, geometry.data_format), _channels_last(xp, output, geometry.data_format)
@@ -292,7 +300,7 @@ def conv2d_backprop_filter(
     """The gradient of `Conv2D` with respect to its filter, whose shape is `filter_sizes`."""
     shape = tuple(filter_sizes.tolist())
     geometry = _geometry(x.shape, shape, **window)
-    if xp.convolutions and geometry.suits_library:
+    if _takes_library(xp, geometry, x):
         return xp.convolutions.by_filter(geometry, x, out_backprop)
     x, dy = _channels_last(xp, x, geometry.data_format), _channels_last(xp, out_backprop, geometry.data_format)
     matrices = xp.zeros((geometry.groups, math.prod(shape[:-1]), geometry.filters // geometry.groups), dtype=x.dtype)
@@ -340,7 +348,7 @@ def conv2d_backprop_input(
     input's shape, or only its height and width."""
     shape = _input_shape(input_sizes, weights, out_backprop, window["data_format"])
     geometry = _geometry(shape, weights.shape, **window)
-    if xp.convolutions and geometry.suits_library and weights.dtype.kind == "f":
+    if _takes_library(xp, geometry, weights):
         return xp.convolutions.by_input(geometry, weights, out_backprop)
     data_format = geometry.data_format
     dy, matrices = _channels_last(xp, out_backprop, data_format), _by_group(xp, weights, geometry.groups)

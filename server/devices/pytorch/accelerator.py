@@ -14,6 +14,7 @@ from teletensor.common.specs import TensorSpec
 from teletensor.server.devices.pytorch.arrays import TorchArray
 from teletensor.server.devices.pytorch.faults import BROKEN, typed
 from teletensor.server.devices.pytorch.namespace import TorchNamespace
+from teletensor.server.devices.usage import DeviceMemory
 
 
 class TorchAccelerator:
@@ -57,16 +58,23 @@ class TorchAccelerator:
         """A view asks for nothing, so it runs however full the worker is. If it copies, that is counted later."""
         return 0 if self._device.type == "cuda" or op.is_view else sum(spec.nbytes for spec in outputs)
 
-    def memory(self) -> tuple[int, int] | None:
-        """Used memory includes other processes, and excludes what torch only caches for reuse."""
+    def memory(self) -> DeviceMemory | None:
         if self._device.type != "cuda":
             return None
         try:
             free, total = torch.cuda.mem_get_info(self._device)
-            spare = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
+            cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
         except RuntimeError as error:
-            raise typed(error, self._device) from None
-        return total - free - spare, total
+            typed(error, self._device)  # Notes whether the context is broken. Status and metrics must still answer.
+            return None
+        return DeviceMemory(total - free - cached, total, cached)
+
+    def empty_cache(self) -> None:
+        if self._device.type == "cuda":
+            try:
+                torch.cuda.empty_cache()
+            except RuntimeError as error:
+                typed(error, self._device)
 
     def is_idle(self) -> bool:
         try:
@@ -92,6 +100,8 @@ def open_accelerator(gpu: int | None, tf32: bool) -> TorchAccelerator:
         accelerator = TorchAccelerator(device, torch.cuda.get_device_name(device))
         # A GPU that is full, taken, or too old for this build shows it only when something runs there.
         torch.ones(1, device=device).item()
+        # Torch loads its linear algebra at the first use, and fails if two threads get there together.
+        torch.linalg.inv_ex(torch.ones(1, 1, device=device))
     except RuntimeError as error:
         raise FailedPreconditionError(f"Cannot use {device}: {str(error).splitlines()[0]}") from None
     return accelerator

@@ -8,6 +8,9 @@ from teletensor.common.ops.families.convolution import Geometry
 from teletensor.common.specs import Shape
 from teletensor.server.devices.pytorch.arrays import TorchArray
 
+# cuDNN runs these on tensor cores if they stay in 16 bits, and accumulates in float32. Most CPUs would be far slower.
+OP_TYPES = frozenset({"Conv2D", "Conv2DBackpropFilter", "Conv2DBackpropInput"})
+
 
 def forward(geometry: Geometry, x: TorchArray, weights: TorchArray) -> TorchArray:
     margins, options = _margins_and_options(geometry)

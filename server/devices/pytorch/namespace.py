@@ -51,6 +51,7 @@ class TorchNamespace:
         self.device = device
         self.transfers = Transfers(device)
         self.host_use = _HostUse()
+        self.native_halves = convolution.OP_TYPES if device.type == "cuda" else frozenset()
         self._scalar = functools.lru_cache(_MAX_SCALARS)(self._new_scalar)
         vars(self).update(self._bound(elementwise.UFUNCS))
         for module in _MODULES:

@@ -8,6 +8,7 @@ from teletensor.server.devices.pytorch.indexing import as_positions
 from teletensor.server.devices.pytorch.storage_types import require_kind
 
 _REDUCTIONS = {"multiply": "prod", "minimum": "amin", "maximum": "amax"}
+_CROWDED = 256  # Updates for each row.
 
 
 def scatter_into(
@@ -23,7 +24,11 @@ def scatter_into(
         return
     positions = tuple(grid.reshape(-1) for grid in grids)
     if combine in ("add", "subtract"):
-        target.tensor.index_put_(positions, values if combine == "add" else -values, accumulate=True)
+        values = values if combine == "add" else -values
+        if len(positions) == 1 and _suits_atomics(target, len(values)):
+            target.tensor.index_add_(0, positions[0] % target.shape[0], values)
+        else:
+            target.tensor.index_put_(positions, values, accumulate=True)
         return
     # A GPU writes in no particular order, so all updates of one position must write the same value.
     last = _last_duplicates(positions, target.shape)
@@ -38,6 +43,14 @@ def weighted_counts(xp: Namespace, x: TorchArray, weights: TorchArray, length: i
     bins: TorchArray = xp.zeros(length, dtype=weights.dtype)
     scatter_into(xp, bins, (x,), weights if weights.ndim else xp.ones((), dtype=weights.dtype), "add")
     return bins if weights.ndim else xp.multiply(bins, weights, out=bins)
+
+
+def _suits_atomics(target: TorchArray, count: int) -> bool:
+    """On CUDA, `index_put_` sorts the indices and adds the updates of a row one by one, which is slow for many.
+
+    `index_add_` adds them all at once, in any order. So floats take it only then, and otherwise stay reproducible.
+    """
+    return target.dtype.itemsize >= 4 and (target.dtype.kind in "iu" or count >= _CROWDED * target.shape[0])
 
 
 def _last_duplicates(positions: tuple[torch.Tensor, ...], shape: tuple[int, ...]) -> torch.Tensor:

@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from teletensor.common.ops.families.fourier import TO_REAL
 from teletensor.common.ops.registry import Namespace
 from teletensor.server.devices.pytorch.arrays import TorchArray
 from teletensor.server.devices.pytorch.storage_types import require_kind
@@ -30,7 +31,18 @@ def erf(xp: Namespace, x: TorchArray) -> TorchArray:
 
 
 def _transform(function: str, xp: Namespace, x: TorchArray, *, n: int | None, axis: int, norm: str) -> TorchArray:
-    return TorchArray(xp, getattr(torch.fft, function)(x.tensor, n, axis, norm).resolve_conj())
+    terms = _with_real_ends(x.tensor, n, axis) if function in TO_REAL and x.dtype.kind == "c" else x.tensor
+    return TorchArray(xp, getattr(torch.fft, function)(terms, n, axis, norm).resolve_conj())
+
+
+def _with_real_ends(spectrum: torch.Tensor, n: int | None, axis: int) -> torch.Tensor:
+    """NumPy ignores the imaginary parts of the first and the Nyquist term. For some lengths, cuFFT does not."""
+    points, spectrum = n or 2 * (spectrum.shape[axis] - 1), spectrum.clone()
+    parts = spectrum.imag.movedim(axis, 0)
+    parts[:1] = 0
+    if points % 2 == 0:
+        parts[points // 2 : points // 2 + 1] = 0
+    return spectrum
 
 
 TRANSFORMS = {name: functools.partial(_transform, name) for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")}
