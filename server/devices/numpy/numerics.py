@@ -90,7 +90,7 @@ def _substitute_by_system(solution: HostArray, matrices: HostArray, rhs: HostArr
     batch = solution.shape[:-2]
     matrices, solution[...] = np.broadcast_to(matrices, batch + matrices.shape[-2:]), rhs
     for index in np.ndindex(batch):
-        solve_triangular_in_place(np.require(matrices[index], solution.dtype, "CA"), solution[index], lower)
+        solve_triangular_in_place(np.require(matrices[index], solution.dtype, ("C", "A")), solution[index], lower)
 
 
 def _substitute_by_row(solution: HostArray, matrices: HostArray, rhs: HostArray, lower: bool) -> None:
