@@ -4,7 +4,7 @@ import functools
 import hashlib
 import itertools
 import weakref
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -13,8 +13,8 @@ import numpy as np
 from teletensor.client.dispatch.dispatcher import Dispatcher, naming
 from teletensor.client.dispatch.handles import Device, Handle
 from teletensor.client.graphs.graph import Builder, Graph, Output, Ref
-from teletensor.client.graphs.journals import Write
 from teletensor.client.graphs.partition import Fed, Part, Partition, Value
+from teletensor.client.graphs.steps import Write
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.support.interrupts import uninterrupted
 from teletensor.client.tensor import tape
@@ -87,7 +87,7 @@ class GraphRunner:
         self._graph_ids = itertools.count(1)
 
     def prepare(
-        self, graph: Graph, fetches: Any, feeds: Mapping[Any, Any], targets: Any, writes: tuple[Write, ...] = ()
+        self, graph: Graph, fetches: Any, feeds: Mapping[Any, Any], targets: Any, writes: Sequence[Write] | None = None
     ) -> "Run":
         """Does the part of a run that can fail or wait."""
         if not isinstance(feeds, Mapping):
@@ -127,11 +127,11 @@ class GraphRunner:
         fed: Mapping[Ref, Feed],
         fetches: tuple[Ref, ...],
         targets: tuple[int, ...],
-        writes: tuple[Write, ...],
+        writes: Sequence[Write] | None,
     ) -> _Variant:
         placer = self._dispatcher.placer
         kinds = [(ref, it.type if isinstance(it, Handle) else it.dtype, it.shape) for ref, it in fed.items()]
-        if variant := known.variants.get(key := (fetches, targets, bool(writes), placer.scope, *kinds)):
+        if variant := known.variants.get(key := (fetches, targets, writes is None, placer.scope, *kinds)):
             return variant
         described = {ref: _described(given) for ref, given in fed.items()}
         waits = not self._dispatcher.asynchronous

@@ -4,7 +4,7 @@ Shapes are inferred anew from what is fed, so a run's results have known shapes 
 An edge between devices becomes an `Identity`, which no placement policy refuses, and crosses once per destination.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -15,7 +15,7 @@ from teletensor.client.dispatch.handles import Device, ResourceSpec
 from teletensor.client.dispatch.placer import ANYWHERE, Placer
 from teletensor.client.dispatch.plans import LITERAL_BYTES
 from teletensor.client.graphs.graph import Node, Ref
-from teletensor.client.graphs.journals import Write, writes_in_place
+from teletensor.client.graphs.steps import StepPlan, Write
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.support import callsite
 from teletensor.client.transport.link import Link
@@ -73,7 +73,7 @@ class Part:
 class Partition:
     """`fetches` and `completions` are the results; a completion succeeds or fails with a target.
 
-    The fetches that `writes` name succeed or fail together on each worker, and keep the old values if they fail.
+    With `writes`, even if there are none, the graph is a traced step, as `steps.py` describes.
     """
 
     def __init__(
@@ -84,7 +84,7 @@ class Partition:
         fetches: Sequence[Ref],
         targets: Collection[int],
         keep_completions: bool,
-        writes: Sequence[Write] = (),
+        writes: Sequence[Write] | None = None,
     ) -> None:
         self.parts: dict[Link, Part] = {}
         self.id_count = 0
@@ -94,56 +94,21 @@ class Partition:
         self._values: dict[Ref | int, Value] = {}  # By output, or by the id of an array or a captured tensor.
         self._done: dict[int, Value] = {}
         self._signals: dict[Value, Value] = {}
-        self._journaled: dict[int, Ref] = {}  # The writes in place that a journal precedes, and their fed tensors.
-        self._journals: dict[Ref, Value | None] = {}  # Those of the fed tensors that are written to in place.
+        self._journals: dict[Ref, Value] = {}
+        self._gates: dict[Link, Value] = {}
         for ref, (spec, device) in fed.items():
             self._values[ref] = self._outside(ref, spec, self._requested(nodes[ref.node]) or device)
         needed = _needed(nodes, fed, fetches, targets)
         awaited = {control for position in needed for control in nodes[position].controls}
-        groups = self._group(writes, fetches)
+        homes = [(self._values[write.old].device.link, write) for write in writes or ()]
+        self._step = StepPlan(nodes, fetches, homes, () if writes is None else targets)
         for position in needed:
             self._place(position, position in awaited or (keep_completions and position in targets))
         results = [self._values[ref] for ref in fetches]
-        for group in groups:
-            self._commit(group, results)
+        for commit in self._step.commits.values():
+            self._commit(commit, results)
         self.fetches = list(map(self._keep, results))
         self.completions = [self._keep(self._done[at]) for at in targets if keep_completions and at in self._done]
-
-    def _group(self, writes: Sequence[Write], fetches: Sequence[Ref]) -> list[list[Write]]:
-        """Sorts the writes by worker, and notes which of them need journals."""
-        groups: dict[Link, list[Write]] = {}
-        for write in writes:
-            if (link := self._values[write.old].device.link).recovers:
-                groups.setdefault(link, []).append(write)
-        for group in groups.values():
-            for old, fetch in group:
-                if (positions := writes_in_place(self._nodes, old, fetches[fetch], len(group) == 1)) is not None:
-                    self._journals[old] = None
-                    self._journaled |= dict.fromkeys(positions, old)
-        return list(groups.values())
-
-    def _add_to_journal(self, write: Operation, tensor: Ref, device: Device, source: int) -> None:
-        operation = Operation(name=JOURNAL, device=device.name, attrs=write.attrs, op_inputs=write.op_inputs)
-        operation.op_inputs[2].CopyFrom(write.op_inputs[1])  # Any tensor begins a journal.
-        if journal := self._journals[tensor]:
-            self._connect(operation.op_inputs[2], journal, device, source)
-        spec = spec_of(dtypes.RESOURCE, (), device.name)
-        self._journals[tensor] = Value(spec, device, key=self._emit(operation, device, source))
-
-    def _commit(self, writes: Sequence[Write], results: list[Value]) -> None:
-        """Replaces these results by the outputs of one op. With no journal, a write in place keeps its own target."""
-        writes = [it for it in writes if _can_replace(results[it.fetch], self._values[it.old])]
-        if not writes:
-            return
-        news = [results[fetch] for _, fetch in writes]
-        olds = [self._journals.get(old, self._values[old]) or results[fetch] for old, fetch in writes]
-        device, source = news[0].device, callsite.caller()
-        operation = Operation(name=COMMIT, device=device.name)
-        for value in olds + news:
-            self._connect(operation.op_inputs.add(), value, value.device, source)
-        key = self._emit(operation, device, source)
-        for number, ((_, fetch), new) in enumerate(zip(writes, news, strict=True)):
-            results[fetch] = Value(new.spec, new.home, key=key + number)
 
     def _requested(self, node: Node) -> Device | None:
         name = node.device.inside(self._placer.scope or ANYWHERE)
@@ -174,9 +139,12 @@ class Partition:
         operation = operation_of(op, tuple(attrs.items()), device.name, is_awaited and not specs)
         for value in inputs:
             self._connect(operation.op_inputs.add(), value, device, node.source)
+        if position in self._step.gated:
+            controls.append(self._gate_on(device, node.source))
+        controls += self._computed(self._step.last_writes.get(position, ()), node.source)
         operation.control_op_ids.extend(self._signal(done, device, node.source) for done in controls)
-        if position in self._journaled:
-            self._add_to_journal(operation, self._journaled[position], device, node.source)
+        if position in self._step.journaled:
+            self._add_to_journal(operation, self._step.journaled[position], device, node.source)
         key = self._emit(operation, device, node.source)
         self.parts[device.link].user_ops += 1
         outputs = [Value(spec, device, key=key + number, resource=node.resource) for number, spec in enumerate(specs)]
@@ -184,6 +152,64 @@ class Partition:
             self._values.setdefault(Ref(position, number), value)  # A feed overrides the computed value.
         if is_awaited:
             self._done[position] = outputs[0] if outputs else _completion(device, key)
+
+    def _computed(self, refs: Iterable[Ref], source: int) -> list[Value]:
+        """Values that can be control inputs, and fail if any of these does. Feeds need an op for that."""
+        values = [self._values[ref] for ref in refs if ref in self._values]
+        computed = [value for value in values if value.origin is None]
+        feeds = [value for value in values if isinstance(value.origin, Ref) and value.home]
+        for device in dict.fromkeys(value.device for value in feeds):
+            operation = Operation(name="IdentityN", device=device.name)
+            for value in (value for value in feeds if value.home is device):
+                self._connect(operation.op_inputs.add(), value, device, source)
+            computed.append(_completion(device, self._emit(operation, device, source)))
+        return computed
+
+    def _gate_on(self, device: Device, source: int) -> Value:
+        """Each other worker sends one signal for all its values."""
+        if device.link not in self._gates:
+            awaited = self._computed(self._step.gates[device.link], source)
+            for other in {it.device.link: it.device for it in awaited if it.device.link is not device.link}.values():
+                there = [value for value in awaited if value.device.link is other.link]
+                awaited = [value for value in awaited if value.device.link is not other.link]
+                awaited.append(self._after(there, other, source))
+            self._gates[device.link] = self._after(awaited, device, source)
+        return self._gates[device.link]
+
+    def _after(self, values: Iterable[Value], device: Device, source: int) -> Value:
+        """A completion on `device` that fails if any of the values does."""
+        operation = Operation(name="NoOp", device=device.name, keep_completion=True)
+        operation.control_op_ids.extend(self._signal(value, device, source) for value in values)
+        done = _completion(device, self._emit(operation, device, source))
+        self._signals[done] = done
+        return done
+
+    def _add_to_journal(self, write: Operation, tensor: Ref, device: Device, source: int) -> None:
+        operation = Operation(name=JOURNAL, device=device.name, attrs=write.attrs, op_inputs=write.op_inputs)
+        operation.op_inputs[2].CopyFrom(write.op_inputs[1])  # Any tensor begins a journal.
+        if journal := self._journals.get(tensor):
+            self._connect(operation.op_inputs[2], journal, device, source)
+        spec = spec_of(dtypes.RESOURCE, (), device.name)
+        self._journals[tensor] = Value(spec, device, key=self._emit(operation, device, source))
+
+    def _commit(self, writes: Sequence[Write], results: list[Value]) -> None:
+        """Replaces these results by the outputs of one op. With no journal, a write in place keeps its own target."""
+        writes = [it for it in writes if _can_replace(results[it.fetch], self._values[it.old])]
+        if not writes:
+            return
+        news = [results[fetch] for _, fetch in writes]
+        olds = [
+            self._journals.get(old, results[fetch]) if old in self._step.in_place else self._values[old]
+            for old, fetch in writes
+        ]
+        device, source = news[0].device, callsite.caller()
+        gate = [self._gates[device.link]] if device.link in self._gates else []
+        operation = Operation(name=COMMIT, device=device.name)
+        for value in olds + gate + news + gate:
+            self._connect(operation.op_inputs.add(), value, value.device, source)
+        key = self._emit(operation, device, source)
+        for number, ((_, fetch), new) in enumerate(zip(writes, news, strict=True)):
+            results[fetch] = Value(new.spec, new.home, key=key + number)
 
     def _value_of(self, given: Ref | HostArray | Tensor) -> Value:
         if isinstance(given, Ref):
@@ -235,9 +261,7 @@ class Partition:
         if done.device.link is device.link:
             return split_key(done.key)[0]
         if done not in self._signals:
-            relay = Operation(name="NoOp", device=done.device.name, keep_completion=True)
-            relay.control_op_ids.append(split_key(done.key)[0])
-            self._signals[done] = _completion(done.device, self._emit(relay, done.device, source))
+            self._signals[done] = self._after([done], done.device, source)
         return split_key(self._key_on(self._signals[done], device, source))[0]
 
     def _emit(self, operation: Operation, device: Device, source: int) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 from teletensor.client.dispatch.handles import Device, Handle
 from teletensor.client.graphs.graph import Graph, Output, Ref
 from teletensor.client.graphs.graph_runner import Run, runner_of
-from teletensor.client.graphs.journals import Write
+from teletensor.client.graphs.steps import Write
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.support import trees
 from teletensor.client.support.interrupts import call_holding, uninterrupted

@@ -113,6 +113,7 @@ STEPS = [
     "m[i] = 7; m[m > 9] = 0; p[i] = m[0] * g",
     "m[0] = 7; m *= 2; p[0] = 1; p[1] = g",
     "m[...] = p; p[0] = 3; p[1] = g; p[2] = 4",
+    "m[0] = g; p[0] = 1",
     "m[0] = g",
     "m[0] = 1; m[1] = g",
 ]
@@ -160,3 +161,24 @@ def test_undoing_a_step_spares_what_it_returned_and_resets_its_scalars(session):
     assert_spoilt(model.cache, model.weights, model.steps)
     assert len(tt.recover(vars(model))) == 3
     assert [float(it) for it in (model.steps, model.weights[0], model.cache[0, 0], returned[0, 0])] == [3, 0, 1, 7]
+
+
+@pytest.mark.parametrize("home", [0, 1])
+@pytest.mark.parametrize("is_fed", [True, False])
+def test_a_lost_gradient_stops_all_of_a_steps_variables(session, home, is_fed):
+    first, second, count = tt.Variable(np.zeros(2)), tt.Variable(np.zeros(2)), session.put(np.zeros(2))
+
+    @tt.function
+    def step(g):
+        gradient = g if is_fed else g * 1
+        count[...] += 1
+        first.assign_add(np.ones(2))
+        second.assign_sub(gradient * 2)
+
+    good = session.put(np.ones(2), session.devices[home])
+    for g in (good, failed_like(good), good):
+        step(g)
+    assert_spoilt(count)
+    assert ids(tt.recover([first, second, count])) == ids([count])
+    step(good)
+    assert [it.numpy().tolist() for it in (first, second, count)] == [[2, 2], [-4, -4], [2, 2]]
