@@ -52,7 +52,9 @@ class Failure:
         return {name: getattr(self, name) for name in _FIELDS}
 
     def blaming(self, op_id: int, op_type: str, device: str, source: int) -> Self:
-        return dataclasses.replace(self, op_id=op_id, op_type=op_type, device=device, source=source)
+        return type(self)(
+            self.code, self.message, op_id, op_type, device, source, self.lost_task, self.kind, self.spoils
+        )
 
     def to_proto(self) -> worker_pb2.Failure:
         return worker_pb2.Failure(**self.as_dict())

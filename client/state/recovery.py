@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from teletensor.client.dispatch.handles import Handle
@@ -47,6 +47,7 @@ def recover(tensors: Any, timeout: float | None = None) -> list[Any]:
     """
     refuse_in_trace("recover tensors", "Call tt.recover outside")
     deadline = Deadline(timeout)
+    tensors = list(tensors) if isinstance(tensors, Iterator) else tensors
     if not (_is_tensor(tensors) or _parts_of(tensors) is not None):
         raise InvalidTypeError(f"recover() takes a tensor, or a list or dict of them, not {type(tensors).__name__}.")
     leaves = [(leaf, memory) for leaf in _leaves_of(tensors, {}) if (memory := _memory_of(leaf)) is not None]
@@ -112,12 +113,13 @@ def _leaves_of(nest: Any, seen: dict[int, object]) -> Iterator[Any]:
 
 
 def _parts_of(nest: Any) -> Iterable[Any] | None:
+    """None for a leaf. Not all that can be iterated is a nest: a staging area would give up its elements."""
     if isinstance(nest, Mapping):
         return nest.values()
     if callable(getattr(nest, "state_dict", None)) and not isinstance(nest, type):
         return [nest.state_dict()]
     is_value = isinstance(nest, str | bytes | range) or hasattr(nest, "shape")
-    return nest if isinstance(nest, Iterable) and not is_value else None
+    return nest if isinstance(nest, Collection | Generator) and not is_value else None
 
 
 def _is_tensor(value: Any) -> bool:

@@ -77,6 +77,7 @@ def _undone(old: Entry, new: Entry, failure: Failure) -> Entry:
     outcome = spoil(new, failure)
     if isinstance(outcome[0], Spoilt):
         outcome[0].backup.patches += journal.patches
+        journal.patches.clear()
     return outcome
 
 

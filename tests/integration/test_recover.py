@@ -87,7 +87,7 @@ def test_recover_leaves_all_else_alone(session):
     never = failed_like(well)
     never += 1
     variable -= never
-    assert tt.recover([well, never, variable, np.ones(2), None, "text"]) == []
+    assert tt.recover([well, never, variable, np.ones(2), None, "text", tt.StagingArea([np.int64])]) == []
     with pytest.raises(errors.OutOfRangeError) as raised:
         never.numpy()
     assert "tt.recover" not in str(raised.value)
