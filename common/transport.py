@@ -17,6 +17,8 @@ MAX_MESSAGE_BYTES = 64 << 20
 MAX_LISTED = 5000  # Items in each list of a worker's status.
 # Tensors up to this size ride on the op and peer streams. Larger ones go in chunks, on a connection of their own.
 INLINE_BYTES = 1 << 20
+# A tensor of this size or more goes to another worker as a loan, which both workers can wait for. See `Operation`.
+MIN_LOAN_BYTES = 32 << 10
 AUTHORIZATION = "authorization"
 # Metadata that all tries of one call share, so that a worker can end the earlier ones.
 CALL_ID = "teletensor-errand"

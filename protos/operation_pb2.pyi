@@ -191,6 +191,7 @@ class Operation(google.protobuf.message.Message):
     CONSUMES_INPUT_FIELD_NUMBER: builtins.int
     UPDATES_INPUT_FIELD_NUMBER: builtins.int
     PYTORCH_FIELD_NUMBER: builtins.int
+    LOAN_BYTES_FIELD_NUMBER: builtins.int
     id: builtins.int
     """From 1 to 2^47 - 1, and greater than every id that this worker has seen in the session."""
     name: builtins.str
@@ -211,6 +212,12 @@ class Operation(google.protobuf.message.Message):
     """For an elementwise op whose result has the dtype and shape of its first input: writes the result to that input.
     Output 0 is then the input's whole tensor after the write. With consumes_input, that takes no new memory.
     Needs Opened.takes_views.
+    """
+    loan_bytes: builtins.int
+    """Marks the two Identity ops of a large copy between workers, and gives about its size. The first, on the source's
+    worker, makes a loan: a handle that only the second uses. The second has the next id, on the other worker. Once it
+    shows in SessionReply.copied, or its worker is lost, the client must release the loan with Item.release, which
+    overtakes the queued ops. Workers that are short of memory wait for that, and put off asking for loans.
     """
     @property
     def control_op_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -242,9 +249,10 @@ class Operation(google.protobuf.message.Message):
         consumes_input: builtins.bool = ...,
         updates_input: builtins.bool = ...,
         pytorch: teletensor.protos.pytorch_pb2.PytorchCall | None = ...,
+        loan_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["pytorch", b"pytorch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attrs", b"attrs", "consumes_input", b"consumes_input", "control_op_ids", b"control_op_ids", "device", b"device", "id", b"id", "keep_completion", b"keep_completion", "name", b"name", "op_inputs", b"op_inputs", "pytorch", b"pytorch", "source", b"source", "updates_input", b"updates_input"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attrs", b"attrs", "consumes_input", b"consumes_input", "control_op_ids", b"control_op_ids", "device", b"device", "id", b"id", "keep_completion", b"keep_completion", "loan_bytes", b"loan_bytes", "name", b"name", "op_inputs", b"op_inputs", "pytorch", b"pytorch", "source", b"source", "updates_input", b"updates_input"]) -> None: ...
 
 global___Operation = Operation
 

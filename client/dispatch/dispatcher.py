@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from teletensor.client.dispatch.handles import Device, Handle, TensorType
+from teletensor.client.dispatch.loans import as_loan, copy_weight, loan_bytes
 from teletensor.client.dispatch.placer import Placer
 from teletensor.client.dispatch.plans import LITERAL_BYTES
 from teletensor.client.support import callsite
 from teletensor.client.support.deadline import NEVER, Deadline
+from teletensor.client.support.interrupts import uninterrupted
 from teletensor.client.support.waits import waiting
-from teletensor.client.transport.bulk import MAX_VALUE_WEIGHT
 from teletensor.client.transport.connection import Connection
 from teletensor.client.transport.templates import Template, own_template, template_of
 from teletensor.common import dtypes
@@ -166,15 +167,30 @@ class Dispatcher:
         is_remote = origin.device.link is not device.link
         if is_remote:
             origin.device.link.stream.check()
+        size = loan_bytes(origin.spec, origin.device, device) if is_remote else 0
         inputs = (origin.device.name if is_remote else "",)
-        copy = self._issue(
-            template_of(OPS["Identity"], (), device.name, inputs, counts_as=int(explicit)), origin, device
-        )
-        # A copy's weight in the window bounds how far producers run ahead of a slow consumer, and so its memory.
+        template = template_of(OPS["Identity"], (), device.name, inputs, counts_as=int(explicit), loan_bytes=size)
+        if size:
+            origin.device.link.make_room()
+            device.link.make_room()
+            with self._issuer.lock, uninterrupted():  # No op that waits for the loan may come before its copy.
+                copy = self._issue_through_loan(template, origin, device)
+        else:
+            copy = self._issue(template, origin, device)
         with self._issuer.lock:
-            device.link.outgoing.issued += min(handle.spec.nbytes // 16, MAX_VALUE_WEIGHT)
+            device.link.outgoing.issued += copy_weight(handle.spec)
         copy.shape, copy.constant = handle.shape, handle.constant
         return copy
+
+    def _issue_through_loan(self, template: Template, origin: Handle, device: Device) -> Handle:
+        home, size = origin.device, template.message.loan_bytes
+        lending = template_of(OPS["Identity"], (), home.name, ("",), counts_as=0, loan_bytes=size)
+        loan = as_loan(self._issue(lending, origin, home))
+        try:
+            return self._issue(template, loan, device)
+        except BaseException:
+            loan.release()
+            raise
 
     def _issue(self, template: Template, given: Handle, device: Device, is_completion: bool = False) -> Handle:
         """Issues a copy of `given`, or an op that only waits for it."""

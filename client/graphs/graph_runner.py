@@ -12,6 +12,7 @@ import numpy as np
 
 from teletensor.client.dispatch.dispatcher import Dispatcher, naming
 from teletensor.client.dispatch.handles import Device, Handle
+from teletensor.client.dispatch.loans import as_loan, copy_weight
 from teletensor.client.graphs.graph import Builder, Graph, Output, Ref
 from teletensor.client.graphs.partition import Fed, Part, Partition, Value
 from teletensor.client.graphs.steps import Write
@@ -193,17 +194,15 @@ class Run:
         # If only some parts were sent, they would wait for the others for ever.
         with issuer.lock, uninterrupted():
             base = issuer.take_ids(partition.id_count + 1)
-            crossing = (value for part in partition.parts.values() for _, value in part.crossings)
+            crossing = (value for part in partition.parts.values() for _, value in part.crossings if not value.is_loan)
             for value in {*partition.fetches, *partition.completions, *crossing}:
                 if value.origin is None:
-                    dtype, shape = value.spec.dtype, value.spec.shape
-                    results[value] = Handle(key_of(base) + value.key, value.device.types(dtype).of(shape), shape)
-                    results[value].resource = value.resource
+                    results[value] = _handle_of(value, base)
             for link, part in partition.parts.items():
                 weight = len(part.message.operations) * OP_WEIGHT
                 for number, value in part.crossings:
-                    link.pins[base + number] = results[value]
-                    weight += value.spec.nbytes // 16
+                    link.pins[base + number] = as_loan(_handle_of(value, base)) if value.is_loan else results[value]
+                    weight += copy_weight(value.spec)
                 feeds, registration = self._feeds[link], self._variant.registrations[link]
                 registration.deliver()
                 run = RunGraph(
@@ -251,6 +250,13 @@ class _Outside:
                 uploads[key] = self._dispatcher.put(given, value.home or device)
             given = uploads[key]
         return self._dispatcher.copy(given, device)
+
+
+def _handle_of(value: Value, base: int) -> Handle:
+    dtype, shape = value.spec.dtype, value.spec.shape
+    handle = Handle(key_of(base) + value.key, value.device.types(dtype).of(shape), shape)
+    handle.resource = value.resource
+    return handle
 
 
 def _value_of(tensor: Tensor) -> Handle:

@@ -12,6 +12,7 @@ import numpy as np
 
 from teletensor.client.dispatch.dispatcher import naming
 from teletensor.client.dispatch.handles import Device, ResourceSpec
+from teletensor.client.dispatch.loans import loan_bytes
 from teletensor.client.dispatch.placer import ANYWHERE, Placer
 from teletensor.client.dispatch.plans import LITERAL_BYTES
 from teletensor.client.graphs.graph import Node, Ref
@@ -52,6 +53,7 @@ class Value:
     origin: Origin | None = None
     key: int = 0
     resource: ResourceSpec | None = None
+    is_loan: bool = False
     copies: dict[Device, int] = field(default_factory=dict)
 
     @property
@@ -250,11 +252,18 @@ class Partition:
         nearby = next((key for other, key in value.copies.items() if other.link is device.link), None)
         operation = Operation(name="Identity", device=device.name)
         handle = operation.op_inputs.add().remote_handle
-        handle.op_id, handle.output_num = split_key(nearby or value.key)
         if nearby is None and value.device.link is not device.link:
+            if size := loan_bytes(value.spec, value.device, device):
+                operation.loan_bytes, value = size, self._lend(value, size, source)
             handle.device = value.device.name
             self._part(device).crossings.append((self.id_count + 1, self._keep(value)))
+        handle.op_id, handle.output_num = split_key(nearby or value.key)
         return self._emit(operation, device, source)
+
+    def _lend(self, value: Value, size: int, source: int) -> Value:
+        operation = Operation(name="Identity", device=value.device.name, loan_bytes=size)
+        self._connect(operation.op_inputs.add(), value, value.device, source)
+        return Value(value.spec, value.home, key=self._emit(operation, value.device, source), is_loan=True)
 
     def _signal(self, done: Value, device: Device, source: int) -> int:
         """The id of an op on `device`'s worker that ends as `done` does, without moving its value."""

@@ -46,8 +46,11 @@ class Bulk:
         with contextlib.suppress(ResourceExhaustedError):
             return self._put_large(stream, item, array, spec, handle_of)
         # An upload overtakes the op stream, so a refusal is final only once the queued releases have arrived.
-        barrier = stream.outgoing.barrier()
-        stream.wait_until(lambda: barrier.passed(stream.outgoing.settled), NEVER)
+        # Those of loans are queued when the other workers have taken them.
+        for link in self._link.issuer.links:
+            if link.pins:
+                _settle(link.stream)
+        _settle(stream)
         return self._put_large(stream, item, array, spec, handle_of)
 
     def fetch(self, key: int, spec: TensorSpec, deadline: Deadline) -> HostArray:
@@ -105,3 +108,8 @@ class Bulk:
                     stream.wait_until(lambda: False, Deadline(_VERDICT_SECONDS))
                 stream.check()
             raise failed.as_error(f"{label} failed on {self._link}") from None
+
+
+def _settle(stream: Stream) -> None:
+    barrier = stream.outgoing.barrier()
+    stream.wait_until(lambda: barrier.passed(stream.outgoing.settled), NEVER)

@@ -78,6 +78,13 @@ class Output(Protocol[T]):
     handle: T
 
 
+class _NoPins(dict[int, object]):
+    """A lost worker reports no copies, and other workers may wait for the release of what was pinned for it."""
+
+    def __setitem__(self, op_id: int, pin: object) -> None:
+        pass
+
+
 class Link:
     """While `stream` has failed, each op first tries to open another, and raises the failure if it cannot.
 
@@ -249,7 +256,7 @@ class Link:
         failure = Failure.of(UnavailableError(f"{self._loss}. {remedy}"), lost_task=self.task)
         self.issuer.failures.notice(failure)
         self.first_trusted_key = key_of(MAX_OP_ID)
-        self.pins.clear()
+        self.pins = _NoPins()
         # The lost worker may still answer its peers, and leave them waiting for ops that it will never get.
         for link in self.issuer.links:
             link.send(pb.Item(lost_task=self.task))
@@ -264,10 +271,9 @@ class Link:
         first_id = issuer.take_ids()
         first_key = key_of(first_id)
         issuer.failures.forget_loss(self.task, first_id)
-        self.pins.clear()
         # No call from this test to the last assignment, so `on_loss` runs either before the switch or after all of it.
         if stream.state.phase is Phase.OPEN or stream.state.phase is Phase.RECONNECTING:
-            self.stream, self.outgoing, self._packers = stream, stream.outgoing, {}
+            self.stream, self.outgoing, self._packers, self.pins = stream, stream.outgoing, {}, {}
             self.first_key = self.first_trusted_key = first_key
             self.takes_views, self._next_yield = opened.takes_views, 0
             for link in issuer.links:

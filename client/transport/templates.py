@@ -48,10 +48,12 @@ def template_of(
     updates: bool = False,
     counts_as: int = 1,
     payload: int = 0,
+    loan_bytes: int = 0,
 ) -> Template:
     """An input is the spec of a literal, a view, or the device of a handle (empty for the op's own worker)."""
     message = operation_of(op, attrs, device, keep_completion)
     message.consumes_input, message.updates_input = consumes, updates
+    message.loan_bytes = loan_bytes
     message.control_op_ids.extend([0] * controls)
     for given in inputs:
         added = message.op_inputs.add()

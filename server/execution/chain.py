@@ -96,6 +96,13 @@ class Chain:
     def output_keys(self) -> Iterator[int]:
         return (key_of(call.op_id) for call in self.calls)
 
+    def count_owed(self, inputs: Sequence[Entry]) -> int:
+        return sum(entry[1] is None and id(entry) in self._places for entry in inputs) if self.calls else 0
+
+    def unmade_bytes(self) -> int:
+        """The most that a run may allocate."""
+        return sum(joint.link.output.nbytes for joint in self._joints)
+
     def held(self) -> Iterator[Entry]:
         return filter(None, self._entries.copy())
 

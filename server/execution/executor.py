@@ -8,6 +8,7 @@ import struct
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 from teletensor.common import codec
@@ -19,13 +20,15 @@ from teletensor.server.execution.backups import backed_up
 from teletensor.server.execution.cancelling import CANCELLATION, cancelled
 from teletensor.server.execution.chain import Call, Chain, may_be_large
 from teletensor.server.execution.entries import Entry, Pending, Table
+from teletensor.server.execution.lookahead import Lookahead
 from teletensor.server.execution.prepared import PeerInput, Prepared
 from teletensor.server.execution.profiling import Recorder
 from teletensor.server.execution.program import Program, Step
-from teletensor.server.execution.scheduler import Reporter, Runnable, Scheduler
+from teletensor.server.execution.scheduler import Reporter, Runnable, Scheduler, refresh
 from teletensor.server.execution.shortcuts import ABSENT
 from teletensor.server.execution.views import LAYOUTS
 from teletensor.server.execution.watches import Reader, Watches
+from teletensor.server.memory.budget import Memory
 
 MAX_HANDLES = 1 << 24
 _RELEASE_BYTES = RELEASE_RECORD.size
@@ -39,20 +42,30 @@ class Executor:
     """A method raises only if the client has broken the protocol. An op's own failure goes into its outputs."""
 
     def __init__(
-        self, outbox: Outbox, pull: Callable[[PeerInput, int, Pending], None], wake: Callable[[], None]
+        self,
+        outbox: Outbox,
+        memory: Memory,
+        pull: Callable[[PeerInput, int, Pending], None],
+        wake: Callable[[], None],
+        wait: Callable[[], bool] = bool,
     ) -> None:
-        """`pull` asks a peer for a tensor, and later has `scheduler.resolve` called. `wake` announces mail."""
+        """
+        Args:
+            pull: Asks a peer for a tensor, and later has `scheduler.resolve` called.
+            wake: Announces mail.
+            wait: Returns True once there may be mail, or False if the executor must not wait for room.
+        """
         self.table = Table()
         self.mail: deque[Callable[[], None]] = deque()
         self._watches = Watches(self.table)
-        self.scheduler = Scheduler(self.table, self._watches, outbox, self.post)
+        self.scheduler = Scheduler(self.table, self._watches, outbox, memory, self.post)
+        self.lookahead = Lookahead(memory, self.table, self.scheduler, pull)
         self._chain = Chain(self.scheduler, self.dispatch, self._deliver)
         self.recorder: Recorder | None = None  # Any thread may set it.
         self.op_count = 0
         self._outbox = outbox
         self.report_progress: Callable[[int, int], None] = outbox.progress
-        self._pull = pull
-        self._wake = wake
+        self._wake, self._wait = wake, wait
         self._slots: dict[int, tuple[Prepared, Callable[[bytes, int], tuple[Any, ...]], int]] = {}
         self._running: list[Any] = []  # The slots of the graph that is being run.
         self._cancels = 0  # How many of the client's cancellations have arrived ahead of their turn.
@@ -100,12 +113,17 @@ class Executor:
 
     def catch_up(self) -> None:
         """Handles the mail, runs the parked ops that can run, and reports progress."""
-        mail, scheduler = self.mail, self.scheduler
+        mail, scheduler, lookahead = self.mail, self.scheduler, self.lookahead
         while mail or scheduler.ready:
             if mail:
                 mail.popleft()()
-            else:
-                scheduler.resume(scheduler.ready.popleft())
+                continue
+            lookahead.note_progress()
+            op_id, task = scheduler.ready[0]
+            refresh(task.inputs)
+            if not (lookahead.holds_back(task.op, op_id, task.inputs, keeps=True) and self._wait()):
+                scheduler.resume_next()
+        lookahead.note_progress()
         last = self._last_batch
         progress = scheduler.progress(last) if scheduler.parked else (last, last)
         if progress != self._reported:
@@ -120,11 +138,13 @@ class Executor:
     def begin_cancelling(self) -> None:
         """Cancels the parked ops, and every op from now until `end_cancelling`."""
         self._cancels += 1
+        self.lookahead.suspend()
         self.scheduler.cancel_all()
 
     def end_cancelling(self) -> None:
         self.catch_up()  # The beginning may still be in the mail.
         self._cancels -= 1
+        self.lookahead.resume()
 
     def watched_count(self) -> int:
         return len(self._watches.by_key)
@@ -140,6 +160,11 @@ class Executor:
 
     def release(self, key: int) -> None:
         self.table.pop(key, None)
+        self.lookahead.forget(key)
+
+    def make_room_for_put(self, op_id: int, size: int) -> None:
+        self.run_chain()
+        self._wait_while(partial(self.lookahead.holds_back_put, op_id, size), op_id)
 
     def put(self, op_id: int, entry: Entry) -> None:
         self._check_ids(op_id, op_id)
@@ -203,7 +228,9 @@ class Executor:
                 self._watches.publish(key, entry)
             return
         operands = record[FIRST_OPERAND : op.layouts_start or None]
-        inputs = list(map(table.__getitem__, operands)) if op.is_direct else self._gather(op, operands)
+        inputs = list(map(table.__getitem__, operands)) if op.is_direct else self._gather(op, op_id, operands)
+        if self.scheduler.settled or self.lookahead.loans or op.lends:
+            op = self._with_room(op, op_id, record[2], inputs)
         if self._chain.calls or (op.may_chain and may_be_large(inputs)):
             entry = self._chain.offer(Call(op, op_id, record[2], record if op.layouts_start else None), inputs)
         if op.consumes_input:
@@ -296,6 +323,7 @@ class Executor:
     def clear(self) -> None:
         self._chain.clear()
         self.scheduler.clear()
+        self.lookahead.clear()
         self.table.clear()
         self.mail.clear()
         self._slots.clear()
@@ -304,9 +332,11 @@ class Executor:
 
     def _run_step(self, step: Step, slots: list[Any], base: int) -> None:
         for slot, origin, key in step.pulls:
-            slots[slot] = self._from_peer(origin, key_of(base) + key)
+            slots[slot] = self._from_peer(base + step.number, origin, key_of(base) + key)
         inputs = [slots[slot] for slot in step.inputs]
         op, op_id, entry = step.op, base + step.number, None
+        if self.scheduler.settled or self.lookahead.loans or op.lends:
+            op = self._with_room(op, op_id, step.source, inputs)
         if self._chain.calls or (op.may_chain and may_be_large(inputs)):
             entry = self._chain.offer(Call(op, op_id, step.source, slot=step.output), inputs)
         if step.first in step.spent:
@@ -316,6 +346,30 @@ class Executor:
         for slot, key in step.kept:
             self.store(key_of(base) + key, slots[slot])
 
+    def _with_room(self, op: Prepared, op_id: int, source: int, inputs: list[Entry]) -> Prepared:
+        """Waits for earlier ops and loans, if running ahead would take too much memory. Returns the op to run."""
+
+        def is_held_back() -> bool:
+            awaited = refresh(inputs)
+            parks = len(awaited) > chain.count_owed(inputs) or (op.is_ordered and bool(self.scheduler.strands))
+            return self.lookahead.holds_back(op, op_id, inputs, parks, chain.unmade_bytes())
+
+        chain = self._chain
+        if not op.reads_peers:  # Its pulls do the waiting.
+            self._wait_while(is_held_back, op_id)
+        if op.lends:
+            self.lookahead.lend(key_of(op_id))
+        return cancelled(op, op_id, source) if self._cancels else op
+
+    def _wait_while(self, is_held_back: Callable[[], bool], op_id: int) -> None:
+        if is_held_back():
+            last, self._last_op_id = self._last_op_id, op_id - 1  # A read of this op's outputs has to wait too.
+            self.run_chain()
+            self.catch_up()
+            while is_held_back() and self._wait():
+                self.catch_up()
+            self._last_op_id = last
+
     def _is_chain_awaited(self) -> bool:
         return bool(self._chain.calls) and any(key in self._watches.by_key for key in self._chain.output_keys())
 
@@ -324,13 +378,13 @@ class Executor:
             self._running[slot] = result
         self.scheduler.resolve(pending, result)
 
-    def _gather(self, op: Prepared, operands: Sequence[Any]) -> list[Entry]:
+    def _gather(self, op: Prepared, op_id: int, operands: Sequence[Any]) -> list[Entry]:
         if op.failure is not None:  # A write that is refused must still keep its target.
             return list(filter(None, map(self.table.get, operands[: op.updates])))
         inputs: list[Any] = list(map(self.table.get, operands))
         for position, origin in op.indirect:
             if isinstance(origin, PeerInput):
-                inputs[position] = self._from_peer(origin, operands[position])
+                inputs[position] = self._from_peer(op_id, origin, operands[position])
                 continue
             try:
                 inputs[position] = (codec.array_from(operands[position], origin), origin)
@@ -340,12 +394,12 @@ class Executor:
             return [entry or self.table[key] for entry, key in zip(inputs, operands, strict=True)]
         return inputs
 
-    def _from_peer(self, origin: PeerInput, key: int) -> Entry:
+    def _from_peer(self, op_id: int, origin: PeerInput, key: int) -> Entry:
         pending = Pending(origin=(origin.device, key))
         if self._cancels:
             pending.result = CANCELLATION, None
         else:
-            self._pull(origin, key, pending)
+            self.lookahead.pull(op_id, origin, key, pending)
         return pending, None
 
     def _check_ids(self, first: int, last: int) -> None:

@@ -52,6 +52,7 @@ _spec_in = operator.itemgetter(1)
 class PeerInput:
     task: str
     device: str
+    loan_bytes: int = 0
 
 
 class Prepared:
@@ -62,6 +63,7 @@ class Prepared:
         indirect: The positions of the other operands, each with the spec of its literal or the peer that has it.
         identity: Stands for it in a cache, which must not keep it alive.
         may_chain: It is of a kind that can join a chain, if its inputs are large.
+        lends: Its output is a loan to a peer.
         updates: It writes its result to its first input.
         is_cancellable: False if `cancel_all` must let it run.
         layouts_start: Where the layouts of views begin among a record's operands, or 0 if it has none.
@@ -92,13 +94,14 @@ class Prepared:
         try:
             # Before validation, so that even a refused op reports that it no longer needs its peers' tensors.
             for position, given in enumerate(message.op_inputs):
-                if peer := self._peer_input(given.remote_handle.device):
+                if peer := self._peer_input(given.remote_handle.device, max(message.loan_bytes, 0)):
                     self.reads_peers = True
                     self.indirect.append((position, peer))
                     self.consumes_input &= position > 0  # Its key could be that of a tensor here as well.
             self._validate(message)
         except Error as error:
             self.failure = Failure.of(error)
+        self.lends = message.loan_bytes > 0 and not self.reads_peers
         inline = {position: Literals(origin) for position, origin in self.indirect if isinstance(origin, TensorSpec)}
         self._literals = list(map(inline.get, range(len(message.op_inputs))))
         self.shortcuts = Shortcuts(context.allowance, self._literals)
@@ -129,6 +132,16 @@ class Prepared:
         if inputs and (self.updates or self.overwrites):
             return [spoil(inputs[0], failure)] * self.output_count
         return [(failure, None)] * self.output_count
+
+    def expected_bytes(self, inputs: Sequence[Entry]) -> int:
+        """About how much a run may allocate: its outputs, or a copy of an input."""
+        if self.failure is not None or self.lends or self.reads_peers:
+            return 0
+        size = max((spec.nbytes for _, spec in inputs if spec), default=0)
+        if not (self.layouts_start or None in map(_spec_in, inputs)):
+            with contextlib.suppress(Exception):  # The run explains the error.
+                size = max(size, sum(spec.nbytes for spec in self.plan_for(inputs)[0].outputs))
+        return size
 
     def input_specs(self, inputs: Sequence[Entry]) -> list[TensorSpec | None]:
         """For a profile."""
@@ -175,7 +188,8 @@ class Prepared:
             self._context.plans.add(self._forget_plans, size)
             self._plans[key] = plan
             is_numpy = not self._device.accelerator and all(isinstance(value, np.ndarray) for value in values)
-            if self._op.is_lean and is_numpy and not self.reads_peers and (kernel := self._shortcut_kernel(plan)):
+            is_local = not (self.reads_peers or self.lends)
+            if self._op.is_lean and is_numpy and is_local and (kernel := self._shortcut_kernel(plan)):
                 self.shortcuts.add(plan, kernel)
         return plan, values
 
@@ -208,7 +222,9 @@ class Prepared:
         outcome = context.meter.run(run, values, demand)
         if not (plan.cost or self.is_ordered) and context.meter.allocated < _SMALL_RUN_BYTES and plan.may_be_small():
             plan.cost = TENSOR_OVERHEAD * self.output_count + sum(spec.nbytes for spec in plan.new_outputs)
-            is_repeatable = len(plan.inputs) in (1, 2) and not (self._const_positions or self.layouts_start)
+            is_repeatable = len(plan.inputs) in (1, 2) and not (
+                self._const_positions or self.layouts_start or self.lends
+            )
             if plan.plain and is_repeatable and not plan.can_reuse(0):
                 self.shortcuts.add_repeat(plan.inputs, plan.plain, plan.outputs[0], plan.cost)
         return outcome
@@ -247,9 +263,10 @@ class Prepared:
         if has_layouts(message):
             raise InvalidArgumentError("an op in a graph takes no views, and updates no input")
 
-    def _peer_input(self, device: str) -> PeerInput | None:
+    def _peer_input(self, device: str, loan_bytes: int) -> PeerInput | None:
         name = parse_device_name(device).over(self._context.task)
-        return None if name.task_name == self._context.task.task_name else PeerInput(name.task_name, str(name))
+        is_here = name.task_name == self._context.task.task_name
+        return None if is_here else PeerInput(name.task_name, str(name), loan_bytes)
 
     def _plan(self, specs: list[TensorSpec], values: list[Any]) -> Plan:
         device = self._device_for(specs)

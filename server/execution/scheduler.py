@@ -4,6 +4,7 @@ A parked op waits for its inputs and for its turn in each of its strands, then r
 area. `common/scheduling.py` has the rules for stalls, strands and progress.
 """
 
+import heapq
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
@@ -11,14 +12,17 @@ from typing import Protocol
 
 from teletensor.common.errors import CancelledError, Error, ResourceExhaustedError
 from teletensor.common.failure import Failure
-from teletensor.common.packed import OUTPUT_BITS
+from teletensor.common.packed import MAX_OP_ID, OUTPUT_BITS
 from teletensor.common.scheduling import CANCELLED, Backlog
 from teletensor.server.execution.cancelling import CANCELLED_BY_CLIENT, cancelled
 from teletensor.server.execution.entries import Entry, Pending, Table
 from teletensor.server.execution.plans import Deferred
 from teletensor.server.execution.watches import Watches
+from teletensor.server.memory.budget import Memory
 
 MAX_PARKED = 1_000_000
+# What a parked op takes of the worker's memory, and what it may take besides for a wait on a staging area.
+_TASK_BYTES, _STALL_BYTES = 1024, 3584
 
 _TURN_PASSED: Entry = (None, None)
 _TOO_MANY_PARKED = ResourceExhaustedError(
@@ -35,12 +39,15 @@ class Runnable(Protocol):
     failure: Failure | None
     is_ordered: bool
     reads_peers: bool
+    lends: bool
 
     def run(self, inputs: Sequence[Entry], /) -> list[Entry] | Deferred | None: ...
 
     def failed(self, failure: Failure, inputs: Sequence[Entry]) -> list[Entry]: ...
 
     def strands(self, inputs: Sequence[Entry]) -> set[Hashable]: ...
+
+    def expected_bytes(self, inputs: Sequence[Entry]) -> int: ...
 
 
 class Reporter(Protocol):
@@ -69,17 +76,26 @@ class Task:
 
 class Scheduler(Backlog[Task, Pending]):
     def __init__(
-        self, table: Table, watches: Watches, reporter: Reporter, post: Callable[[Callable[[], None]], None]
+        self,
+        table: Table,
+        watches: Watches,
+        reporter: Reporter,
+        memory: Memory,
+        post: Callable[[Callable[[], None]], None],
     ) -> None:
         """Any thread may call `post`, to have a function called on the executor's thread."""
         super().__init__()
-        self.ready: deque[Task] = deque()
+        self.ready: list[
+            tuple[int, Task]
+        ] = []  # A heap by op id: in that order, tensors go as soon as they would have.
         self.batch = 0
         self.failure_count = 0
         self._table = table
         self._watches = watches
         self._reporter = reporter
+        self._memory = memory
         self._post = post
+        self._unsettled: deque[Task] = deque()  # In the order of issue. Those that have settled go when they are first.
         self._cancels_waits = False
 
     def park(
@@ -91,6 +107,8 @@ class Scheduler(Backlog[Task, Pending]):
         task = Task(op, op_id, source, self.batch, list(inputs), outputs)
         awaited = refresh(task.inputs)
         self._admit(task)
+        self._unsettled.append(task)
+        self._memory.claim(_TASK_BYTES, may_refuse=False)
         if deferred is not None:
             self._await(task, deferred)
         elif len(self.parked) > MAX_PARKED:
@@ -99,8 +117,16 @@ class Scheduler(Backlog[Task, Pending]):
             self._enqueue(task, awaited)
         return [pending.result or (pending, None) for pending in outputs]
 
-    def resume(self, task: Task) -> None:
-        """Runs a task from `ready`."""
+    def oldest_unsettled(self) -> int:
+        """The id of the first parked op that is not stalled, or a number above all ids."""
+        tasks = self._unsettled
+        while tasks and (tasks[0].is_stalled or tasks[0].op_id not in self.parked):
+            tasks.popleft()
+        return tasks[0].op_id if tasks else MAX_OP_ID + 1
+
+    def resume_next(self) -> None:
+        """Runs the first task of `ready`."""
+        _, task = heapq.heappop(self.ready)
         outcome: list[Entry] | Deferred | None = None
         if task.op_id in self.parked:
             op, inputs = task.op, task.inputs
@@ -168,7 +194,10 @@ class Scheduler(Backlog[Task, Pending]):
         self.stop_all_waiting()
         for task in self.parked.values():
             task.inputs, task.outputs, task.deferred = [], [], None
+        self._memory.release(len(self.parked) * _TASK_BYTES + self.stalled_count * _STALL_BYTES)
+        self.stalled_count = 0
         self.parked.clear()
+        self._unsettled.clear()
         self.ready.clear()
         self.strands.clear()
 
@@ -184,12 +213,12 @@ class Scheduler(Backlog[Task, Pending]):
         if is_stalled:
             self._spread_stall(task)
         elif not awaited:
-            self.ready.append(task)
+            heapq.heappush(self.ready, (task.op_id, task))
 
     def _count_arrival(self, task: Task) -> None:
         task.missing -= 1
         if not task.missing:
-            self.ready.append(task)
+            heapq.heappush(self.ready, (task.op_id, task))
 
     def _fail_task(self, task: Task, failure: Failure) -> list[Entry]:
         return self.fail(task.op, task.op_id, task.source, failure, task.inputs)
@@ -226,8 +255,19 @@ class Scheduler(Backlog[Task, Pending]):
         if task.op_id in self.parked:
             if task.is_stalled:
                 return []
-            self.mark_stalled(task)
+            self._mark_stalled_if_room(task)
         return task.outputs + ([task.turn] if task.turn else [])
+
+    def _mark_stalled_if_room(self, task: Task) -> None:
+        """The client's window bounds the other parked ops, but not these."""
+        try:
+            self._memory.claim_small(_STALL_BYTES)
+        except ResourceExhaustedError as error:
+            self._abort(task, error)
+            return
+        self.mark_stalled(task)
+        if not task.is_stalled:
+            self._memory.release(_STALL_BYTES)
 
     def _abort(self, task: Task, error: Error) -> None:
         if task.deferred is None or task.deferred.future.cancel():
@@ -248,9 +288,11 @@ class Scheduler(Backlog[Task, Pending]):
 
     def _finish(self, task: Task, results: list[Entry]) -> None:
         self._retire(task)
+        self._memory.release(_TASK_BYTES + task.is_stalled * _STALL_BYTES)
+        self.oldest_unsettled()
         if task.op.reads_peers:
-            is_large = any(getattr(value, "nbytes", 0) > 4096 for value, _ in task.inputs)
-            self._reporter.copied(task.op_id, urgent=is_large or task.is_stalled)
+            is_small = all(spec is not None and spec.nbytes <= 4096 for _, spec in task.inputs)
+            self._reporter.copied(task.op_id, urgent=task.is_stalled or not (task.inputs and is_small))
         for number, pending in enumerate(task.outputs):
             self.resolve(pending, results[number])
         task.inputs, task.outputs, task.deferred = [], [], None

@@ -21,7 +21,8 @@ from teletensor.server.devices.numpy.buffers import host_bytes, owner_of, owners
 
 LARGE_BYTES = 1 << 20
 TENSOR_OVERHEAD = 512  # An array's header, and its entry in a table.
-_TINY_BYTES = 1024
+TINY_BYTES = 1024
+_MAX_GRANT_BYTES = 4 << 20
 _NO_CEILING = 1 << 80
 _QUICK_CENSUS_SECONDS = 0.002
 
@@ -85,6 +86,10 @@ class Memory:
         """Reserves room until `release` or `follow`. `already` is what the caller has claimed for the same purpose."""
         self._require(size, 0, self.limit if may_refuse else _NO_CEILING, already)
 
+    def claim_small(self, size: int) -> None:
+        """For bookkeeping, which may take half of the headroom. The other half is left for the ops that end it."""
+        self._require(size, 0, self.limit + self.headroom // 2)
+
     def release(self, size: int) -> None:
         with self._lock:
             self._claimed -= size
@@ -106,7 +111,7 @@ class Memory:
 
     def charge(self, size: int, tensors: int = 1, *, may_refuse: bool = True) -> None:
         """Counts small tensors with `size` bytes of content in all."""
-        ceiling = self.limit + self.headroom * (size <= _TINY_BYTES) if may_refuse else _NO_CEILING
+        ceiling = self.limit + self.headroom * (size <= TINY_BYTES) if may_refuse else _NO_CEILING
         self._require(0, size + tensors * TENSOR_OVERHEAD, ceiling)
 
     def admit(self, value: Any) -> None:
@@ -127,6 +132,19 @@ class Memory:
         self._take(0, 0, _NO_CEILING)
         return self._claimed + self._bulk
 
+    def at_most_in_use(self) -> int:
+        if self._freed:
+            self._take(0, 0, _NO_CEILING)
+        return self._claimed + self._bulk
+
+    def exceeds(self, size: int) -> bool:
+        """Whether more than this is in use. To spare a census, it may say so for a while after small tensors go."""
+        excess = self.at_most_in_use() - size
+        if 0 < excess <= self._bulk and self._bulk - self._bulk_counted >= LARGE_BYTES:
+            self._take_census(excess)
+            return self.at_most_in_use() > size
+        return excess > 0
+
     def check_view(self, size: int) -> None:
         if size > self.largest_view:
             raise self.refusal(size)
@@ -141,7 +159,7 @@ class Memory:
 
     def _grant(self) -> int:
         """Room for many small tensors at once, or 0 near the limit, where each must be charged on its own."""
-        size = self.headroom // 4
+        size = min(self.headroom // 4, _MAX_GRANT_BYTES)
         lacking = self._take(0, size, self.limit)
         if lacking and self._bulk - self._bulk_counted >= self.headroom:
             self._take_census(lacking)

@@ -67,12 +67,15 @@ class Decoder:
                 self._programs.pop(item.drop_graph, None)
                 return _done
             case "release":
-                return partial(executor.release, checked_key(item.release.op_id, item.release.output_num))
+                key = checked_key(item.release.op_id, item.release.output_num)
+                executor.post(partial(executor.lookahead.take_back, key))  # The queued ops may be waiting for it.
+                return partial(executor.release, key)
             case "peers":
                 addresses = {self._task(task): parse_address(text) for task, text in item.peers.addresses.items()}
                 return partial(self._peers.learn, addresses)
             case "lost_task":
-                return partial(self._peers.give_up, self._task(item.lost_task))
+                executor.post(executor.lookahead.suspend)
+                return partial(self._give_up, self._task(item.lost_task))
             case "discard_upload":
                 self._uploads.discard(item.discard_upload)
                 return _done
@@ -96,6 +99,10 @@ class Decoder:
         if len(self._tasks) > MAX_TASKS:
             raise ResourceExhaustedError(f"the limit is {MAX_TASKS:,} workers in a session")
         return task
+
+    def _give_up(self, task: str) -> None:
+        self._peers.give_up(task)
+        self._executor.lookahead.resume()
 
     def _operation(self, message: Operation) -> Step:
         op = prepare(message, self._context)
@@ -127,7 +134,7 @@ class Decoder:
             return Failure.of(error).blaming(*blame), None
 
         def store(array: HostArray, spec: TensorSpec, device: Device) -> None:
-            executor.run_chain()
+            executor.make_room_for_put(op_id, spec.nbytes)
             try:
                 entry: Entry = context.place(array, device), spec  # Only now, when earlier releases have made room.
             except Error as error:

@@ -12,6 +12,7 @@ import logging
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TypeAlias
@@ -92,6 +93,7 @@ class Session:
         self._admission = threading.Lock()
         self._throttle = threading.Lock()
         self._events: queue.SimpleQueue[_Batch | None] = queue.SimpleQueue()  # None means the executor has mail.
+        self._set_aside: deque[_Batch] = deque()  # Those that came while the executor waited for room.
         # The backlog is the difference of two totals, each written by one thread.
         self._weight_received = 0
         self._weight_done = 0
@@ -101,6 +103,7 @@ class Session:
         self._on_ending: set[Callable[[], None]] = set()
         self._ended = False
         self._closing = False
+        self._waited_nanoseconds = 0
         self._peers = Peers(
             Consumer(
                 self.id,
@@ -114,7 +117,9 @@ class Session:
                 poller=self.poller,
             )
         )
-        self.executor: Executor = Executor(replies, self._peers.pull, wake=partial(self._post, None))
+        self.executor: Executor = Executor(
+            replies, context.memory, self._peers.pull, partial(self._post, None), self._await_mail
+        )
         self._launches = Launches(context.launched_on, replies.progress, self.crash)
         if any(device.accelerator for device in context.devices.values()):
             self.executor.report_progress = self._launches.progress
@@ -167,6 +172,7 @@ class Session:
 
     def finish(self) -> None:
         """Ends the session once what can run has run."""
+        self.executor.post(self.executor.lookahead.suspend)  # No loan will come back.
         self._post((self.received + 1, [self._begin_closing], b"", [], False, 0))
 
     def read_for_peer(self, replies: PeerReplies, reads: Sequence[int]) -> None:
@@ -262,9 +268,7 @@ class Session:
         np.seterr(all="ignore")  # Per thread. Infinities and NaNs are results, as in TensorFlow.
         try:
             while not (self._closing and not self.executor.scheduler.parked):
-                if self._events.empty():
-                    self.poller.wait(self._events.qsize, _OWN_IO_SECONDS)
-                self._handle(self._events.get())
+                self._handle(self._set_aside.popleft() if self._set_aside else self._next_event())
             self.executor.clear()  # Before the client hears of the end, so that `close()` returns with memory freed.
             self._launches.close()
             self.end()
@@ -279,6 +283,7 @@ class Session:
             self.uploads.clear()
             while not self._events.empty():
                 self._events.get()
+            self._set_aside.clear()
             self._decoder.clear()
             self.replies.clear()
             self._launches.close()
@@ -286,13 +291,27 @@ class Session:
             self.freed.set()
             give_back_free_memory()
 
-    def _handle(self, batch: _Batch | None) -> None:
+    def _next_event(self) -> _Batch | None:
+        if self._events.empty():
+            self.poller.wait(self._events.qsize, _OWN_IO_SECONDS)
+        return self._events.get()
+
+    def _await_mail(self) -> bool:
+        if self._is_backed_up():  # What the executor waits for may be in a request that is not read.
+            return False
         began = time.monotonic_ns()
+        if batch := self._next_event():
+            self._set_aside.append(batch)
+        self._waited_nanoseconds += time.monotonic_ns() - began
+        return True
+
+    def _handle(self, batch: _Batch | None) -> None:
+        began, self._waited_nanoseconds = time.monotonic_ns(), 0
         if batch is None:
             self.executor.catch_up()
         else:
             self._run(batch)
-        self.context.counts["busy_nanoseconds"] += time.monotonic_ns() - began
+        self.context.counts["busy_nanoseconds"] += time.monotonic_ns() - began - self._waited_nanoseconds
 
     def _run(self, batch: _Batch) -> None:
         sequence, steps, records, reads, are_watched, weight = batch

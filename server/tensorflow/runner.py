@@ -114,7 +114,7 @@ class Runner:
         self.frames: dict[int, list[Any]] = {}
         self.new_number = itertools.count(1).__next__
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self.executor = Executor(self, _never_pull, wake=partial(self._wakes.put, None))
+        self.executor = Executor(self, session.memory, _never_pull, wake=partial(self._wakes.put, None))
         self.post = self.executor.post
         self._joins: dict[int, Callable[[list[Entry]], None]] = {}
         self._executor_lock = threading.Lock()

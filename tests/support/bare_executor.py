@@ -38,7 +38,7 @@ class Worker:
         )
         self.pulls, self.failures, self.answers, self.stalls, self.frontiers, self.last = [], [], {}, [], (0, 0), 0
         self.pulled_keys, self.copies = [], []
-        self.executor = Executor(self, self.pull, lambda: None)
+        self.executor = Executor(self, self.context.memory, self.pull, lambda: None)
         self.decoder = Decoder(self.executor, mock.Mock(), self.context, Uploads(self.context.allocate))
 
     def send(self, request):

@@ -37,7 +37,7 @@ class PreparedOperator:
     """
 
     is_direct = is_ordered = True
-    reads_peers = consumes_input = is_elementwise = is_view = updates = may_chain = False
+    reads_peers = consumes_input = is_elementwise = is_view = updates = may_chain = lends = False
     indirect = ()
 
     def __init__(self, message: Operation, context: SessionContext, strands: Collection[Hashable]) -> None:
@@ -87,6 +87,11 @@ class PreparedOperator:
 
     def strands(self, inputs: Sequence[Entry]) -> set[Hashable]:
         return {(self.device_name, "pytorch")}
+
+    def expected_bytes(self, inputs: Sequence[Entry]) -> int:
+        if self.failure is not None or self._device.xp.device.type != "cpu":
+            return 0
+        return self._predictions.nbytes if self._predictions else sum(it.layout.nbytes for it in self._operands)
 
     def input_specs(self, inputs: Sequence[Entry]) -> list[TensorSpec | None]:
         """For a profile."""
