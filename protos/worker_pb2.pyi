@@ -582,6 +582,7 @@ class UploadRequest(google.protobuf.message.Message):
         TENSOR_FIELD_NUMBER: builtins.int
         RESUMABLE_FIELD_NUMBER: builtins.int
         OFFSET_FIELD_NUMBER: builtins.int
+        OVERTAKES_FIELD_NUMBER: builtins.int
         session_id: builtins.bytes
         upload_id: builtins.int
         """Chosen by the client, and new to the session."""
@@ -589,6 +590,8 @@ class UploadRequest(google.protobuf.message.Message):
         """The upload may take several calls. One that ends early is then no error, so one without data asks how far it is."""
         offset: builtins.int
         """The byte that this call's data begins at: at most UploadReply.received."""
+        overtakes: builtins.bool
+        """Earlier ops have not ended. A worker that is short of memory refuses the upload, which may then be tried again."""
         @property
         def tensor(self) -> teletensor.protos.tensor_pb2.TensorProto:
             """Without content."""
@@ -601,9 +604,10 @@ class UploadRequest(google.protobuf.message.Message):
             tensor: teletensor.protos.tensor_pb2.TensorProto | None = ...,
             resumable: builtins.bool = ...,
             offset: builtins.int = ...,
+            overtakes: builtins.bool = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["tensor", b"tensor"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["offset", b"offset", "resumable", b"resumable", "session_id", b"session_id", "tensor", b"tensor", "upload_id", b"upload_id"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["offset", b"offset", "overtakes", b"overtakes", "resumable", b"resumable", "session_id", b"session_id", "tensor", b"tensor", "upload_id", b"upload_id"]) -> None: ...
 
     DATA_FIELD_NUMBER: builtins.int
     HEADER_FIELD_NUMBER: builtins.int

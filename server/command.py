@@ -227,7 +227,15 @@ def worker_command(
         owned = open_devices(devices, tf32=tf32)
         if flags["pytorch"] and not any(device.accelerator for device in owned):
             raise click.UsageError("--pytorch needs a device that torch runs. Add --device cuda:0 or torch:cpu.")
-        settings = Settings(listen=listen, devices=owned, token=token, data_dir=data_dir or DataDir(), tls=tls, **flags)
+        settings = Settings(
+            listen=listen,
+            devices=owned,
+            token=token,
+            data_dir=data_dir or DataDir(),
+            tls=tls,
+            owns_process=True,
+            **flags,
+        )
         worker = Worker(settings)
     except InvalidArgumentError as error:
         raise click.UsageError(str(error)) from None

@@ -43,8 +43,9 @@ class Bulk:
         if spec.nbytes <= INLINE_BYTES:
             codec.write_tensor(item.put.tensor, array.astype(spec.dtype, copy=False))
             return self._issue(stream, SizedItem(item, spec.nbytes), spec, handle_of)
+        overtakes = stream.outgoing.issued > stream.outgoing.settled_weight
         with contextlib.suppress(ResourceExhaustedError):
-            return self._put_large(stream, item, array, spec, handle_of)
+            return self._put_large(stream, item, array, spec, handle_of, overtakes)
         # An upload overtakes the op stream, so a refusal is final only once the queued releases have arrived.
         # Those of loans are queued when the other workers have taken them.
         for link in self._link.issuer.links:
@@ -70,10 +71,17 @@ class Bulk:
         return array
 
     def _put_large(
-        self, stream: Stream, item: pb.Item, array: HostArray, spec: TensorSpec, handle_of: Callable[[int], T]
+        self,
+        stream: Stream,
+        item: pb.Item,
+        array: HostArray,
+        spec: TensorSpec,
+        handle_of: Callable[[int], T],
+        overtakes: bool = False,
     ) -> T:
         item.put.upload_id = next(self._upload_ids)
         header = pb.UploadRequest.Header(session_id=self._link.issuer.session_id, upload_id=item.put.upload_id)
+        header.overtakes = overtakes
         codec.write_header(header.tensor, spec.dtype, array.shape)
         upload = partial(stream.transport.upload, header=header, array=array, dtype=spec.dtype)
         discard = SizedItem(pb.Item(discard_upload=header.upload_id))

@@ -21,7 +21,7 @@ from teletensor.common.specs import TensorSpec
 from teletensor.server.devices.device import Accelerator, Device
 from teletensor.server.memory.budget import TENSOR_OVERHEAD, Allowance, Memory
 from teletensor.server.memory.meter import Meter
-from teletensor.server.memory.quotas import Definitions, PlanCache
+from teletensor.server.memory.quotas import Backlogs, Definitions, PlanCache
 from teletensor.server.state.files.data_dir import DataDir
 from teletensor.server.state.files.reading import Reader
 from teletensor.server.state.files.writing import Writer
@@ -48,6 +48,7 @@ class SessionContext:
     generators: OrderedDict[Hashable, np.random.Generator] = field(default_factory=OrderedDict)
     files: weakref.WeakSet[Reader | Writer] = field(default_factory=weakref.WeakSet)
     plans: PlanCache = field(default_factory=PlanCache)
+    backlogs: Backlogs = field(default_factory=Backlogs)
     host_ops: Counter[str] = field(default_factory=Counter)  # Only the executor writes. Others read a `dict` of it.
     counts: Counter[str] = field(default_factory=Counter)  # For the ledger.
     launched_on: set[Accelerator] = field(default_factory=set)

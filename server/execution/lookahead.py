@@ -21,9 +21,7 @@ from teletensor.server.execution.prepared import PeerInput
 from teletensor.server.execution.scheduler import Runnable, Scheduler
 from teletensor.server.memory.budget import TINY_BYTES, Memory
 
-MAX_LEAD_BYTES = 32 << 20
 _MAX_ASKED = 64
-_ROOM_PER_BYTE = 4  # An op's size is a guess that leaves out its temporaries, and the earlier ops need room as well.
 
 
 class _Pull(NamedTuple):
@@ -41,8 +39,7 @@ class Lookahead:
     ) -> None:
         self.loans: dict[int, None] = {}
         self._memory, self._table, self._scheduler, self._pull = memory, table, scheduler, pull
-        self._lead = min(memory.limit // 16, MAX_LEAD_BYTES)
-        self._roomy = memory.limit - 2 * self._lead
+        self._lead = memory.lead
         self._floor: int | None = None  # The least memory in use since the worker got ahead.
         self._held_pulls: deque[_Pull] = deque()
         self._asked: list[_Pull] = []  # The pulls of loans that are under way.
@@ -149,4 +146,4 @@ class Lookahead:
         return self._floor
 
     def _is_tight(self, size: int) -> bool:
-        return self._memory.exceeds(self._roomy - _ROOM_PER_BYTE * size - self._awaited_bytes())
+        return self._memory.is_tight(size, self._awaited_bytes())

@@ -1,11 +1,12 @@
 """The worker's one budget of memory, which all its threads share.
 
-What is in use is the sum of two parts:
+What is in use is the sum of three parts:
 
 - *Claims* are exact: room reserved for what is about to be allocated, and large buffers, each followed by a weak
   reference to its owner until it is freed. So it does not matter who holds a buffer, or through how many views.
 - The *bulk* is an upper bound on small tensors, which come too fast to follow. It grows as they are made, and nothing
   is given back when they go. Before anything is refused, a census of what the holders have sets it right.
+- The *waste* is resident memory that neither explains, beyond an allowance. It is 0 unless the heap is in fragments.
 """
 
 import threading
@@ -18,11 +19,15 @@ from typing import Any, Protocol
 from teletensor.common.errors import ResourceExhaustedError
 from teletensor.common.sizes import show_size, total_memory
 from teletensor.server.devices.numpy.buffers import host_bytes, owner_of, owners_of
+from teletensor.server.memory.resident import Resident
 
 LARGE_BYTES = 1 << 20
 TENSOR_OVERHEAD = 512  # An array's header, and its entry in a table.
 TINY_BYTES = 1024
 _MAX_GRANT_BYTES = 4 << 20
+_MAX_LEAD_BYTES = 32 << 20
+_REVIEW_BYTES = 16 << 20  # Resident memory is looked at whenever this much has been handed out.
+_ROOM_PER_BYTE = 4
 _NO_CEILING = 1 << 80
 _QUICK_CENSUS_SECONDS = 0.002
 
@@ -52,16 +57,19 @@ class Allowance:
 
 
 class Memory:
-    def __init__(self, limit: int, largest_device: int = 0) -> None:
-        """`largest_device` is the most memory that one of the worker's GPUs has."""
+    def __init__(self, limit: int, largest_device: int = 0, resident: Resident | None = None) -> None:
+        """`largest_device` is the most memory that one GPU has. Give `resident` if the worker owns the process."""
         self.limit = limit
+        self.lead = min(limit // 16, _MAX_LEAD_BYTES)  # What a session may take by running ahead of its program.
         # Tiny tensors may pass the limit by this much, so that a full worker can still take an index or give a sum.
         self.headroom = max(limit // 64, 4 << 20)
         # A view takes no memory, but an op that read one larger than this would practically never finish.
         self.largest_view = max(limit, total_memory(), largest_device)
-        self._lock = threading.Lock()  # Guards the two totals.
+        self._lock = threading.Lock()  # Guards the totals.
         self._claimed = 0
         self._bulk = 0
+        self._resident = resident
+        self._waste = self._unreviewed = 0
         self._followed: dict[int, weakref.ref[Any]] = {}
         self._freed: deque[int] = (
             deque()
@@ -129,13 +137,18 @@ class Memory:
     def in_use(self) -> int:
         """Exact, unless a slow census is recent. Then it is an upper bound."""
         self._take_census(_NO_CEILING)
-        self._take(0, 0, _NO_CEILING)
-        return self._claimed + self._bulk
+        if self._waste:
+            self._review(0)
+        return self.at_most_in_use()
 
     def at_most_in_use(self) -> int:
         if self._freed:
             self._take(0, 0, _NO_CEILING)
-        return self._claimed + self._bulk
+        return self._claimed + self._bulk + self._waste
+
+    def is_tight(self, size: int, awaited: int = 0) -> bool:
+        """Whether work of about this size, and `awaited` bytes more, could leave too little for earlier work."""
+        return self.exceeds(self.limit - 2 * self.lead - _ROOM_PER_BYTE * size - awaited)
 
     def exceeds(self, size: int) -> bool:
         """Whether more than this is in use. To spare a census, it may say so for a while after small tensors go."""
@@ -150,34 +163,52 @@ class Memory:
             raise self.refusal(size)
 
     def refusal(self, needed: int, already: int = 0) -> ResourceExhaustedError:
-        left = max(self.limit - self._claimed - self._bulk + already, 0)
+        left = max(self.limit - self._claimed - self._bulk - self._waste + already, 0)
+        lost = f", of which {show_size(self._waste)} is lost to gaps between small tensors or to caches" * bool(
+            self._waste
+        )
         return ResourceExhaustedError(
             f"it needs {show_size(needed + already)}, but the worker has {show_size(left)} left of "
-            f"{show_size(self.limit)}. Drop tensors you no longer need, work on smaller parts, or raise the worker's "
-            "--memory-limit"
+            f"{show_size(self.limit)}{lost}. Drop tensors you no longer need, work on smaller parts, or raise the "
+            "worker's --memory-limit"
         )
 
     def _grant(self) -> int:
         """Room for many small tensors at once, or 0 near the limit, where each must be charged on its own."""
         size = min(self.headroom // 4, _MAX_GRANT_BYTES)
+        self._note_demand(size)
         lacking = self._take(0, size, self.limit)
         if lacking and self._bulk - self._bulk_counted >= self.headroom:
             self._take_census(lacking)
+            self._review(size)
             lacking = self._take(0, size, self.limit)
         return 0 if lacking else size
 
     def _require(self, claimed: int, bulk: int, ceiling: int, already: int = 0) -> None:
+        self._note_demand(claimed + bulk)
         if lacking := self._take(claimed, bulk, ceiling):
             self._take_census(lacking)
+            self._review(claimed + bulk)
             if self._take(claimed, bulk, ceiling):
                 raise self.refusal(claimed + bulk, already)
+
+    def _note_demand(self, size: int) -> None:
+        self._unreviewed += size  # A lost update only puts a review off.
+        if self._unreviewed >= _REVIEW_BYTES:
+            self._review(size)
+
+    def _review(self, coming: int) -> None:
+        self._unreviewed = 0
+        if self._resident:
+            self.at_most_in_use()
+            self._waste = self._resident.waste(self._claimed, self._bulk, coming * (coming <= self.limit))
 
     def _take(self, claimed: int, bulk: int, ceiling: int) -> int:
         """Takes both amounts and returns 0, or takes nothing and returns the shortfall."""
         with self._lock:
             while self._freed:
                 self._claimed -= self._freed.popleft()
-            lacking = max(self._claimed + self._bulk + claimed + bulk - ceiling, 0)
+            lacking = max(self._claimed + self._bulk + self._waste + claimed + bulk - ceiling, 0)
             if not lacking:
                 self._claimed += claimed
                 self._bulk += bulk

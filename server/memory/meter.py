@@ -6,7 +6,6 @@ that BLAS, LAPACK, the FFT and torch take without asking has to be estimated bef
 """
 
 import contextlib
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,6 +16,7 @@ from teletensor.server.devices.numpy.allocator import approving_context
 from teletensor.server.devices.numpy.buffers import host_bytes, owners_of
 from teletensor.server.devices.numpy.threads import POOL
 from teletensor.server.memory.budget import LARGE_BYTES, TENSOR_OVERHEAD, Allowance, Memory
+from teletensor.server.memory.process import mapped_bytes
 
 T = TypeVar("T")
 
@@ -149,18 +149,9 @@ class Meter:
 
     def _release_temporaries(self) -> None:
         """NumPy does not report freed temporaries, but the live ones cannot exceed what the process has grown by."""
-        mapped = _mapped_bytes()
+        mapped = mapped_bytes()  # Where that is unknown, temporaries count one by one.
         if self._baseline is None:
             self._baseline = mapped - self._claimed if mapped else 0
         alive = min(max(mapped - self._baseline, 0), self._claimed)
         self._memory.release(self._claimed - alive)
         self._claimed = alive
-
-
-def _mapped_bytes() -> int:
-    """The process's private memory, touched or not. Where the system does not say, temporaries count one by one."""
-    try:
-        with open("/proc/self/statm", "rb", buffering=0) as file:
-            return int(file.read(256).split()[5]) * os.sysconf("SC_PAGE_SIZE")
-    except OSError:
-        return 0

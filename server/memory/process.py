@@ -61,3 +61,23 @@ def keep_freed_memory() -> None:
 def give_back_free_memory() -> None:
     if _GLIBC is not None:
         _GLIBC.malloc_trim(0)
+
+
+def anonymous_bytes() -> int:
+    """The resident memory that no file backs, or 0 where the system does not say."""
+    _, resident, shared = _pages(3)
+    return resident - shared
+
+
+def mapped_bytes() -> int:
+    """The private memory, touched or not, or 0 where the system does not say."""
+    return _pages(6)[5]
+
+
+def _pages(count: int) -> list[int]:
+    """The first fields of `statm`, in bytes."""
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            return [int(pages) * resource.getpagesize() for pages in file.read(256).split()[:count]]
+    except OSError:
+        return [0] * count

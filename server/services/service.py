@@ -95,7 +95,8 @@ class WorkerService:
             first = next(requests, b"")
             header = parsed(pb.UploadRequest, first).header
             uploads = self._sessions.find_for_transfer(header.session_id, context).uploads
-            assembly, offset = uploads.open(header.upload_id, codec.decode_header(header.tensor)), header.offset
+            assembly = uploads.open(header.upload_id, codec.decode_header(header.tensor), header.overtakes)
+            offset = header.offset
             try:
                 for chunk in itertools.chain([first], requests):
                     offset = assembly.write(offset, chunk)
@@ -122,7 +123,7 @@ class WorkerService:
             if request.HasField("upload"):
                 header = request.upload
                 uploads = self._sessions.find_for_transfer(header.session_id, context).uploads
-                assembly = uploads.open(header.upload_id, codec.decode_header(header.tensor))
+                assembly = uploads.open(header.upload_id, codec.decode_header(header.tensor), header.overtakes)
                 assembly.check_resumable_at(header.offset)
                 sockets = BulkSockets(header.offset, assembly.array.nbytes)
                 move = partial(sockets.receive, assembly)

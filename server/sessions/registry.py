@@ -17,6 +17,8 @@ from teletensor.common.transport import credentials
 from teletensor.protos import worker_pb2 as pb
 from teletensor.server.execution.context import SessionContext
 from teletensor.server.memory.budget import Memory
+from teletensor.server.memory.quotas import Backlogs, PlanCache
+from teletensor.server.memory.resident import Resident
 from teletensor.server.sessions.ledger import AnySession, Ledger
 from teletensor.server.sessions.replies import ClientReplies
 from teletensor.server.sessions.session import Session
@@ -44,7 +46,9 @@ class Sessions:
             may_dial=settings.allowed_peers.__contains__,
         )
         capacities = [own.total for device in settings.devices if (own := device.memory())]
-        self.memory = Memory(settings.memory_limit, max(capacities, default=0))
+        resident = Resident(settings.memory_limit, counts_waste=not capacities) if settings.owns_process else None
+        self.memory = Memory(settings.memory_limit, max(capacities, default=0), resident)
+        self._plans, self._backlogs = PlanCache(settings.memory_limit), Backlogs()
         self.memory.add_holder(self.resources)
         self._lock = threading.RLock()
         self._open: dict[bytes, Session] = {}
@@ -104,7 +108,16 @@ class Sessions:
         settings = self._settings
         devices = {device.name: device for device in (device.within(task) for device in settings.devices)}
         return SessionContext(
-            task, devices, policy, self.memory, self.resources, warn, settings.data_dir, settings.pytorch
+            task,
+            devices,
+            policy,
+            self.memory,
+            self.resources,
+            warn,
+            settings.data_dir,
+            settings.pytorch,
+            plans=self._plans,
+            backlogs=self._backlogs,
         )
 
     def _check_room(self) -> None:

@@ -34,6 +34,7 @@ from teletensor.server.execution.context import SessionContext
 from teletensor.server.execution.executor import Executor
 from teletensor.server.execution.watches import Reader
 from teletensor.server.memory.process import give_back_free_memory
+from teletensor.server.memory.quotas import ASSURED_BACKLOG_BYTES, MAX_BACKLOG_BYTES
 from teletensor.server.sessions.calls import Calls
 from teletensor.server.sessions.decoder import Decoder, Step
 from teletensor.server.sessions.launches import Launches
@@ -44,8 +45,6 @@ from teletensor.server.sessions.settings import Settings
 from teletensor.server.sessions.uploads import Uploads
 from teletensor.server.sessions.usage import usage_of
 
-# Past this much undone work the worker stops reading, and flow control holds the client back.
-MAX_BACKLOG_BYTES = 128 << 20
 _ITEM_BYTES = 1024
 _READ_BYTES = 40
 # The limit on waiting reads plus replies not yet taken. It is twice what the most parked ops can ask for.
@@ -81,7 +80,7 @@ class Session:
         self.replies = replies
         self.error: Error | None = None
         self.received = 0
-        self.uploads = Uploads(context.allocate)
+        self.uploads = Uploads(context.allocate, context.memory.is_tight)
         self.streams, self.transfers = Calls(), Calls()  # Streams end by themselves, with the session's error.
         self.freed = threading.Event()
         self.poller = Poller(_NAP_SECONDS)
@@ -102,7 +101,7 @@ class Session:
         self._reads_in_mail = 0
         self._on_ending: set[Callable[[], None]] = set()
         self._ended = False
-        self._closing = False
+        self._closing = self._awaits_mail = False
         self._waited_nanoseconds = 0
         self._peers = Peers(
             Consumer(
@@ -262,10 +261,12 @@ class Session:
         self.poller.interrupt()
 
     def _is_backed_up(self) -> bool:
-        return self._weight_received - self._weight_done > MAX_BACKLOG_BYTES and not self._ended
+        is_too_large = self.context.backlogs.is_too_large(self._weight_received - self._weight_done)
+        return is_too_large and not (self._ended or self._awaits_mail)
 
     def _execute(self) -> None:
         np.seterr(all="ignore")  # Per thread. Infinities and NaNs are results, as in TensorFlow.
+        self.context.backlogs.add(self, lambda: self._weight_received - self._weight_done)
         try:
             while not (self._closing and not self.executor.scheduler.parked):
                 self._handle(self._set_aside.popleft() if self._set_aside else self._next_event())
@@ -277,6 +278,7 @@ class Session:
         except Exception as error:
             self.crash(error)
         finally:
+            self.context.backlogs.remove(self)
             self._peers.close()
             self.poller.close()
             self.executor.clear()
@@ -297,11 +299,14 @@ class Session:
         return self._events.get()
 
     def _await_mail(self) -> bool:
-        if self._is_backed_up():  # What the executor waits for may be in a request that is not read.
-            return False
+        if self._weight_received - self._weight_done > MAX_BACKLOG_BYTES:
+            return False  # No client that keeps to its window gets here.
+        self._awaits_mail = True  # What it waits for may be in a request that has not been read.
+        self._backlog_shrank.set()
         began = time.monotonic_ns()
         if batch := self._next_event():
             self._set_aside.append(batch)
+        self._awaits_mail = False
         self._waited_nanoseconds += time.monotonic_ns() - began
         return True
 
@@ -317,7 +322,7 @@ class Session:
         sequence, steps, records, reads, are_watched, weight = batch
         self.executor.run_batch(sequence, steps, records, reads, are_watched)
         self._weight_done += weight
-        if self._weight_received - self._weight_done + weight > MAX_BACKLOG_BYTES:
+        if self._weight_received - self._weight_done + weight > ASSURED_BACKLOG_BYTES:
             self._backlog_shrank.set()
 
     def _begin_closing(self) -> None:

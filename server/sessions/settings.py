@@ -36,6 +36,7 @@ class Settings:
     pytorch: bool = False
     tensorflow: bool = False
     metrics_port: int | None = None
+    owns_process: bool = False  # No flag: nothing else in the process takes memory, so the limit can cover all of it.
 
     @property
     def has_direct(self) -> bool:

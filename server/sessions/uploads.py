@@ -13,14 +13,16 @@ MAX_UPLOADS = 4096
 
 
 class Uploads:
-    def __init__(self, allocate: Callable[[TensorSpec], HostArray]) -> None:
-        self._allocate = allocate
+    def __init__(
+        self, allocate: Callable[[TensorSpec], HostArray], is_tight: Callable[[int], bool] = lambda _: False
+    ) -> None:
+        self._allocate, self._is_tight = allocate, is_tight
         self._lock = threading.Lock()
         self._assemblies: dict[int, Assembly] = {}
         # An upload has a connection of its own, so its first message can come after the op stream has discarded it.
         self._ended: deque[int] = deque(maxlen=MAX_UPLOADS)
 
-    def open(self, upload_id: int, spec: TensorSpec) -> Assembly:
+    def open(self, upload_id: int, spec: TensorSpec, overtakes: bool = False) -> Assembly:
         """Begins the upload, or returns the existing one to resume it."""
         with self._lock:
             if upload_id not in self._assemblies:
@@ -28,6 +30,8 @@ class Uploads:
                     raise InvalidArgumentError(f"upload {upload_id} has been claimed or discarded. Take a new id")
                 if len(self._assemblies) >= MAX_UPLOADS:
                     raise ResourceExhaustedError(f"{MAX_UPLOADS:,} uploads await their puts, which is the limit")
+                if overtakes and self._is_tight(spec.nbytes):
+                    raise ResourceExhaustedError("the ops before this upload may need its room. Let them finish first")
                 self._assemblies[upload_id] = Assembly(self._allocate(spec))
             assembly = self._assemblies[upload_id]
         if (assembly.array.dtype, assembly.array.shape) != (spec.dtype, spec.shape):

@@ -33,6 +33,7 @@ from teletensor.server.devices.pytorch.transfers import Transfers
 
 _MODULES = (creation, elementwise, indexing, linalg, manipulation, ordering, reductions, scatter, scientific)
 _MAX_SCALARS = 4096
+_MAX_HOST_SCALARS = 32  # Each that stays can keep the heap from reusing a large tensor's place beside it.
 
 
 class _HostUse(threading.local):
@@ -52,7 +53,8 @@ class TorchNamespace:
         self.transfers = Transfers(device)
         self.host_use = _HostUse()
         self.native_halves = convolution.OP_TYPES if device.type == "cuda" else frozenset()
-        self._scalar = functools.lru_cache(_MAX_SCALARS)(self._new_scalar)
+        most_scalars = _MAX_HOST_SCALARS if device.type == "cpu" else _MAX_SCALARS
+        self._scalar = functools.lru_cache(most_scalars)(self._new_scalar)
         vars(self).update(self._bound(elementwise.UFUNCS))
         for module in _MODULES:
             vars(self).update(self._bound(_exports(module)))
