@@ -481,22 +481,44 @@ class RecordingPart(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["calls", b"calls", "device", b"device", "nanoseconds", b"nanoseconds", "op_type", b"op_type"]) -> None: ...
 
+    @typing.final
+    class LendersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SPANS_FIELD_NUMBER: builtins.int
     TOTALS_FIELD_NUMBER: builtins.int
     DROPPED_FIELD_NUMBER: builtins.int
+    LENDERS_FIELD_NUMBER: builtins.int
     dropped: builtins.int
     """Spans that came after the recording, or the worker's memory, was full."""
     @property
     def spans(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RecordingPart.Span]: ...
     @property
     def totals(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RecordingPart.Total]: ...
+    @property
+    def lenders(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
+        """An op that makes a loan has no span. By its id, this gives that of the op whose output it lent."""
+
     def __init__(
         self,
         *,
         spans: collections.abc.Iterable[global___RecordingPart.Span] | None = ...,
         totals: collections.abc.Iterable[global___RecordingPart.Total] | None = ...,
         dropped: builtins.int = ...,
+        lenders: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dropped", b"dropped", "spans", b"spans", "totals", b"totals"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dropped", b"dropped", "lenders", b"lenders", "spans", b"spans", "totals", b"totals"]) -> None: ...
 
 global___RecordingPart = RecordingPart

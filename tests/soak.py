@@ -1,6 +1,7 @@
-"""32 sessions at a time open, work and close on three workers, whose memory, threads and files must stay flat.
+"""Long use, judged by the workers' resident memory. Usage: python -m tests.soak SECONDS
 
-Now and then a client is killed. Usage: python -m tests.soak SECONDS
+First, shapes of work that are hard on memory must keep to the limit, or stay flat without one. Then 32 sessions at a
+time open, work and close on three workers, whose memory, threads and files must stay flat. Some clients are killed.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from types import SimpleNamespace
 import psutil
 
 import teletensor as tt
+from tests import soak_memory
 from tests.support.helpers import describe, environment, eventually, process
 from tests.support.relay import TOKEN, Worker
 from tests.support.workloads import WORKLOADS
@@ -108,4 +110,5 @@ def main(seconds):
 
 
 if __name__ == "__main__":
+    soak_memory.main()
     main(float(sys.argv[1]))

@@ -68,6 +68,8 @@ class Timeline:
             name = f"{span.op_type} (failed)" if span.failed else span.op_type
             yield self._slice(here, "op", name, facts | _line(span.source))
             self._transfers += [_Transfer(recording.local(it.arrived), reached, it, here) for it in span.copies]
+        lenders = recording.record.lenders.items()
+        self._ops |= {loan: self._ops[lender] for loan, lender in lenders if lender in self._ops}
 
     def _transfer_events(self) -> Iterator[Event]:
         """A transfer is a slice on the sender, from when the tensor both exists and is wanted, with two arrows."""

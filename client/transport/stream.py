@@ -171,7 +171,10 @@ class Stream:
         if isinstance(outcome, Failure):
             raise CallFailed(outcome.message)
         if isinstance(outcome, Exception):
-            raise outcome
+            try:
+                raise outcome
+            finally:  # A cycle through this frame would keep the callers' tensors until a collection.
+                del outcome
         return outcome
 
     def wait_until(self, condition: Callable[[], object], deadline: Deadline) -> None:

@@ -60,6 +60,7 @@ class Recorder:
     def __init__(self, memory: Memory) -> None:
         self.arrivals: dict[int, int] = {}  # When peers' tensors came, by key, until an op has used them.
         self._memory = memory
+        self._lenders: dict[int, int] = {}
         self._parts: list[_Part] = []
         self._totals: dict[tuple[str, str], tuple[int, int]] = {}
         self._room = 0
@@ -86,13 +87,17 @@ class Recorder:
         if not self._dropped and len(self.arrivals) < MAX_SPANS:
             self.arrivals[key] = now()
 
+    def note_loan(self, op_id: int, lent: object) -> None:
+        if isinstance(lent, int) and not self._dropped and len(self._lenders) < MAX_SPANS:
+            self._lenders[op_id] = split_key(lent)[0]
+
     def add(self, span: _Span) -> None:
         calls, nanoseconds = self._totals.get((span.op_type, span.device), (0, 0))
         self._totals[span.op_type, span.device] = calls + 1, nanoseconds + span.end - span.start
         self._keep(span)
 
     def parts(self) -> Iterator[RecordingPart]:
-        last = RecordingPart(dropped=self._dropped)
+        last = RecordingPart(dropped=self._dropped, lenders=self._lenders.copy())
         for (op_type, device), (calls, nanoseconds) in self._totals.copy().items():
             last.totals.add(op_type=op_type, device=device, calls=calls, nanoseconds=nanoseconds)
         for spans in [part.copy() for part in self._parts.copy()]:
@@ -160,6 +165,9 @@ class _Timed:
         return entries
 
     def record(self, start: int, specs: Sequence[TensorSpec | None], failed: bool = False, end: int = 0) -> None:
+        if self._op.lends:
+            self._recorder.note_loan(self._op_id, next(iter(self._operands), None))
+            return
         self._op.synchronize()
         end, op, arrivals = end or now(), self._op, self._recorder.arrivals
         copies = [

@@ -80,7 +80,7 @@ class Action:
     """An op that is a function of its inputs' entries. It returns None if one is pending or has failed."""
 
     failure: Failure | None = None
-    is_ordered = reads_peers = False
+    is_ordered = reads_peers = lends = False
     device_name = ""
 
     def __init__(self, op_type: str, output_count: int, run: Callable[..., list[Entry] | Deferred | None]) -> None:
@@ -90,6 +90,9 @@ class Action:
 
     def failed(self, failure: Failure, inputs: Sequence[Entry]) -> list[Entry]:
         return [(failure, None)] * self.output_count
+
+    def expected_bytes(self, inputs: Sequence[Entry]) -> int:
+        return 0
 
     def strands(self, inputs: Sequence[Entry]) -> set[Any]:
         return {value for value, spec in inputs if spec is not None and spec.dtype is dtypes.RESOURCE}

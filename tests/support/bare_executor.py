@@ -38,7 +38,8 @@ class Worker:
         )
         self.pulls, self.failures, self.answers, self.stalls, self.frontiers, self.last = [], [], {}, [], (0, 0), 0
         self.pulled_keys, self.copies = [], []
-        self.executor = Executor(self, self.context.memory, self.pull, lambda: None)
+        self.executor = Executor(self, self.context.memory, self.pull, lambda: None, self.wait)
+        self.on_wait = None
         self.decoder = Decoder(self.executor, mock.Mock(), self.context, Uploads(self.context.allocate))
 
     def send(self, request):
@@ -63,6 +64,11 @@ class Worker:
     def event(self, action, *arguments):
         action(*arguments)
         self.executor.catch_up()
+
+    def wait(self):
+        assert self.on_wait, "it waited for room"
+        self.on_wait()
+        return True
 
     def arrive(self, index, number):
         self.event(

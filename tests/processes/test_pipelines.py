@@ -1,0 +1,77 @@
+"""Work across workers within a tight memory limit, with no `sync()`."""
+
+import contextlib
+import sys
+
+import psutil
+import pytest
+
+import teletensor as tt
+from teletensor.errors import CancelledError, UnavailableError
+from tests.support import memory_shapes
+from tests.support.helpers import frozen
+from tests.support.memory_shapes import ones
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["direct", "grpc"])
+def cramped(request):
+    with tt.LocalCluster(2, memory_limit="12M", threads=1, no_direct=request.param) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def session(cramped):
+    with tt.EagerSession(cramped) as session:
+        yield session
+
+
+@pytest.mark.parametrize("shape", memory_shapes.PIPELINES)
+@pytest.mark.parametrize("mib", [0.25, 2])
+def test_a_pipeline_keeps_to_a_limit_that_its_steps_keep_to(session, shape, mib):
+    shape(session, *session.devices, mib, int(16 / mib))
+
+
+def test_uploads_leave_room_for_the_ops_before_them(session):
+    memory_shapes.uploads(session, *session.devices, 2.5, 8)
+
+
+def test_a_write_near_the_limit_waits_for_the_copy_that_shares_its_tensor(session):
+    first, second = session.devices
+    weights, total = ones(8, first), session.put(0.0, second)
+    for _ in range(3):
+        total = total + weights.to_device(second).max()
+        weights *= 2
+    assert (float(total), float(weights[0])) == (7, 8)
+
+
+@pytest.mark.parametrize("cause", ["loss", "cancel"])
+def test_a_producer_that_waits_for_room_is_freed(cause):
+    with tt.LocalCluster(2, memory_limit="12M", threads=1) as cluster, tt.EagerSession(cluster) as session:
+        first, second = session.devices
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(contextlib.suppress(ProcessLookupError))
+            stack.enter_context(frozen(cluster.pids[1]))
+            with contextlib.suppress(UnavailableError):  # On a slow machine, it may count as lost by now.
+                ones(8, first).to_device(second)
+            later = ones(8, first) + 1
+            if cause == "loss":
+                psutil.Process(cluster.pids[1]).kill()
+                assert float(later[0]) == 2
+            else:
+                session.cancel()
+                with contextlib.suppress(CancelledError):
+                    later.max().numpy()
+                assert float(session.put(1.0, first) + 1) == 2
+        with contextlib.suppress(UnavailableError):
+            session.sync()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only glibc's heap is trimmed")
+def test_freed_memory_between_live_tensors_goes_back_to_the_system():
+    with tt.LocalCluster(1, memory_limit="480M", threads=1) as cluster, tt.EagerSession(cluster) as session:
+        worker = psutil.Process(cluster.pids[0])
+        idle = worker.memory_info().rss
+        _kept = memory_shapes.fragments(session, session.devices[0], 450, 1, 50)
+        assert worker.memory_info().rss - idle < (480 + 300) << 20
