@@ -10,14 +10,17 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import grpc
 
+from teletensor.common import heartbeats
 from teletensor.common.addresses import Address
 from teletensor.common.direct.route import Route
-from teletensor.common.outages import ONE_TRY, CallFailed, ConnectionDropped, Outage, Symptom
+from teletensor.common.names import Lookup
+from teletensor.common.outages import ONE_TRY, SIZE_LIMIT_REMEDY, CallFailed, ConnectionDropped, Outage, Stall, Symptom
 from teletensor.common.transport import CALL_ID, FINAL, Metadata, open_channel
+from teletensor.protos.worker_pb2 import HeartbeatRequest
 
 T = TypeVar("T")
 
@@ -25,7 +28,10 @@ _Code = grpc.StatusCode
 _CONNECTION_CODES = (_Code.UNAVAILABLE, _Code.CANCELLED, _Code.INTERNAL, _Code.UNKNOWN)
 # gRPC gives this the code of a broken connection, but another call would only bring the same reply.
 _UNREADABLE = "Exception deserializing response!"
-_SILENCE = re.compile("timeout|timed out|deadline exceeded", re.IGNORECASE)
+# The last of each is Windows' wording.
+_SILENCE = re.compile("timeout|timed out|deadline exceeded|did not properly respond", re.IGNORECASE)
+_REFUSAL = re.compile("connection refused|actively refused", re.IGNORECASE)
+_TOO_LARGE = re.compile(r"status: 413\b")
 _TLS_FAILURE = re.compile(r"CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|verification check failed|not in peer cert")
 
 
@@ -45,6 +51,9 @@ class Dialer:
         """Whoever asks for TLS expects every byte to travel inside it."""
         return self.wants_direct and self.tls is None
 
+    def new_call_metadata(self) -> Metadata:
+        return (*self.metadata, (CALL_ID, secrets.token_hex(8)))
+
 
 class Channel:
     """One connection to one worker. It opens on first use, and anew after a failure, which avoids gRPC's backoff.
@@ -52,32 +61,58 @@ class Channel:
     Attributes:
         address: A new one takes effect when the connection next opens.
         route: The direct connection to the same worker.
+        witnesses: The calls, on either channel of a `pair`, that show the worker to be alive while they last.
     """
 
     def __init__(self, dialer: Dialer, address: Address) -> None:
         self.dialer = dialer
         self.route = Route(dialer.may_dial)
         self.address = address
+        self.witnesses: set[RetryingCall] = set()
         self._lock = threading.Lock()
         self._open: grpc.Channel | None = None
+        self._targets: dict[Address, str] = {}
+        self._heartbeat: threading.Event | None = None
+        self._heartbeat_metadata = dialer.new_call_metadata()
         self._is_closed = False
+
+    @classmethod
+    def pair(cls, dialer: Dialer, address: Address) -> tuple[Self, Self]:
+        """One for a stream, and one for transfers."""
+        first, second = cls(dialer, address), cls(dialer, address)
+        second.witnesses = first.witnesses
+        return first, second
+
+    def resolve(self, lookup: Lookup, seconds: float) -> None:
+        """Prepares the next connection. While the resolver fails, its last answer stands."""
+        if self._open is None:
+            try:
+                self._targets = {lookup.address: lookup.target(seconds)}
+            except OSError as error:
+                if lookup.address not in self._targets:
+                    raise ConnectionDropped(Symptom.BROKEN, str(error)) from None
 
     def start(self, make_call: Callable[[grpc.Channel], Any], connect_seconds: float) -> tuple[Any, grpc.Channel]:
         """Returns the call, and the gRPC channel to `discard` if the call's connection fails."""
         with self._lock:
             if self._is_closed:
                 raise CallFailed("the connection was closed")
-            dialer = self.dialer
+            dialer, address = self.dialer, self.address
             self._open = self._open or open_channel(
-                self.address, connect_seconds, dialer.tls, dialer.server_name, dialer.options
+                address, connect_seconds, dialer.tls, dialer.server_name, dialer.options, self._targets.get(address)
             )
             return make_call(self._open), self._open
+
+    def heartbeat(self, channel: grpc.Channel, request: HeartbeatRequest) -> threading.Event:
+        """For `make_call`: gives the connection its heartbeats, once. The event is that of `heartbeats.listen`."""
+        self._heartbeat = self._heartbeat or heartbeats.listen(channel, request, self._heartbeat_metadata)
+        return self._heartbeat
 
     def discard(self, channel: grpc.Channel | None) -> None:
         with self._lock:
             if channel is None or channel is not self._open:
                 return
-            self._open = None
+            self._open = self._heartbeat = None
         channel.close()
 
     def close(self) -> None:
@@ -94,9 +129,11 @@ class RetryingCall:
 
     def __init__(self, channel: Channel, tries_once: bool = False) -> None:
         self.channel = channel
-        self.metadata = (*channel.dialer.metadata, (CALL_ID, secrets.token_hex(8)))
+        self.metadata = channel.dialer.new_call_metadata()
         self._outage = ONE_TRY if tries_once else Outage()
+        self._stall = Stall()
         self._is_cancelled = False
+        self._why_cancelled = ""
         self._current: Any = None
 
     def run(self, start: Callable[[grpc.Channel], Any], finish: Callable[[Any], T] = lambda call: call.result()) -> T:
@@ -111,8 +148,11 @@ class RetryingCall:
         self, start: Callable[[grpc.Channel], Any], finish: Callable[[Any], T], connect_seconds: float | None = None
     ) -> T:
         """May also raise `ConnectionDropped`, and leaves it to the caller whether to try again."""
+        seconds = connect_seconds or self._outage.connect_seconds(time.monotonic())
+        self._current = Lookup(self.channel.address)
         if not self._is_cancelled:
-            seconds = connect_seconds or self._outage.connect_seconds(time.monotonic())
+            self.channel.resolve(self._current, seconds)
+        if not self._is_cancelled:
             self._current, channel = self.channel.start(start, seconds)
             try:
                 if self._is_cancelled:
@@ -125,22 +165,39 @@ class RetryingCall:
                 if not self._is_cancelled:
                     raise self._diagnose(error.with_traceback(None), channel) from None
             finally:
+                self.channel.witnesses.discard(self)
                 call, self._current = self._current, None
                 call.cancel()
-        raise CallFailed("the call was cancelled")
+        raise CallFailed(self._why_cancelled)
 
     def back_off(self, drop: ConnectionDropped) -> None:
-        """Pauses before the next try, or raises `CallFailed` if the worker is lost."""
-        self._outage = outage = self._outage.after(drop, time.monotonic())
-        if outage.verdict:
-            raise CallFailed(outage.verdict)
-        time.sleep(outage.pause)
+        """Pauses before the next try, or raises `CallFailed` if the worker is lost or the tries lead nowhere."""
+        now = time.monotonic()
+        if self._outage.give_up_at is None:
+            self._stall = self._stall.after(str(drop), now)
+        self._outage = self._outage.after(drop, now)
+        if verdict := self._outage.verdict or self._stall.verdict:
+            raise CallFailed(verdict)
+        time.sleep(self._outage.pause or self._stall.pause)
 
     def note_contact(self) -> None:
         """The worker has answered, so the next failure begins a new grace period."""
         self._outage = Outage()
 
-    def cancel(self) -> None:
+    def note_progress(self) -> None:
+        """Some of the work is done, and a later try need not repeat it."""
+        self._outage, self._stall = Outage(), Stall()
+
+    def bear_witness(self) -> None:
+        """For a try that receives steadily, and so ends soon after the worker does.
+
+        A tunnel may queue all its connections as one. So while this try lasts, the other channel's timeouts are
+        blamed on the link, and lose no worker.
+        """
+        self.channel.witnesses.add(self)
+
+    def cancel(self, reason: str = "the call was cancelled") -> None:
+        self._why_cancelled = self._why_cancelled or reason
         self._is_cancelled = True
         if call := self._current:
             call.cancel()
@@ -151,9 +208,16 @@ class RetryingCall:
             return CallFailed(details, code)
         if details == _UNREADABLE:
             return CallFailed("its reply is not a valid message", _Code.DATA_LOSS)
+        if _TOO_LARGE.search(details):
+            return CallFailed(f"a proxy refused it as too large ({details}). {SIZE_LIMIT_REMEDY}")
         self.channel.discard(channel)
         if _TLS_FAILURE.search(details):
             return CallFailed(f"TLS failed: {details}")
-        if "connection refused" in details.lower():
+        if _REFUSAL.search(details):
             return ConnectionDropped(Symptom.REFUSED, details)
-        return ConnectionDropped(Symptom.SILENT if _SILENCE.search(details) else Symptom.BROKEN, details)
+        is_alive = any(witness.channel is not self.channel for witness in self.channel.witnesses.copy())
+        if _SILENCE.search(details):
+            return ConnectionDropped(Symptom.SILENT, details, is_crowded_out=is_alive)
+        if is_alive:
+            self.note_contact()
+        return ConnectionDropped(Symptom.BROKEN, details)

@@ -3,8 +3,7 @@
 Either way continues from where the other stopped.
 """
 
-import itertools
-import time
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -15,17 +14,22 @@ from teletensor.common.chunks import Meter
 from teletensor.common.dialing import RetryingCall
 from teletensor.common.direct.bulk import BulkSockets
 from teletensor.common.dtypes import DType, HostArray
-from teletensor.common.outages import GRACE_SECONDS, CallFailed, ConnectionDropped
+from teletensor.common.outages import CallFailed, ConnectionDropped
 from teletensor.common.transport import SERVICE
-from teletensor.protos.worker_pb2 import DownloadRequest, TransferOffer, TransferRequest, UploadReply, UploadRequest
-
-# An upload fails after this long without progress. Noticing one silent connection takes most of a grace period.
-_STUCK_SECONDS = 3 * GRACE_SECONDS
+from teletensor.protos.worker_pb2 import (
+    DownloadRequest,
+    HeartbeatRequest,
+    TransferOffer,
+    TransferRequest,
+    UploadReply,
+    UploadRequest,
+)
 
 
 def download(call: RetryingCall, request: DownloadRequest, array: HostArray, meter: Meter = lambda _: None) -> None:
     """Fills all of `array`, or raises."""
     assembly, route = chunks.Assembly(array), call.channel.route
+    beats = HeartbeatRequest(session_id=request.session_id, for_peer=request.for_peer)
 
     def receive(sockets: BulkSockets, offer: TransferOffer) -> None:
         request.for_peer = False  # The worker has counted the bytes by now.
@@ -34,14 +38,16 @@ def download(call: RetryingCall, request: DownloadRequest, array: HostArray, met
 
     def start(channel: grpc.Channel) -> Any:
         request.offset = assembly.filled
+        call.channel.heartbeat(channel, beats)
         return channel.unary_stream(f"/{SERVICE}/Download", DownloadRequest.SerializeToString)(
             request, metadata=call.metadata
         )
 
     def finish(replies: Iterable[bytes]) -> None:
+        call.bear_witness()
         for chunk in replies:
             assembly.write(assembly.filled, chunk)
-            call.note_contact()
+            call.note_progress()
             meter(assembly.filled)
             if route.suits(array.nbytes - assembly.filled):
                 return
@@ -50,13 +56,16 @@ def download(call: RetryingCall, request: DownloadRequest, array: HostArray, met
     while assembly.filled < array.nbytes:
         if route.suits(array.nbytes - assembly.filled):
             request.offset = assembly.filled
-            _directly(call, TransferRequest(download=request), BulkSockets(request.offset, array.nbytes), receive)
+            _directly(
+                call, beats, TransferRequest(download=request), BulkSockets(request.offset, array.nbytes), receive
+            )
         if assembly.filled < array.nbytes:
             call.run(start, finish)
 
 
 def upload(call: RetryingCall, header: UploadRequest.Header, array: HostArray, dtype: DType, meter: Meter) -> None:
     arrived, route, header.resumable = 0, call.channel.route, True
+    beats = HeartbeatRequest(session_id=header.session_id)
     must_ask = False  # After a broken try, the next call sends nothing, and only asks how much has arrived.
 
     def send(sockets: BulkSockets, offer: TransferOffer) -> None:
@@ -73,33 +82,36 @@ def upload(call: RetryingCall, header: UploadRequest.Header, array: HostArray, d
             if route.suits(array.nbytes - offset):
                 return
 
+    def requests(first: bytes, heartbeat: threading.Event, data: Iterable[bytes]) -> Iterator[bytes]:
+        yield first
+        heartbeat.wait()  # Or else the request for heartbeats might queue behind the data.
+        yield from data
+
     def start(channel: grpc.Channel) -> Any:
         nonlocal must_ask
-        first = UploadRequest(header=header).SerializeToString()
-        requests = itertools.chain([first], () if must_ask else metered(arrived))
+        first, data = UploadRequest(header=header).SerializeToString(), () if must_ask else metered(arrived)
         must_ask = True
+        heartbeat = call.channel.heartbeat(channel, beats)
         method: Any = channel.stream_unary(f"/{SERVICE}/Upload", None, UploadReply.FromString)
-        return method.future(requests, metadata=call.metadata)
+        return method.future(requests(first, heartbeat, data), metadata=call.metadata)
 
-    advanced_at = time.monotonic()
     while arrived < array.nbytes:
         header.offset, must_ask = arrived, False
-        if route.suits(array.nbytes - arrived):
-            if _directly(call, TransferRequest(upload=header), BulkSockets(arrived, array.nbytes), send):
-                return
-            advanced_at = time.monotonic()
+        suits = route.suits(array.nbytes - arrived)
+        if suits and _directly(call, beats, TransferRequest(upload=header), BulkSockets(arrived, array.nbytes), send):
+            return
         received = call.run(start, lambda reply: reply.result().received)
         # Now, because the next call may last for hours and reports its progress only at its end.
-        call.note_contact()
         if received > arrived:
-            advanced_at = time.monotonic()
-        elif time.monotonic() - advanced_at > _STUCK_SECONDS:
-            raise CallFailed("its connections keep dropping before a single chunk gets through")
+            call.note_progress()
+        else:
+            call.note_contact()
         arrived = received
 
 
 def _directly(
     call: RetryingCall,
+    beats: HeartbeatRequest,
     request: TransferRequest,
     sockets: BulkSockets,
     move: Callable[[BulkSockets, TransferOffer], None],
@@ -108,6 +120,8 @@ def _directly(
 
     def start(channel: grpc.Channel) -> Any:
         serialize, parse = TransferRequest.SerializeToString, TransferOffer.FromString
+        if not call.channel.route.is_local:
+            call.channel.heartbeat(channel, beats)
         method: Any = channel.unary_stream(f"/{SERVICE}/Transfer", serialize, parse)
         return method(request, metadata=call.metadata)
 

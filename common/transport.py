@@ -40,7 +40,7 @@ _BOTH = {
 # gRPC's own threads answer pings, so a busy worker is never taken for a dead one.
 _CHANNEL = _BOTH | {
     "grpc.keepalive_time_ms": 2000,
-    # Both are needed, and neither may be much shorter: on a slow link, pings queue behind data.
+    # Both are needed, and neither may be much shorter: where there are no `heartbeats`, pings queue behind data.
     "grpc.keepalive_timeout_ms": 6000,
     "grpc.http2.ping_timeout_ms": 6000,
     "grpc.http2.max_pings_without_data": 0,
@@ -76,15 +76,19 @@ def open_channel(
     tls: grpc.ChannelCredentials | None = None,
     server_name: str | None = None,
     overrides: tuple[tuple[str, int], ...] = (),
+    target: str | None = None,
 ) -> grpc.Channel:
+    """`target` is the result of a `Lookup`. Without it, gRPC resolves the host itself, whenever it connects."""
     # Despite its name, the first is the time that a connection has to open.
     limits = dict.fromkeys(
         ("grpc.min_reconnect_backoff_ms", "grpc.dns_ares_query_timeout"), int(connect_seconds * 1000)
     )
-    named = [("grpc.ssl_target_name_override", server_name)] if server_name else []
+    # TLS and proxies go by the name, whatever it has resolved to.
+    named = [("grpc.default_authority", server_name or str(address))]
+    named += [] if tls is None else [("grpc.ssl_target_name_override", server_name or str(address))]
     options = [*(_CHANNEL | limits | dict(overrides)).items(), *named]
     # The scheme keeps a host named "unix" or "xds" from picking another resolver.
-    target = f"dns:///{address.host}:{address.port}"
+    target = target or f"dns:///{address.host}:{address.port}"
     return grpc.insecure_channel(target, options) if tls is None else grpc.secure_channel(target, tls, options)
 
 

@@ -76,6 +76,8 @@ class Open(google.protobuf.message.Message):
     LAST_LOST_OP_ID_FIELD_NUMBER: builtins.int
     LOSS_FIELD_NUMBER: builtins.int
     WANTS_DIRECT_FIELD_NUMBER: builtins.int
+    WANTS_HEARTBEATS_FIELD_NUMBER: builtins.int
+    LAST_ON_GRPC_FIELD_NUMBER: builtins.int
     min_protocol_version: builtins.int
     """The protocol versions that the client speaks. The worker picks the highest that both do, or ends the stream with
     FAILED_PRECONDITION. The only version so far is 1.
@@ -102,6 +104,10 @@ class Open(google.protobuf.message.Message):
     """Asks for Opened.direct, in a resumable session. `open` may then come again: as the first frame on the direct
     connection, or on this call to leave that connection. Each time the session is taken up there as on a new stream.
     """
+    wants_heartbeats: builtins.bool
+    """Asks for an empty reply on gRPC after each half second without another."""
+    last_on_grpc: builtins.int
+    """On the direct connection: the last batch that was sent on gRPC. The worker moves over once that has arrived."""
     def __init__(
         self,
         *,
@@ -116,8 +122,10 @@ class Open(google.protobuf.message.Message):
         last_lost_op_id: builtins.int = ...,
         loss: builtins.str = ...,
         wants_direct: builtins.bool = ...,
+        wants_heartbeats: builtins.bool = ...,
+        last_on_grpc: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "last_lost_op_id", b"last_lost_op_id", "loss", b"loss", "max_protocol_version", b"max_protocol_version", "min_protocol_version", b"min_protocol_version", "placement_policy", b"placement_policy", "resumable", b"resumable", "resumed_incarnation", b"resumed_incarnation", "session_id", b"session_id", "task", b"task", "wants_direct", b"wants_direct"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "last_lost_op_id", b"last_lost_op_id", "last_on_grpc", b"last_on_grpc", "loss", b"loss", "max_protocol_version", b"max_protocol_version", "min_protocol_version", b"min_protocol_version", "placement_policy", b"placement_policy", "resumable", b"resumable", "resumed_incarnation", b"resumed_incarnation", "session_id", b"session_id", "task", b"task", "wants_direct", b"wants_direct", "wants_heartbeats", b"wants_heartbeats"]) -> None: ...
 
 global___Open = Open
 
@@ -134,6 +142,7 @@ class Opened(google.protobuf.message.Message):
     PYTORCH_DEVICES_FIELD_NUMBER: builtins.int
     DIRECT_FIELD_NUMBER: builtins.int
     RECOVERS_FIELD_NUMBER: builtins.int
+    SENDS_HEARTBEATS_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
     incarnation: builtins.int
     """Random, and new each time the worker starts."""
@@ -145,6 +154,7 @@ class Opened(google.protobuf.message.Message):
     """The worker understands Operation.Input.view and Operation.updates_input."""
     recovers: builtins.bool
     """The worker keeps the last good values of failed writes, and understands Item.cancel_all and the ops for recovery."""
+    sends_heartbeats: builtins.bool
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Full names, under the session's name for this worker."""
@@ -169,9 +179,10 @@ class Opened(google.protobuf.message.Message):
         pytorch_devices: collections.abc.Iterable[builtins.str] | None = ...,
         direct: global___DirectOffer | None = ...,
         recovers: builtins.bool = ...,
+        sends_heartbeats: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["direct", b"direct"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["devices", b"devices", "direct", b"direct", "incarnation", b"incarnation", "peer_address", b"peer_address", "protocol_version", b"protocol_version", "pytorch_devices", b"pytorch_devices", "received", b"received", "recovers", b"recovers", "takes_views", b"takes_views"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "direct", b"direct", "incarnation", b"incarnation", "peer_address", b"peer_address", "protocol_version", b"protocol_version", "pytorch_devices", b"pytorch_devices", "received", b"received", "recovers", b"recovers", "sends_heartbeats", b"sends_heartbeats", "takes_views", b"takes_views"]) -> None: ...
 
 global___Opened = Opened
 
@@ -183,7 +194,8 @@ class DirectOffer(google.protobuf.message.Message):
     of "worker" followed by those 48 bytes. The caller checks that, and sends the same of "caller" and those bytes.
 
     For Session and Exchange, the call's messages follow in both directions, each after its length in four little-endian
-    bytes. The worker answers an empty frame with another, unless it is sending already.
+    bytes. The worker answers an empty frame with another, unless it is sending already. It also sends
+    one every second or two while bytes arrive, since the caller's may be queued behind them.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -711,7 +723,9 @@ global___TransferRequest = TransferRequest
 
 @typing.final
 class TransferOffer(google.protobuf.message.Message):
-    """The content from the request's offset on follows the handshakes, with no framing. The receiver then hangs up."""
+    """The content from the request's offset on follows the handshakes, with no framing. The receiver then hangs up.
+    While an upload's bytes arrive, the worker sends one byte a second on the first socket.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -812,11 +826,14 @@ class ExchangeRequest(google.protobuf.message.Message):
     TASK_FIELD_NUMBER: builtins.int
     READS_FIELD_NUMBER: builtins.int
     WANTS_DIRECT_FIELD_NUMBER: builtins.int
+    WANTS_HEARTBEATS_FIELD_NUMBER: builtins.int
     session_id: builtins.bytes
     """In the first message only: whose tensors are meant, and what the session calls the worker that is being asked."""
     task: builtins.str
     wants_direct: builtins.bool
     """On gRPC, asks for ExchangeReply.direct. A read is answered on the connection that it came by."""
+    wants_heartbeats: builtins.bool
+    """In the first message only. As in Open."""
     @property
     def reads(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """As in SessionRequest."""
@@ -828,8 +845,9 @@ class ExchangeRequest(google.protobuf.message.Message):
         task: builtins.str = ...,
         reads: collections.abc.Iterable[builtins.int] | None = ...,
         wants_direct: builtins.bool = ...,
+        wants_heartbeats: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["reads", b"reads", "session_id", b"session_id", "task", b"task", "wants_direct", b"wants_direct"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["reads", b"reads", "session_id", b"session_id", "task", b"task", "wants_direct", b"wants_direct", "wants_heartbeats", b"wants_heartbeats"]) -> None: ...
 
 global___ExchangeRequest = ExchangeRequest
 
@@ -863,6 +881,35 @@ class ExchangeReply(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["answers", b"answers", "direct", b"direct", "stalled", b"stalled"]) -> None: ...
 
 global___ExchangeReply = ExchangeReply
+
+@typing.final
+class HeartbeatRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    FOR_PEER_FIELD_NUMBER: builtins.int
+    session_id: builtins.bytes
+    for_peer: builtins.bool
+    """Unless this is set, the session's lease does not run while the call lasts: a download may crowd out its stream."""
+    def __init__(
+        self,
+        *,
+        session_id: builtins.bytes = ...,
+        for_peer: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["for_peer", b"for_peer", "session_id", b"session_id"]) -> None: ...
+
+global___HeartbeatRequest = HeartbeatRequest
+
+@typing.final
+class HeartbeatReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___HeartbeatReply = HeartbeatReply
 
 @typing.final
 class DescribeRequest(google.protobuf.message.Message):

@@ -74,6 +74,11 @@ class WorkerStub(object):
                 request_serializer=teletensor_dot_protos_dot_worker__pb2.ExchangeRequest.SerializeToString,
                 response_deserializer=teletensor_dot_protos_dot_worker__pb2.ExchangeReply.FromString,
                 _registered_method=True)
+        self.Heartbeat = channel.unary_stream(
+                '/teletensor.v1.Worker/Heartbeat',
+                request_serializer=teletensor_dot_protos_dot_worker__pb2.HeartbeatRequest.SerializeToString,
+                response_deserializer=teletensor_dot_protos_dot_worker__pb2.HeartbeatReply.FromString,
+                _registered_method=True)
         self.Describe = channel.unary_unary(
                 '/teletensor.v1.Worker/Describe',
                 request_serializer=teletensor_dot_protos_dot_worker__pb2.DescribeRequest.SerializeToString,
@@ -138,6 +143,14 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Heartbeat(self, request, context):
+        """Sends a message twice a second until the session ends. On a connection for transfers, that keeps gRPC from
+        sending pings, which would time out behind the data on a slow link.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Describe(self, request, context):
         """What the worker holds right now.
         """
@@ -182,6 +195,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Exchange,
                     request_deserializer=teletensor_dot_protos_dot_worker__pb2.ExchangeRequest.FromString,
                     response_serializer=teletensor_dot_protos_dot_worker__pb2.ExchangeReply.SerializeToString,
+            ),
+            'Heartbeat': grpc.unary_stream_rpc_method_handler(
+                    servicer.Heartbeat,
+                    request_deserializer=teletensor_dot_protos_dot_worker__pb2.HeartbeatRequest.FromString,
+                    response_serializer=teletensor_dot_protos_dot_worker__pb2.HeartbeatReply.SerializeToString,
             ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
@@ -378,6 +396,33 @@ class Worker(object):
             '/teletensor.v1.Worker/Exchange',
             teletensor_dot_protos_dot_worker__pb2.ExchangeRequest.SerializeToString,
             teletensor_dot_protos_dot_worker__pb2.ExchangeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Heartbeat(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/teletensor.v1.Worker/Heartbeat',
+            teletensor_dot_protos_dot_worker__pb2.HeartbeatRequest.SerializeToString,
+            teletensor_dot_protos_dot_worker__pb2.HeartbeatReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -81,6 +81,14 @@ class WorkerStub:
     ]
     """Between workers: asks for one session's tensors, before they exist if need be."""
 
+    Heartbeat: grpc.UnaryStreamMultiCallable[
+        teletensor.protos.worker_pb2.HeartbeatRequest,
+        teletensor.protos.worker_pb2.HeartbeatReply,
+    ]
+    """Sends a message twice a second until the session ends. On a connection for transfers, that keeps gRPC from
+    sending pings, which would time out behind the data on a slow link.
+    """
+
     Describe: grpc.UnaryUnaryMultiCallable[
         teletensor.protos.worker_pb2.DescribeRequest,
         teletensor.protos.worker_pb2.Description,
@@ -137,6 +145,14 @@ class WorkerAsyncStub:
         teletensor.protos.worker_pb2.ExchangeReply,
     ]
     """Between workers: asks for one session's tensors, before they exist if need be."""
+
+    Heartbeat: grpc.aio.UnaryStreamMultiCallable[
+        teletensor.protos.worker_pb2.HeartbeatRequest,
+        teletensor.protos.worker_pb2.HeartbeatReply,
+    ]
+    """Sends a message twice a second until the session ends. On a connection for transfers, that keeps gRPC from
+    sending pings, which would time out behind the data on a slow link.
+    """
 
     Describe: grpc.aio.UnaryUnaryMultiCallable[
         teletensor.protos.worker_pb2.DescribeRequest,
@@ -208,6 +224,16 @@ class WorkerServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[teletensor.protos.worker_pb2.ExchangeReply], collections.abc.AsyncIterator[teletensor.protos.worker_pb2.ExchangeReply]]:
         """Between workers: asks for one session's tensors, before they exist if need be."""
+
+    @abc.abstractmethod
+    def Heartbeat(
+        self,
+        request: teletensor.protos.worker_pb2.HeartbeatRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[teletensor.protos.worker_pb2.HeartbeatReply], collections.abc.AsyncIterator[teletensor.protos.worker_pb2.HeartbeatReply]]:
+        """Sends a message twice a second until the session ends. On a connection for transfers, that keeps gRPC from
+        sending pings, which would time out behind the data on a slow link.
+        """
 
     @abc.abstractmethod
     def Describe(

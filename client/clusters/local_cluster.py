@@ -12,10 +12,15 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, Self
 
 from teletensor.client.support.exits import BEFORE_WORKERS_STOP
-from teletensor.common.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
+from teletensor.common.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError, UnimplementedError
+from teletensor.common.forks import register_at_fork
 from teletensor.common.sizes import BLAS_THREAD_VARIABLES, DEFAULT_MEMORY_PERCENT, MAX_THREADS, usable_cores
 
 STOP_SECONDS = 3
+NO_WORKER_ON_WINDOWS = (
+    "A worker does not run on Windows. Start one on Linux or in WSL, and give its address to EagerSession or in "
+    "TELETENSOR_CLUSTER."
+)
 _USAGE_ERROR = 2  # The exit status with which click refuses a command line.
 
 # Each cluster's finalizer and workers.
@@ -36,6 +41,8 @@ class LocalCluster:
 
     def __init__(self, workers: int = 2, devices: Sequence[str] = ("cpu",), **flags: Any) -> None:
         check_cluster(workers, devices)
+        if sys.platform == "win32":
+            raise UnimplementedError(NO_WORKER_ON_WINDOWS)
         self.token = token_for(flags)
         if self.token:  # Without a token, every user of this machine could read and write the folder.
             with contextlib.suppress(FileNotFoundError):  # The current folder may have been deleted.
@@ -172,4 +179,4 @@ def _disown_all() -> None:
             worker.close_pipes()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+register_at_fork(after_in_child=_disown_all)

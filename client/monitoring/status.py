@@ -12,6 +12,7 @@ from teletensor.client.clusters.cluster_spec import TensorFlowAddress
 from teletensor.client.support.tables import Table, left_out, show_seconds
 from teletensor.common.addresses import Address
 from teletensor.common.dialing import Dialer
+from teletensor.common.names import Lookup
 from teletensor.common.sizes import show_size
 from teletensor.common.transport import open_channel
 from teletensor.protos.inspection_pb2 import ClockRequest, StatusRequest, WorkerStatus
@@ -39,7 +40,8 @@ def survey(tasks: Mapping[str, Address], dialer: Dialer, limit: int, timeout: fl
             return Report(task, address, WorkerStatus(), "a TensorFlow server gives no status")
         allowed = timeout
         try:
-            with open_channel(address, timeout, dialer.tls, dialer.server_name) as channel:
+            target = Lookup(address).target(timeout)
+            with open_channel(address, timeout, dialer.tls, dialer.server_name, target=target) as channel:
                 # The timeout applies to a quick liveness check. Listing millions of tensors takes seconds even on a
                 # healthy worker, so it gets longer.
                 stub = InspectorStub(channel)
@@ -48,6 +50,8 @@ def survey(tasks: Mapping[str, Address], dialer: Dialer, limit: int, timeout: fl
                 status = stub.Status(StatusRequest(limit=limit), allowed, dialer.metadata)
         except grpc.RpcError as error:
             return Report(task, address, WorkerStatus(), _explained(error, allowed))
+        except OSError as error:
+            return Report(task, address, WorkerStatus(), str(error))
         return Report(task, address, status)
 
     pool = ThreadPoolExecutor(_MAX_CALLS)

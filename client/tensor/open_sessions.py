@@ -12,6 +12,7 @@ from teletensor.client.dispatch.placer import SCOPES, DeviceLike
 from teletensor.client.support.exits import BEFORE_WORKERS_STOP
 from teletensor.client.tensor.eager import Eager
 from teletensor.common.errors import Error, FailedPreconditionError
+from teletensor.common.forks import register_at_fork
 
 log = logging.getLogger("teletensor")
 
@@ -79,4 +80,4 @@ def _disown_all() -> None:
 
 
 BEFORE_WORKERS_STOP.append(close_all_sessions)
-os.register_at_fork(after_in_child=_disown_all)
+register_at_fork(after_in_child=_disown_all)

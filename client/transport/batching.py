@@ -164,6 +164,12 @@ class Outgoing:
         """The current sender ends, after one more batch at most."""
         self._replace_sender(None)
 
+    def pause(self) -> int:
+        """Stops the sending, and returns the number of the last batch that the sender took."""
+        self.stop_sending()
+        with self._cutting:
+            return self._sequence
+
     def abandon(self) -> None:
         """Ends the sending, and drops what has not been sent."""
         self.stop_sending()

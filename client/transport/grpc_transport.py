@@ -19,11 +19,11 @@ class GrpcTransport:
     download = staticmethod(transfers.download)
 
     def __init__(self, dialer: Dialer, address: Address) -> None:
-        self.channel, self.bulk_channel = Channel(dialer, address), Channel(dialer, address)
+        self.channel, self.bulk_channel = Channel.pair(dialer, address)
         self._call = RetryingCall(self.channel)
 
     def serve(self, stream: Stream, connect_seconds: float) -> NoReturn:
-        call = SessionCall(stream, self.channel, self.bulk_channel.route)
+        call = SessionCall(stream, self._call, self.bulk_channel.route)
         try:
             self._call.try_once(
                 lambda channel: WorkerStub(channel).Session(call.requests(), metadata=self._call.metadata),

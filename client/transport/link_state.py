@@ -8,6 +8,7 @@
 | LOST         |          |                                 |            | REOPENING   |
 | REOPENING    | OPEN     | LOST                            | LOST       |             |
 
+Resuming also leads to LOST once a `Stall` has a verdict: connections open, but the worker gets no further batch.
 An event that the table omits keeps the phase. `Intent.CLOSE` leads from every phase to CLOSED, which is final.
 """
 
@@ -15,7 +16,7 @@ import enum
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from teletensor.common.outages import ONE_TRY, CallFailed, ConnectionDropped, Outage
+from teletensor.common.outages import ONE_TRY, CallFailed, ConnectionDropped, Outage, Stall
 from teletensor.protos.worker_pb2 import Opened
 
 
@@ -45,6 +46,7 @@ class LinkState:
         incarnation: The worker process on which to resume, or 0 until one has accepted this epoch.
         outage: Says how long to pause before the next connection, and how long that may take to open.
         cause: Why the worker is lost.
+        received: The last batch that the worker had at the latest opening. Every connection has a new one to send.
     """
 
     phase: Phase = Phase.OPENING
@@ -52,6 +54,8 @@ class LinkState:
     incarnation: int = 0
     outage: Outage = field(default_factory=Outage)
     cause: CallFailed | None = None
+    received: int = 0
+    stall: Stall = field(default_factory=Stall)
 
     @property
     def wants_connection(self) -> bool:
@@ -69,7 +73,11 @@ class LinkState:
             case Intent.WORK if self.phase is Phase.LOST:
                 return LinkState(Phase.REOPENING, self.epoch + 1, outage=ONE_TRY)
             case Opened() if self.wants_connection:
-                return LinkState(Phase.OPEN, self.epoch, event.incarnation)
+                is_stuck = self.phase is Phase.RECONNECTING and event.received == self.received
+                stall = self.stall.after(self.outage.details, now) if is_stuck else Stall()
+                if stall.verdict:
+                    return self.after(CallFailed(stall.verdict), now)
+                return LinkState(Phase.OPEN, self.epoch, event.incarnation, received=event.received, stall=stall)
             case CallFailed() if self.wants_connection:
                 return LinkState(Phase.LOST, self.epoch, cause=event)
             case ConnectionDropped() if self.wants_connection:

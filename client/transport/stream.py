@@ -27,14 +27,16 @@ from teletensor.common.chunks import Meter
 from teletensor.common.dialing import Channel, RetryingCall
 from teletensor.common.direct.poller import Poller
 from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.errors import UnavailableError
 from teletensor.common.failure import Failure
-from teletensor.common.outages import CallFailed, ConnectionDropped
+from teletensor.common.outages import CallFailed, ConnectionDropped, Stall
 from teletensor.protos import worker_pb2 as pb
 
 T = TypeVar("T")
 
 # The longest that a caller does its own I/O, and so defers signals. In a longer wait, a thread's wake-up does not show.
 _OWN_IO_SECONDS = 0.005
+_NO_STALL = Stall()
 
 
 class Transport(Protocol):
@@ -111,6 +113,8 @@ class Stream:
         self._boxes: dict[queue.SimpleQueue[Any], Collection[int] | None] = {}
         # What callers leave to the supervisor: a function to call, or the seconds of the farewell that ends it.
         self._chores: queue.SimpleQueue[Callable[[], None] | float] = queue.SimpleQueue()
+        self._unanswered = _NO_STALL  # The connections that have brought waiting reads no closer.
+        self._weight_at_opening = 0
         self._supervisor = _new_thread(self._supervise)
 
     def start(self) -> None:
@@ -131,6 +135,7 @@ class Stream:
                     if isinstance(answer, Failure):
                         raise self._failures.report(answer)
                     answers[answer.read] = answer
+                    wanted.discard(answer.read)
                 if answers[read].HasField("failure"):
                     raise self._failures.report(Failure.from_proto(answers[read].failure))
         finally:
@@ -218,12 +223,20 @@ class Stream:
         self._supervisor.join()
 
     def on_opened(self, opened: pb.Opened) -> None:
-        is_resumed = self.state.phase is Phase.RECONNECTING
+        before = self.state
         self._apply(opened)
-        if is_resumed:
+        if cause := self.state.cause:
+            raise cause
+        if before.phase is Phase.RECONNECTING:
+            if opened.sends_heartbeats:  # Without them, a read whose value does not exist yet would look the same.
+                self._fail_hopeless_reads(before.outage.details)
             self.ask_again()
         self.opened = self.opened or opened
         self._wake(answers=())
+
+    def note_progress(self) -> None:
+        """The worker's replies get through."""
+        self._unanswered = _NO_STALL
 
     def ask_again(self) -> None:
         """Repeats the reads that callers wait for, whose answers may have gone to an earlier connection."""
@@ -232,7 +245,7 @@ class Stream:
 
     def on_reply(self, reply: pb.SessionReply) -> None:
         """Callers wake last, so that they find the whole reply applied."""
-        if reply.notice:
+        if reply.notice > self.outgoing.notices_seen:
             for op_id in reply.copied:
                 self._owner.pins.pop(op_id, None)
             for failure in reply.failures:
@@ -240,7 +253,20 @@ class Stream:
             self.outgoing.notices_seen = reply.notice
         if reply.settled:
             self.outgoing.acknowledge(reply.settled, reply.finished)
+        if reply.answers:
+            self._unanswered = _NO_STALL
         self._wake(reply.answers)
+
+    def _fail_hopeless_reads(self, details: str) -> None:
+        """Called at each resumption. An answer that never gets through fails its read, and spares the session."""
+        readers = [box for box, reads in self._boxes.copy().items() if reads]
+        is_stuck = readers and self._weight_at_opening == self.outgoing.settled_weight
+        self._weight_at_opening = self.outgoing.settled_weight
+        self._unanswered = self._unanswered.after(details, time.monotonic()) if is_stuck else _NO_STALL
+        if verdict := self._unanswered.verdict:
+            self._unanswered = _NO_STALL
+            for box in readers:
+                box.put(Failure.of(UnavailableError(f"Reading failed on {self._owner}: {verdict}")))
 
     def _do_own_io(self, is_done: Callable[[], object], deadline: Deadline) -> None:
         if (poller := self.poller) and self.failure is None:
@@ -283,7 +309,7 @@ class Stream:
     def _keep_connected(self) -> None:
         try:
             while (state := self.state).wants_connection:
-                time.sleep(state.outage.pause)
+                time.sleep(state.outage.pause or state.stall.pause or self._unanswered.pause)
                 if state.may_have_moved:
                     self.transport.channel.address = self.transport.bulk_channel.address = self._owner.relocate()
                 self.opening.epoch, self.opening.resumed_incarnation = state.epoch, state.incarnation

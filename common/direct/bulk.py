@@ -1,15 +1,18 @@
-"""The sockets that carry one large value beside a `Transfer` call, as plain bytes. Every failure is an `OSError`."""
+"""The sockets that carry one large value beside a `Transfer` call, as plain bytes. Every failure is an `OSError`.
+
+A port forward may take megabytes at once, and then nothing for a long time. So the sender of an upload cannot tell slow
+from silent by itself, and the worker reports with a byte each second that data is arriving.
+"""
 
 import contextlib
-import socket
-import struct
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Self
 
 from teletensor.common import chunks
 from teletensor.common.direct.route import Route
-from teletensor.common.direct.sockets import NO_SIGPIPE, Socket, SocketGroup
+from teletensor.common.direct.sockets import NO_SIGPIPE, TIMEOUTS, WAIT_FOR_ALL, Socket, SocketGroup
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.protos.worker_pb2 import TransferOffer
 
@@ -17,6 +20,7 @@ from teletensor.protos.worker_pb2 import TransferOffer
 SPLIT_BYTES = 8 << 20
 # The caller goes on in chunks after this long without a byte. The worker may only be busy, which gRPC can tell.
 SILENT_SECONDS = 6
+_WAIT_SECONDS = 1
 _PAGE_BYTES = 4096
 
 # Moves the bytes from one offset to another through a socket, and yields the number moved by each step.
@@ -31,6 +35,8 @@ class BulkSockets(SocketGroup):
         middle = begin + (end - begin) // 2 // _PAGE_BYTES * _PAGE_BYTES
         self.spans = [(begin, end)] if end - begin < SPLIT_BYTES else [(begin, middle), (middle, end)]
         self._parts: dict[int, Socket] = {}
+        self._is_caller = False
+        self._silent_waits = [0] * len(self.spans)  # Of each socket, since any of them last moved a byte.
 
     def __enter__(self) -> Self:
         return self
@@ -41,42 +47,81 @@ class BulkSockets(SocketGroup):
             sock.close()
 
     def adopt(self, index: int, sock: Socket) -> None:
-        sock.setblocking(True)
+        sock.limit_waits(_WAIT_SECONDS)
         self._parts[index] = sock  # First, so that either `__exit__` closes the socket, or this raises.
         self.add(sock)
 
     def dial(self, route: Route, offer: TransferOffer) -> None:
         if (offer.size, len(offer.parts)) != (self.spans[-1][1], len(self.spans)):
             raise ConnectionError("the offer is not valid")
+        self._is_caller = True
         for index, part in enumerate(offer.parts):
-            self.adopt(index, sock := route.dial(part, self))
-            for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:  # Python's own timeouts would poll for every call.
-                sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", SILENT_SECONDS, 0))
+            self.adopt(index, route.dial(part, self))
 
     def send(self, array: HostArray, dtype: DType, meter: chunks.Meter = lambda _: None) -> None:
         """Returns once the other end has hung up, since a cut would lose what TCP still has in flight."""
 
         def mover(sock: Socket, begin: int, end: int) -> Iterator[int]:
             for piece in chunks.pieces(array, dtype, begin, end):
-                sock.sendall(piece, NO_SIGPIPE)
-                yield len(piece)
+                while piece:
+                    try:
+                        count = sock.send(piece, NO_SIGPIPE)
+                    except TIMEOUTS:
+                        count = 0
+                        if self._is_caller:  # That is a second wait.
+                            self._take_reports()
+                            yield 0
+                    piece = piece[count:]
+                    yield count
 
         if self._move(mover, meter) < array.nbytes:
             raise ConnectionError("the connection broke")
-        self._parts[0].recv(1)
+        while self._take_reports():
+            self._note_step(0, 0)
 
-    def receive(self, assembly: chunks.Assembly, meter: chunks.Meter = lambda _: None) -> None:
+    def receive(self, assembly: chunks.Assembly, meter: chunks.Meter = lambda _: None, reports: bool = False) -> None:
         """If a socket breaks, `assembly.filled` is the offset from which to continue."""
+        report_at = time.monotonic() + _WAIT_SECONDS
 
         def mover(sock: Socket, begin: int, end: int) -> Iterator[int]:
-            target = assembly.content()[:end]
-            for offset in range(begin, end, chunks.CHUNK_BYTES):
-                sock.fill(piece := target[offset : offset + chunks.CHUNK_BYTES])
-                yield len(piece)
+            nonlocal report_at
+            target = assembly.content()[begin:end]
+            while target:
+                try:
+                    count = sock.recv_into(target[: chunks.CHUNK_BYTES], 0, WAIT_FOR_ALL)
+                except TIMEOUTS:
+                    yield 0
+                    continue
+                if not count:
+                    raise ConnectionError("the other end has hung up")
+                target = target[count:]
+                yield count
+                if reports and time.monotonic() >= report_at:
+                    report_at = time.monotonic() + _WAIT_SECONDS
+                    with contextlib.suppress(*TIMEOUTS):
+                        self._parts[0].send(b"\0", NO_SIGPIPE)
 
-        assembly.reach(self._move(mover, meter))
+        reached = self._move(mover, meter)
+        assembly.reach(reached - reached % assembly.array.itemsize)
         if assembly.filled < assembly.array.nbytes:
             raise ConnectionError("the connection broke")
+
+    def _take_reports(self) -> bool:
+        """Waits a moment for the receiver's reports. Returns False once it has hung up."""
+        with contextlib.suppress(*TIMEOUTS):
+            if not self._parts[0].recv(_PAGE_BYTES):
+                return False
+            self._note_step(0, 1)
+        return True
+
+    def _note_step(self, index: int, count: int) -> None:
+        """Counts waits instead of seconds, so that a process which was itself stalled gives nothing up on waking."""
+        if count:
+            self._silent_waits = [0] * len(self.spans)
+            return
+        self._silent_waits[index] += 1
+        if self.is_cut.is_set() or (self._is_caller and self._silent_waits[index] * _WAIT_SECONDS > SILENT_SECONDS):
+            raise ConnectionError("the connection is silent")
 
     def _move(self, mover: _Mover, meter: chunks.Meter) -> int:
         """Moves each span on a thread of its own. Returns the offset of the first byte that has not moved."""
@@ -87,6 +132,7 @@ class BulkSockets(SocketGroup):
             try:
                 with contextlib.suppress(OSError, MemoryError):
                     for count in mover(self._parts[index], begins[index], ends[index]):
+                        self._note_step(index, count)
                         reached[index] += count
                         meter(sum(reached) - sum(begins[1:]))
             finally:

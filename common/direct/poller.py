@@ -7,13 +7,13 @@ nap's length. Whichever thread holds `_turn` calls the sockets' functions, which
 
 import contextlib
 import queue
-import select
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
 
 from teletensor.common.direct.frames import FramedSocket
+from teletensor.common.direct.polling import POLLIN, POLLOUT, new_poll
 from teletensor.common.direct.sockets import Bell
 
 # A caller drops a socket that stays silent for this many checks. The worker may only be busy, which gRPC can tell.
@@ -31,8 +31,8 @@ class _Watch:
     """What one thread polls."""
 
     def __init__(self) -> None:
-        self.bell, self.sockets = Bell(), select.poll()
-        self.sockets.register(self.bell.fileno, select.POLLIN)
+        self.bell, self.sockets = Bell(), new_poll()
+        self.sockets.register(self.bell.fileno, POLLIN)
 
     def close(self) -> None:
         self.bell.close()
@@ -64,7 +64,7 @@ class Poller:
                 descriptor = stream.socket.fileno()
                 stream.wake = partial(self._wake, descriptor)
                 self._streams[descriptor] = stream
-                self._watch_for(descriptor, select.POLLIN)
+                self._watch_for(descriptor, POLLIN)
                 stream.wake()
                 return
         stream.end()
@@ -147,8 +147,8 @@ class Poller:
         if self._spins_to_skip:
             self._spins_to_skip -= 1
             return []
-        poll, end = watch.sockets.poll, time.monotonic() + _SPIN_SECONDS
-        while time.monotonic() < end:
+        poll, end = watch.sockets.poll, time.perf_counter() + _SPIN_SECONDS  # On Windows, `monotonic` is too coarse.
+        while time.perf_counter() < end:
             if events := poll(0):
                 self._spin_backoff //= 2
                 return events
@@ -160,10 +160,10 @@ class Poller:
             if descriptor == watch.bell.fileno:
                 watch.bell.silence()
             elif stream := self._streams.get(descriptor):
-                if event & select.POLLOUT:
+                if event & POLLOUT:
                     self._due.add(descriptor)
                 try:
-                    is_open = event == select.POLLOUT or stream.receive(self._scratch)
+                    is_open = event == POLLOUT or stream.receive(self._scratch)
                 except Exception as error:
                     self._end(descriptor, error)
                 else:
@@ -183,11 +183,11 @@ class Poller:
         for _ in range(_MESSAGES_PER_TURN):
             if not stream.flush():
                 self._blocked.add(descriptor)
-                self._watch_for(descriptor, select.POLLIN | select.POLLOUT)
+                self._watch_for(descriptor, POLLIN | POLLOUT)
                 return
             if descriptor in self._blocked:
                 self._blocked.remove(descriptor)
-                self._watch_for(descriptor, select.POLLIN)
+                self._watch_for(descriptor, POLLIN)
             if (message := stream.source()) is None:
                 return
             stream.send(message)
@@ -203,12 +203,14 @@ class Poller:
     def _check_for_silence(self) -> None:
         """Counts checks instead of seconds, so that a process which was itself stalled drops nothing on waking."""
         for descriptor, stream in self._streams.copy().items():
-            if stream.is_caller:
-                stream.unanswered += 1
-                if stream.unanswered > SILENT_CHECKS:
-                    self._end(descriptor)
-                elif stream.unanswered > 1:
+            stream.unanswered += 1
+            if not stream.is_caller:
+                if stream.unanswered == 1:  # Bytes are arriving, and the caller's ping may be far behind them.
                     stream.ping()
+            elif stream.unanswered > SILENT_CHECKS:
+                self._end(descriptor)
+            elif stream.unanswered > 1:
+                stream.ping()
 
     def _stand_by(self, other: _Watch, watch: _Watch) -> None:
         events: _Events = []

@@ -78,6 +78,10 @@ class Route:
                     return sock
         return None
 
+    @property
+    def is_local(self) -> bool:
+        return self._endpoint is not None and self._endpoint.family not in sockets.TCP_FAMILIES
+
     def suits(self, size: int) -> bool:
         """Whether a transfer of that many bytes should go this way now."""
         is_worthwhile = size > INLINE_BYTES and size > self._round_trip * CHUNKED_BYTES_PER_SECOND

@@ -9,9 +9,15 @@ import struct
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
+from teletensor.common.forks import register_at_fork
+
+TCP_FAMILIES = (socket.AF_INET, socket.AF_INET6)
 NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
+WAIT_FOR_ALL: int = socket.MSG_WAITALL if sys.platform == "linux" else 0
+TIMEOUTS = (BlockingIOError, TimeoutError)
 _UNIX_BUFFER_BYTES = 1 << 20
 _TCP_INFO_RTT = struct.Struct("68xI")  # `tcpi_rtt` in `struct tcp_info`, in microseconds.
 _ONE = (1).to_bytes(8, sys.byteorder)  # As an eventfd counts.
@@ -27,6 +33,8 @@ def place() -> str:
 
     An address would not do: a port on loopback may be forwarded to another host, and a public one may be this host's.
     """
+    if sys.platform != "linux":
+        return ""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text("ascii").strip()
         return f"{boot} {os.readlink('/proc/self/ns/net')}"
@@ -47,25 +55,34 @@ class Socket(socket.socket):
 
     @property
     def kind(self) -> str:
-        return "unix" if self.family == socket.AF_UNIX else "tcp"
+        return "tcp" if self.family in TCP_FAMILIES else "unix"
 
     def round_trip(self) -> float:
         """In seconds, as Linux has timed it, which a busy interpreter does not inflate. Infinite where it has not."""
-        if sys.platform == "linux" and self.family != socket.AF_UNIX:
+        if sys.platform == "linux" and self.family in TCP_FAMILIES:
             with contextlib.suppress(OSError, struct.error):
                 info = self.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO_RTT.size)
                 return int(_TCP_INFO_RTT.unpack(info)[0]) / 1e6
         return math.inf
 
     def tune(self) -> None:
-        if self.family == socket.AF_UNIX:
+        if self.family not in TCP_FAMILIES:
             self.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER_BYTES)  # TCP sizes its own.
         else:
             self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
+    def limit_waits(self, seconds: int) -> None:
+        """After that long, a call returns what it has moved, or raises one of `TIMEOUTS` if that is nothing."""
+        if sys.platform == "linux":  # Python's own timeouts poll before every call, and rule out MSG_WAITALL.
+            self.setblocking(True)
+            for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
+                self.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", seconds, 0))
+        else:  # Windows leaves a socket unusable once one of those options has timed out.
+            self.settimeout(seconds)
+
     def fill(self, target: memoryview) -> None:
         while target:
-            if not (count := self.recv_into(target, 0, socket.MSG_WAITALL)):
+            if not (count := self.recv_into(target)):
                 raise ConnectionError("the other end has hung up")
             target = target[count:]
 
@@ -108,25 +125,35 @@ class Bell:
 
     def __init__(self) -> None:
         self.is_armed = self._is_closed = False
-        self.fileno, self._writer = (os.eventfd(0),) * 2 if hasattr(os, "eventfd") else os.pipe()
-        os.set_blocking(self.fileno, False)
+        self._read: Callable[[int], bytes]
+        self._write: Callable[[bytes], int]
+        self._closing = contextlib.ExitStack()
+        if hasattr(os, "eventfd"):
+            self.fileno = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            self._closing.callback(os.close, self.fileno)
+            self._read, self._write = functools.partial(os.read, self.fileno), functools.partial(os.write, self.fileno)
+        else:  # Windows cannot wait for a pipe together with sockets.
+            reader, writer = map(self._closing.enter_context, socket.socketpair())
+            reader.setblocking(False)
+            if writer.family in TCP_FAMILIES:
+                writer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.fileno, self._read, self._write = reader.fileno(), reader.recv, writer.send
 
     def ring(self) -> None:
         if self.is_armed:
             self.is_armed = False
             with _lock:
                 if not self._is_closed:
-                    os.write(self._writer, _ONE)
+                    self._write(_ONE)
 
     def silence(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            os.read(self.fileno, 4096)
+            self._read(4096)
 
     def close(self) -> None:
         with _lock:
             self._is_closed = True
-            for descriptor in {self.fileno, self._writer}:
-                os.close(descriptor)
+            self._closing.close()
 
 
 def _disown_all() -> None:
@@ -136,4 +163,4 @@ def _disown_all() -> None:
     _lock.release()
 
 
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_disown_all)
+register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_disown_all)

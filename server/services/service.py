@@ -1,7 +1,9 @@
 """The `Worker` gRPC service."""
 
+import contextlib
 import itertools
 import queue
+import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -9,7 +11,7 @@ from urllib.parse import unquote
 
 import grpc
 
-from teletensor.common import chunks, codec, dtypes, errors
+from teletensor.common import chunks, codec, dtypes, errors, heartbeats
 from teletensor.common.device_names import parse_device_name
 from teletensor.common.direct.bulk import BulkSockets
 from teletensor.common.direct.sockets import Socket
@@ -46,6 +48,7 @@ class WorkerService:
             "Transfer": grpc.unary_stream_rpc_method_handler(self.Transfer, None, pb.TransferOffer.SerializeToString),
             "Lane": grpc.unary_stream_rpc_method_handler(self.Lane, None, pb.LaneOffer.SerializeToString),
             "Exchange": grpc.stream_stream_rpc_method_handler(self.Exchange, None, pb.ExchangeReply.SerializeToString),
+            "Heartbeat": grpc.unary_stream_rpc_method_handler(self.Heartbeat),
             "Describe": grpc.unary_unary_rpc_method_handler(self.Describe, None, pb.Description.SerializeToString),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
@@ -67,6 +70,7 @@ class WorkerService:
                 peer_address=self._peer_address,
                 takes_views=True,
                 recovers=True,
+                sends_heartbeats=first.open.wants_heartbeats,
                 pytorch_devices=session.context.pytorch_devices,
             )
             may_move = first.open.wants_direct and session.is_resumable
@@ -126,7 +130,7 @@ class WorkerService:
                 assembly = uploads.open(header.upload_id, codec.decode_header(header.tensor), header.overtakes)
                 assembly.check_resumable_at(header.offset)
                 sockets = BulkSockets(header.offset, assembly.array.nbytes)
-                move = partial(sockets.receive, assembly)
+                move = partial(sockets.receive, assembly, reports=True)
             else:
                 session = self._sessions.find_for_transfer(request.download.session_id, context)
                 value, spec = _downloaded(session, request.download)
@@ -155,6 +159,17 @@ class WorkerService:
             finally:
                 forget()
                 call.end()
+
+    def Heartbeat(self, message: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
+        with as_status(context):
+            request = parsed(pb.HeartbeatRequest, message)
+            session = self._sessions.find_for_transfer(request.session_id, context)
+        has_ended = threading.Event()
+        with contextlib.nullcontext() if request.for_peer else session.lease.paused():
+            if context.add_callback(has_ended.set):
+                while not has_ended.is_set():
+                    yield pb.HeartbeatReply().SerializeToString()
+                    has_ended.wait(heartbeats.SECONDS)
 
     def Describe(self, message: bytes, context: grpc.ServicerContext) -> pb.Description:
         with as_status(context):

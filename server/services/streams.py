@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 
 import grpc
 
+from teletensor.common import heartbeats
 from teletensor.common.direct.frames import FramedSocket
 from teletensor.common.direct.sockets import Socket
 from teletensor.common.errors import Error
@@ -41,10 +42,14 @@ class _StreamingCall(Generic[Reply]):
             self._withdraw()
         self._wakes.put(False)
 
-    def _replies(self, take: Callable[[], Reply | None]) -> Iterator[Reply]:
+    def _replies(self, take: Callable[[], Reply | None], heartbeat: Reply | None) -> Iterator[Reply]:
         is_open = True
         while is_open:
-            is_open = self._wakes.get()
+            try:
+                is_open = self._wakes.get(timeout=None if heartbeat is None else heartbeats.SECONDS)
+            except queue.Empty:
+                assert heartbeat is not None
+                yield heartbeat
             yield from iter(take, None)
 
     def _offer(self, admit: Callable[[Socket], None]) -> pb.DirectOffer | None:
@@ -68,11 +73,12 @@ class SessionCall(_StreamingCall[pb.SessionReply]):
         super().__init__(session, listener)
         self._opened = opened
         self._take: Callable[[], pb.SessionReply | None] = lambda: None
+        self._move: tuple[pb.SessionRequest, FramedSocket] | None = None  # It awaits batches that are on gRPC.
 
     def serve(self, first: pb.SessionRequest, requests: Iterator[pb.SessionRequest]) -> Iterator[pb.SessionReply]:
         self._resume_on_grpc(first)
         threading.Thread(target=self._receive, args=(first, requests), name="teletensor-receive", daemon=True).start()
-        return self._replies(lambda: self._take())
+        return self._replies(lambda: self._take(), pb.SessionReply() if first.open.wants_heartbeats else None)
 
     def _receive(self, first: pb.SessionRequest, requests: Iterator[pb.SessionRequest]) -> None:
         session = self._session
@@ -82,6 +88,8 @@ class SessionCall(_StreamingCall[pb.SessionReply]):
                 if self._listener and request.HasField("open"):
                     self._resume_on_grpc(request)
                 session.receive(request)
+                if self._move is not None:
+                    self._move_when_due()
             # gRPC can show a dropped connection as the end of the requests, so that must not end a resumable session.
             if not session.is_resumable:
                 session.finish()
@@ -106,14 +114,27 @@ class SessionCall(_StreamingCall[pb.SessionReply]):
         self._session.carrier = carrier
         return self._session.replies.divert(first, request.notices_seen, wake)
 
+    def _move_when_due(self) -> None:
+        with self._lock:
+            if self._move is None or self._move[0].open.last_on_grpc > self._session.received:
+                return
+            (request, direct), self._move = self._move, None
+            if self._is_invited(direct):
+                direct.source = self._divert(request, direct.socket.kind, direct.wake)
+        direct.wake()
+
+    def _is_invited(self, direct: FramedSocket) -> bool:
+        """The client may have gone back to gRPC since it sent `open` on this socket. Hold the lock."""
+        return self._invitation is not None and direct.socket in self._invitation
+
     def _admit(self, sock: Socket) -> None:
         def on_frame(payload: bytes) -> None:
             request = parsed(pb.SessionRequest, payload)
             if request.HasField("open"):
-                with self._lock:  # The client may have gone back to gRPC while this frame was on its way.
-                    if self._invitation is not None and sock in self._invitation:
-                        direct.source = self._divert(request, sock.kind, direct.wake)
-                direct.wake()
+                with self._lock:
+                    if self._is_invited(direct):
+                        self._move = request, direct
+                self._move_when_due()
             self._session.receive(request)
 
         def on_end(error: Exception | None) -> None:
@@ -136,7 +157,8 @@ class ExchangeCall(_StreamingCall[pb.ExchangeReply]):
         with self._lock:
             accepted = pb.ExchangeReply(direct=self._offer(self._admit) if first.wants_direct else None)
         threading.Thread(target=self._receive, args=(first, requests), name="teletensor-exchange", daemon=True).start()
-        return itertools.chain([accepted], self._replies(self._take))
+        heartbeat = pb.ExchangeReply() if first.wants_heartbeats else None
+        return itertools.chain([accepted], self._replies(self._take, heartbeat))
 
     def _receive(self, first: pb.ExchangeRequest, requests: Iterator[pb.ExchangeRequest]) -> None:
         try:

@@ -1,8 +1,9 @@
 """How long a session outlives its connection."""
 
+import contextlib
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 _TICK_SECONDS = 0.1
 
@@ -24,6 +25,7 @@ class Lease:
         self._expire = expire
         self._lock = threading.RLock()
         self._superseded = threading.Event()
+        self._pauses: list[None] = []
 
     def take(self) -> Callable[[], None]:
         """Returns the function to call when the stream has ended."""
@@ -45,10 +47,23 @@ class Lease:
 
         return let_go
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Meanwhile no time counts, since the client is connected in another way."""
+        self._pauses.append(None)
+        try:
+            yield
+        finally:
+            self._pauses.pop()
+
     def stop(self) -> None:
         self._superseded.set()
 
     def _count_down(self, superseded: threading.Event) -> None:
         # Counts ticks instead of reading the clock, so that a worker which was suspended expires no lease on waking.
-        if not any(self._wait(superseded, _TICK_SECONDS) for _ in range(math.ceil(self._seconds / _TICK_SECONDS))):
-            self._expire()
+        ticks = math.ceil(self._seconds / _TICK_SECONDS)
+        while ticks > 0:
+            if self._wait(superseded, _TICK_SECONDS):
+                return
+            ticks -= not self._pauses
+        self._expire()

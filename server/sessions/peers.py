@@ -118,7 +118,7 @@ class _PeerLink:
         self._asks: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # The current call's keys. None ends it.
         self._direct: FramedSocket | None = None
         self._direct_asks: deque[int] = deque()
-        self._channel, self._bulk_channel = Channel(consumer.dialer, address), Channel(consumer.dialer, address)
+        self._channel, self._bulk_channel = Channel.pair(consumer.dialer, address)
         self._call = RetryingCall(self._channel)
         self._downloads = ThreadPoolExecutor(2, thread_name_prefix="teletensor-pull")
         threading.Thread(target=self._run, name="teletensor-peer", daemon=True).start()
@@ -172,7 +172,10 @@ class _PeerLink:
     def _requests(self, asks: "queue.SimpleQueue[int | None]") -> Iterator[ExchangeRequest]:
         consumer = self._consumer
         yield ExchangeRequest(
-            session_id=consumer.session_id, task=self._task, wants_direct=consumer.dialer.asks_for_direct
+            session_id=consumer.session_id,
+            task=self._task,
+            wants_direct=consumer.dialer.asks_for_direct,
+            wants_heartbeats=True,
         )
         while None not in (keys := [asks.get() for _ in range(min(asks.qsize(), _KEYS_PER_REQUEST) or 1)]):
             reads = [key for key in keys if key is not None and key != _NEW_OFFER]
@@ -181,8 +184,12 @@ class _PeerLink:
     def _receive(self, replies: Iterator[ExchangeReply]) -> None:
         sockets = SocketGroup()
         try:
-            for reply in replies:
-                self._call.note_contact()
+            for index, reply in enumerate(replies):
+                if index:  # An answer, or a heartbeat, which shows that no answer is stuck.
+                    self._call.note_progress()
+                else:
+                    self._call.note_contact()
+                    self._call.bear_witness()
                 if reply.HasField("direct") and self._consumer.dialer.asks_for_direct:
                     sockets.cut()
                     sockets = SocketGroup()

@@ -86,7 +86,7 @@ class Session:
         self.poller = Poller(_NAP_SECONDS)
         self.carrier = "grpc"  # Or the kind of the direct socket on which the client has resumed.
         self._on_end = on_end
-        self._lease = Lease(settings.lease, context.presence.set, self.end)
+        self.lease = Lease(settings.lease, context.presence.set, self.end)
         self._attachment = threading.Lock()
         self._end_attached: Callable[[], None] = lambda: None
         self._admission = threading.Lock()
@@ -135,7 +135,7 @@ class Session:
     def attach(self, end_stream: Callable[[], None]) -> Callable[[], None]:
         """Makes a stream the client's, and ends the earlier one. Returns the function to call when it has ended."""
         with self._attachment:
-            let_go = self._lease.take() if self.is_resumable else self.end
+            let_go = self.lease.take() if self.is_resumable else self.end
             end_earlier, self._end_attached = self._end_attached, end_stream
             end_earlier()
         forget = self.on_ending(end_stream)
@@ -196,7 +196,7 @@ class Session:
                 return
             self._ended, self.error = True, error
         self._on_end(self)
-        self._lease.stop()
+        self.lease.stop()
         self._backlog_shrank.set()
         for end_stream in self._on_ending.copy():
             end_stream()

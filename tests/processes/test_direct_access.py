@@ -127,12 +127,13 @@ def test_a_transfer_is_as_the_comments_say_and_an_offer_holds_once(ask):
 
 def test_a_session_is_as_the_comments_say(local, stub):
     with raw_session(local, stub) as (call, sock, resumption):
+        messages = map(pb.SessionReply.FromString, filter(None, iter(lambda: next_frame(sock), None)))
         sock.sendall(resumption)
-        assert pb.SessionReply.FromString(next_frame(sock)).opened.devices
+        assert next(messages).opened.devices
         sock.sendall(bytes(4))
         assert next_frame(sock) == b""
         sock.sendall(framed(pb.SessionRequest(sequence=1, items=[wire.put(1, np.int8([1, 2]))], reads=[key_of(1)])))
-        assert pb.SessionReply.FromString(next_frame(sock)).answers[0].content == b"\1\2"
+        assert next(messages).answers[0].content == b"\1\2"
         call.cancel()
         assert len(take(sock, 100)) < 100
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
+from teletensor.client.transport import watchdog
 from teletensor.common.direct import bulk, frames, poller, route, sockets
 from tests.support.helpers import assert_same, await_transports, describe, eventually, failing, frozen, transports_of
 from tests.support.relay import RelayedCluster
@@ -80,7 +81,8 @@ def test_without_the_port_a_session_stays_on_grpc_and_moves_once_it_opens(relaye
         await_transports(session, *TRANSPORTS)
 
 
-def test_updates_puts_and_gets_apply_once_while_the_direct_connection_keeps_breaking(relayed, session):
+def test_updates_puts_and_gets_apply_once_while_the_direct_connection_keeps_breaking(relayed, session, monkeypatch):
+    monkeypatch.setattr(watchdog, "QUIET_TICKS", math.inf)  # Its connection would count.
     counter, area = tt.Variable(0), tt.StagingArea(["int64"], capacity=1, device=session.devices[1])
     lengths, relay = random.Random(0), relayed.direct_relays[0]
     calls, dials, count = relayed.relays[0].connections, relay.connections, 0

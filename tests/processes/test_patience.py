@@ -1,5 +1,6 @@
 """Busy, slow, distant and idle are not dead."""
 
+import math
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 import teletensor as tt
+from teletensor.client.transport import watchdog
 from teletensor.common.outages import GRACE_SECONDS
 from tests.support.helpers import assert_same, eventually, script
 from tests.support.relay import RelayedCluster
@@ -47,7 +49,8 @@ def test_a_worker_or_client_that_holds_the_gil_and_a_session_that_idles_are_not_
 
 
 @pytest.mark.slow
-def test_an_upload_may_crawl_and_holds_up_no_small_op():
+def test_an_upload_may_crawl_and_holds_up_no_small_op(monkeypatch):
+    monkeypatch.setattr(watchdog, "QUIET_TICKS", math.inf)  # Its connection would count.
     array = np.arange((GRACE_SECONDS + 3) * 10**6 // 8)
     with RelayedCluster(1) as cluster, tt.EagerSession(cluster) as session, ThreadPoolExecutor(1) as pool:
         cluster.relays[0].rate = 1e6

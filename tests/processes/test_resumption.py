@@ -137,7 +137,7 @@ def test_the_worker_lets_go_of_a_transfer_whose_connection_is_half_open(relayed,
     array = np.ones(1 << 22)
     with tt.EagerSession(relayed) as session, ThreadPoolExecutor(1) as pool:
         x = session.put(array)
-        x[0].to_device(session.devices[1]).item()
+        x[: 1 << 18].to_device(session.devices[1]).sum().item()  # So that the connection for transfers is open.
         threads, carried = len(worker.busy_threads()), relay.carried
         moves = {
             "upload": lambda: session.put(array),

@@ -2,7 +2,6 @@
 
 import atexit
 import logging
-import os
 import threading
 from concurrent.futures import Future
 from typing import Protocol
@@ -12,6 +11,7 @@ import ray
 from teletensor.client.support.deadline import Deadline
 from teletensor.client.support.exits import BEFORE_WORKERS_STOP
 from teletensor.common.errors import UnavailableError
+from teletensor.common.forks import register_at_fork
 
 _LOCAL_START_SECONDS = 10
 
@@ -76,7 +76,7 @@ class Driver:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._clusters: dict[Cluster, _RayRuntime] = {}
-        os.register_at_fork(after_in_child=self._forget)  # A child must not end its parent's workers.
+        register_at_fork(after_in_child=self._forget)  # A child must not end its parent's workers.
         # Ray's exit handler, registered at its import, would stop the workers before sessions finish their last ops.
         # Exit handlers run newest first, so this one precedes it.
         atexit.register(self._close_all)

@@ -35,6 +35,18 @@ def test_it_runs_out_12_seconds_after_the_stream_has_ended():
     assert (tenancy.held, tenancy.expiries) == ([True, False], [pytest.approx(12)])
 
 
+def test_a_lease_does_not_run_while_it_is_paused():
+    tenancy = Tenancy(returns_at=100)
+    with tenancy.lease.paused():
+        tenancy.lose_stream()
+    assert (tenancy.now, tenancy.expiries) == (pytest.approx(100, abs=0.2), [])
+    tenancy = Tenancy()
+    with tenancy.lease.paused():
+        pass
+    tenancy.lose_stream()
+    assert tenancy.expiries == [pytest.approx(12)]
+
+
 def test_a_stream_at_the_last_moment_keeps_the_session():
     tenancy = Tenancy(returns_at=11.99)
     tenancy.lose_stream()

@@ -170,3 +170,26 @@ def test_keepalive_notices_silence_within_the_time_that_the_policy_assumes():
     options = transport._CHANNEL
     timeout = max(options["grpc.keepalive_timeout_ms"], options["grpc.http2.ping_timeout_ms"])
     assert options["grpc.keepalive_time_ms"] + timeout == 1000 * transport.SILENCE_SECONDS == 8000
+
+
+@pytest.mark.parametrize(("seconds_each", "tries"), [(0.125, 81), (8, 10)])
+def test_retries_end_after_10_fruitless_connections_and_10_seconds(seconds_each, tries):
+    def fate(received):
+        state = after([ACCEPTED])
+        for count in range(1, 200):
+            now = count * seconds_each
+            state = state.after(BROKEN, now).after(Opened(incarnation=7, received=received(count)), now)
+            if state.phase is LOST:
+                return count, "the last with: BROKEN" in str(state.cause)
+        return None
+
+    assert fate(lambda _: 0) == (tries, True)
+    assert fate(lambda count: count // tries) is None
+
+
+def test_a_connection_that_a_download_crowds_out_loses_no_worker():
+    state, crowded_out = after([ACCEPTED]), ConnectionDropped(Symptom.SILENT, "timeout", is_crowded_out=True)
+    for now in range(0, 3600, 4):
+        state = state.after(crowded_out, now)
+    assert state.phase is RECONNECTING
+    assert state.after(SILENT, 3600).after(SILENT, 3601).phase is LOST
