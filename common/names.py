@@ -19,7 +19,7 @@ class Lookup:
         """Returns a gRPC target that lists the host's IP addresses in the system's order, or raises `OSError`."""
         try:
             version = ipaddress.ip_address(self.address.host.strip("[]")).version
-            return f"ipv{version}:{self.address}"
+            return f"ipv{version}:{self.address.host}:{self.address.port}"
         except ValueError:
             pass
         try:
