@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import pytest
+
 import teletensor as tt
 from teletensor.errors import ResourceExhaustedError
 from tests.support import memory_shapes as shapes
@@ -41,16 +43,12 @@ def gaps_within_pages(session):
 
 
 def waits_without_end(session):
-    area = tt.StagingArea(["int64"], device=session.devices[0])
-    waits = [session.execute("Unstage", dtypes=["int64"], shared_name=area.shared_name) for _ in range(90_000)]
-    try:
-        waits[-1][0].numpy()
-    except ResourceExhaustedError:
-        area.close()
-        with contextlib.suppress(tt.errors.Error):
-            session.sync()
-    else:
-        raise AssertionError("nothing was refused")
+    waits = [session.execute("Unstage", dtypes=["int64"], shared_name="empty") for _ in range(90_000)]
+    with pytest.raises(ResourceExhaustedError, match="--memory-limit"):
+        waits[-1][0].numpy(timeout=300)
+    session.cancel()
+    with contextlib.suppress(ResourceExhaustedError):
+        session.sync()
 
 
 def tele_pipeline(mib, steps, cluster):

@@ -119,9 +119,7 @@ class Executor:
                 mail.popleft()()
                 continue
             lookahead.note_progress()
-            op_id, task = scheduler.ready[0]
-            refresh(task.inputs)
-            if not (lookahead.holds_back(task.op, op_id, task.inputs, keeps=True) and self._wait()):
+            if not (lookahead.holds_back_task(scheduler.ready[0][1]) and self._wait()):
                 scheduler.resume_next()
         lookahead.note_progress()
         last = self._last_batch
@@ -348,18 +346,17 @@ class Executor:
 
     def _with_room(self, op: Prepared, op_id: int, source: int, inputs: list[Entry]) -> Prepared:
         """Waits for earlier ops and loans, if running ahead would take too much memory. Returns the op to run."""
-
-        def is_held_back() -> bool:
-            awaited = refresh(inputs)
-            parks = len(awaited) > chain.count_owed(inputs) or (op.is_ordered and bool(self.scheduler.strands))
-            return self.lookahead.holds_back(op, op_id, inputs, parks, chain.unmade_bytes())
-
-        chain = self._chain
-        if not op.reads_peers:  # Its pulls do the waiting.
-            self._wait_while(is_held_back, op_id)
+        if not op.reads_peers and self._is_held_back(op, op_id, inputs):  # For the others, their pulls wait.
+            self._wait_while(partial(self._is_held_back, op, op_id, inputs), op_id)
         if op.lends:
             self.lookahead.lend(key_of(op_id))
         return cancelled(op, op_id, source) if self._cancels else op
+
+    def _is_held_back(self, op: Prepared, op_id: int, inputs: list[Entry]) -> bool:
+        awaited, chain = len(refresh(inputs)), self._chain
+        if (op.is_ordered and self.scheduler.strands) or (awaited and awaited > chain.count_owed(inputs)):
+            return self.lookahead.holds_back_parking(op_id)
+        return self.lookahead.holds_back(op, op_id, inputs, chain.unmade_bytes())
 
     def _wait_while(self, is_held_back: Callable[[], bool], op_id: int) -> None:
         if is_held_back():

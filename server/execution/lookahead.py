@@ -18,7 +18,7 @@ from teletensor.common.packed import key_of
 from teletensor.common.transport import MIN_LOAN_BYTES
 from teletensor.server.execution.entries import Entry, Pending, Table
 from teletensor.server.execution.prepared import PeerInput
-from teletensor.server.execution.scheduler import Runnable, Scheduler
+from teletensor.server.execution.scheduler import Runnable, Scheduler, Task, refresh
 from teletensor.server.memory.budget import TINY_BYTES, Memory
 
 _MAX_ASKED = 64
@@ -70,20 +70,26 @@ class Lookahead:
     def resume(self) -> None:
         self._suspensions -= 1
 
-    def holds_back(self, op: Runnable, op_id: int, inputs: Sequence[Entry], keeps: bool, unmade: int = 0) -> bool:
-        """Whether an op should wait for the earlier ones.
-
-        Args:
-            keeps: It parks, or has been parked. Such ops can pile up tensors for as long as an earlier one waits.
-            unmade: The bytes that the ops before it have yet to allocate.
-        """
-        overtakes = self._overtakes(op_id)
-        if not (overtakes or self._has_lent_before(op_id)) or self._suspensions > 0:
+    def holds_back(self, op: Runnable, op_id: int, inputs: Sequence[Entry], unmade: int = 0) -> bool:
+        """Whether an op that could run should wait. `unmade` is what the ops before it have yet to allocate."""
+        if not self._is_ahead(op_id) or self._suspensions > 0:
             return False
-        if (op.lends or (keeps and overtakes)) and self._has_grown_by(self._lead):
+        if op.lends and self._has_grown_by(self._lead):
             return True
         size = unmade + op.expected_bytes(inputs)
-        return (size > TINY_BYTES or (keeps and overtakes)) and self._is_tight(size)
+        return size > TINY_BYTES and self._is_tight(size)
+
+    def holds_back_parking(self, op_id: int) -> bool:
+        """Whether an op should wait rather than be parked. Behind one that waits long, such ops pile up tensors."""
+        is_crowded = self._memory.exceeds(min(self._lower_floor() + self._lead, self._memory.roomy))
+        return is_crowded and self._suspensions <= 0 and self._overtakes(op_id)
+
+    def holds_back_task(self, task: Task) -> bool:
+        """For a parked op whose inputs have come."""
+        if not (self.loans or self._overtakes(task.op_id)):
+            return False
+        refresh(task.inputs)
+        return self.holds_back_parking(task.op_id) or self.holds_back(task.op, task.op_id, task.inputs)
 
     def holds_back_put(self, op_id: int, size: int) -> bool:
         return self._is_ahead(op_id) and self._suspensions <= 0 and size > TINY_BYTES and self._is_tight(size)

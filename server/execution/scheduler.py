@@ -108,7 +108,7 @@ class Scheduler(Backlog[Task, Pending]):
         awaited = refresh(task.inputs)
         self._admit(task)
         self._unsettled.append(task)
-        self._memory.claim(_TASK_BYTES, may_refuse=False)
+        self._memory.overdraw(_TASK_BYTES)
         if deferred is not None:
             self._await(task, deferred)
         elif len(self.parked) > MAX_PARKED:

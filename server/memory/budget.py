@@ -61,6 +61,7 @@ class Memory:
         """`largest_device` is the most memory that one GPU has. Give `resident` if the worker owns the process."""
         self.limit = limit
         self.lead = min(limit // 16, _MAX_LEAD_BYTES)  # What a session may take by running ahead of its program.
+        self.roomy = limit - 2 * self.lead  # With more than this in use, none runs ahead.
         # Tiny tensors may pass the limit by this much, so that a full worker can still take an index or give a sum.
         self.headroom = max(limit // 64, 4 << 20)
         # A view takes no memory, but an op that read one larger than this would practically never finish.
@@ -93,6 +94,11 @@ class Memory:
     def claim(self, size: int, already: int = 0, *, may_refuse: bool = True) -> None:
         """Reserves room until `release` or `follow`. `already` is what the caller has claimed for the same purpose."""
         self._require(size, 0, self.limit if may_refuse else _NO_CEILING, already)
+
+    def overdraw(self, size: int) -> None:
+        """A quick claim of a few bytes, which is never refused."""
+        with self._lock:
+            self._claimed += size
 
     def claim_small(self, size: int) -> None:
         """For bookkeeping, which may take half of the headroom. The other half is left for the ops that end it."""
@@ -148,7 +154,7 @@ class Memory:
 
     def is_tight(self, size: int, awaited: int = 0) -> bool:
         """Whether work of about this size, and `awaited` bytes more, could leave too little for earlier work."""
-        return self.exceeds(self.limit - 2 * self.lead - _ROOM_PER_BYTE * size - awaited)
+        return self.exceeds(self.roomy - _ROOM_PER_BYTE * size - awaited)
 
     def exceeds(self, size: int) -> bool:
         """Whether more than this is in use. To spare a census, it may say so for a while after small tensors go."""

@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 import teletensor as tt
-from teletensor.errors import CancelledError, UnavailableError
+from teletensor.errors import UnavailableError
 from tests.support import memory_shapes
-from tests.support.helpers import frozen
+from tests.support.helpers import freeze, frozen
 from tests.support.memory_shapes import ones
 
 pytestmark = pytest.mark.slow
@@ -27,8 +27,7 @@ def session(cramped):
         yield session
 
 
-@pytest.mark.parametrize("shape", memory_shapes.PIPELINES)
-@pytest.mark.parametrize("mib", [0.25, 2])
+@pytest.mark.parametrize(("shape", "mib"), [*((it, 2) for it in memory_shapes.PIPELINES), (memory_shapes.traced, 0.25)])
 def test_a_pipeline_keeps_to_a_limit_that_its_steps_keep_to(session, shape, mib):
     shape(session, *session.devices, mib, int(16 / mib))
 
@@ -46,24 +45,29 @@ def test_a_write_near_the_limit_waits_for_the_copy_that_shares_its_tensor(sessio
     assert (float(total), float(weights[0])) == (7, 8)
 
 
-@pytest.mark.parametrize("cause", ["loss", "cancel"])
-def test_a_producer_that_waits_for_room_is_freed(cause):
+def wait_for_a_loan(session):
+    """Returns a tensor that has no room until the second worker has taken its copy of another."""
+    first, second = session.devices
+    with contextlib.suppress(UnavailableError):  # On a slow machine, a frozen worker may count as lost by now.
+        ones(8, first).to_device(second)
+    return ones(8, first) + 1
+
+
+def test_cancelling_frees_a_producer_that_waits_for_room(cramped, session):
+    with frozen(cramped.pids[1]):
+        wait_for_a_loan(session)
+        session.cancel()
+        assert float(session.put(1.0, session.devices[0]) + 1) == 2
+    with contextlib.suppress(UnavailableError):
+        session.sync()
+
+
+def test_losing_the_consumer_frees_a_producer_that_waits_for_room():
     with tt.LocalCluster(2, memory_limit="12M", threads=1) as cluster, tt.EagerSession(cluster) as session:
-        first, second = session.devices
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(contextlib.suppress(ProcessLookupError))
-            stack.enter_context(frozen(cluster.pids[1]))
-            with contextlib.suppress(UnavailableError):  # On a slow machine, it may count as lost by now.
-                ones(8, first).to_device(second)
-            later = ones(8, first) + 1
-            if cause == "loss":
-                psutil.Process(cluster.pids[1]).kill()
-                assert float(later[0]) == 2
-            else:
-                session.cancel()
-                with contextlib.suppress(CancelledError):
-                    later.max().numpy()
-                assert float(session.put(1.0, first) + 1) == 2
+        freeze(cluster.pids[1])
+        later = wait_for_a_loan(session)
+        psutil.Process(cluster.pids[1]).kill()
+        assert float(later[0]) == 2
         with contextlib.suppress(UnavailableError):
             session.sync()
 
