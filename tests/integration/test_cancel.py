@@ -11,6 +11,7 @@ def never_comes(session, container, device):
     return session.execute("Unstage", dtypes=[np.float64], container=container, device=device)[0].sum()
 
 
+@pytest.mark.slow
 def test_cancel_frees_a_session_from_queued_work(either_session):
     @tt.function
     def step():

@@ -25,7 +25,7 @@ def test_weights_outlive_a_full_worker_and_the_death_of_their_gradients():
         gradient = session.put(np.ones(2), victim)
         weights *= 2
         step(gradient)
-        weights -= weights / 2
+        weights -= weights[::-1]  # The overlap needs a copy.
         with pytest.raises(ResourceExhaustedError, match=r"tt\.recover"):
             weights.sum().item()
         assert len(tt.recover([weights, bias])) == 1
