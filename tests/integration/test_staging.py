@@ -293,7 +293,8 @@ def test_a_get_that_raised_the_loss_of_its_worker_has_no_second_error(session, m
         session.stats()
         raise errors.UnavailableError("the worker is lost")
 
-    monkeypatch.setattr(area._dispatcher, "wait_for_flag", lose_the_answer_but_not_the_notice)
+    wait = "wait_for_flag" if area.device.is_current else "wait"
+    monkeypatch.setattr(area._dispatcher, wait, lose_the_answer_but_not_the_notice)
     with pytest.raises(errors.UnavailableError):
         area.get()
     assert session.sync() is None

@@ -7,6 +7,7 @@ import numpy as np
 
 from teletensor.common import dtypes
 from teletensor.common.dtypes import HostArray
+from teletensor.server.devices.numpy.arrays import accumulate
 from teletensor.server.devices.numpy.blocks import LARGE, by_blocks
 from teletensor.server.devices.numpy.threads import POOL
 
@@ -98,7 +99,7 @@ def _break_ties(rows: HostArray, least: HostArray, k: int) -> HostArray:
     above = (rows > least) | (is_nan & ~least_is_nan)
     tied = (rows == least) | (is_nan & least_is_nan)
     vacancies = k - np.count_nonzero(above, axis=1, keepdims=True)
-    places = np.cumsum(tied, axis=1, dtype=np.min_scalar_type(rows.shape[1]))
+    places = accumulate(np.add, tied, 1, np.min_scalar_type(rows.shape[1]))
     chosen: HostArray = above | (tied & (places <= vacancies))
     return chosen
 
