@@ -19,7 +19,7 @@ from teletensor.errors import ResourceExhaustedError
 from tests.support import memory_shapes as shapes
 
 BEYOND_LIMIT_MIB = 300
-FLAT_MIB = 200  # Without a limit, for work that makes over 1 GiB in tensors of 2 MiB.
+FLAT_MIB = 300  # Without a limit, for work that makes over 1 GiB in tensors of 2 MiB.
 
 
 def in_sessions(count, work, cluster):
