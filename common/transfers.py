@@ -43,8 +43,10 @@ def download(call: RetryingCall, request: DownloadRequest, array: HostArray, met
             request, metadata=call.metadata
         )
 
-    def finish(replies: Iterable[bytes]) -> None:
-        call.bear_witness()
+    def finish(replies: Any) -> None:
+        replies.initial_metadata()  # Waits for the worker's first bytes. A whole chunk may take too long.
+        if not replies.done():
+            call.bear_witness()
         for chunk in replies:
             assembly.write(assembly.filled, chunk)
             call.note_progress()
