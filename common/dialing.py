@@ -72,7 +72,7 @@ class Channel:
         self._lock = threading.Lock()
         self._open: grpc.Channel | None = None
         self._targets: dict[Address, str] = {}
-        self._heartbeat: threading.Event | None = None
+        self._heartbeat: heartbeats.Listener | None = None
         self._heartbeat_metadata = dialer.new_call_metadata()
         self._is_closed = False
 
@@ -104,9 +104,10 @@ class Channel:
             return make_call(self._open), self._open
 
     def heartbeat(self, channel: grpc.Channel, request: HeartbeatRequest) -> threading.Event:
-        """For `make_call`: gives the connection its heartbeats, once. The event is that of `heartbeats.listen`."""
-        self._heartbeat = self._heartbeat or heartbeats.listen(channel, request, self._heartbeat_metadata)
-        return self._heartbeat
+        """For `make_call`: gives the connection heartbeats, if it has none. Returns `Listener.has_begun`."""
+        if self._heartbeat is None or self._heartbeat.was_cut:
+            self._heartbeat = heartbeats.Listener(channel, request, self._heartbeat_metadata)
+        return self._heartbeat.has_begun
 
     def discard(self, channel: grpc.Channel | None) -> None:
         with self._lock:

@@ -19,21 +19,31 @@ SECONDS = 0.5
 METHOD = f"/{SERVICE}/Heartbeat"
 
 
-def listen(channel: grpc.Channel, request: HeartbeatRequest, metadata: Metadata) -> threading.Event:
-    """Receives heartbeats until the channel closes. The event is set at the first one, or when none will come."""
-    has_begun = threading.Event()
-    call: grpc.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(METHOD)
-    beats = call(request.SerializeToString(), metadata=metadata)
+class Listener:
+    """Receives heartbeats until the connection ends.
 
-    def receive() -> None:
-        with contextlib.suppress(grpc.RpcError):  # A worker of the first release has no such call.
-            for _ in beats:
-                has_begun.set()
-        has_begun.set()
+    Attributes:
+        has_begun: Set at the first heartbeat, or when none will come.
+        was_cut: The call has ended, and another may do better. gRPC reconnects an idle channel without telling anyone.
+    """
 
-    try:
-        threading.Thread(target=receive, name="teletensor-heartbeat", daemon=True).start()
-    except RuntimeError:  # The process is out of threads.
-        beats.cancel()
-        has_begun.set()
-    return has_begun
+    def __init__(self, channel: grpc.Channel, request: HeartbeatRequest, metadata: Metadata) -> None:
+        self.has_begun = threading.Event()
+        self.was_cut = False
+        method: grpc.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(METHOD)
+        self._call = method(request.SerializeToString(), metadata=metadata)
+        try:
+            threading.Thread(target=self._receive, name="teletensor-heartbeat", daemon=True).start()
+        except RuntimeError:  # The process is out of threads.
+            self._call.cancel()
+            self._end()
+
+    def _receive(self) -> None:
+        with contextlib.suppress(grpc.RpcError):
+            for _ in self._call:
+                self.has_begun.set()
+        self._end()
+
+    def _end(self) -> None:
+        self.was_cut = self._call.code() is not grpc.StatusCode.UNIMPLEMENTED  # As on a worker of the first release.
+        self.has_begun.set()

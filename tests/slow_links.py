@@ -78,6 +78,8 @@ def measure(cluster, rate, name, is_direct, is_one_queue, host):
 
 def main(rate=125_000, *names):
     cases = list(itertools.product(names or JOBS, [False, True], [False, True]))
+    # As the docs say, downloads on the direct port starve gRPC in a tunnel that has one queue for both.
+    cases = [case for case in cases if case not in [("download", True, True), ("reads", True, True)]]
     with RelayedCluster(1, transports=["tcp"]) as cluster, ThreadPoolExecutor(len(cases)) as pool:
         runs = [pool.submit(measure, cluster, float(rate), *case, f"127.0.1.{n}") for n, case in enumerate(cases, 1)]
         return not all(run.result() for run in runs)

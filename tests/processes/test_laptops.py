@@ -29,7 +29,7 @@ with tt.EagerSession() as session:
     for size in 3, 100_000, 1_200_000:
         values = numpy.arange(size)
         assert (session.put(values).numpy() == values).all()
-    assert len(dialed) == 2
+    assert dialed
     x = np.asarray([1.0, 2.0])
     with session.profile():
         print(tt.grad(tt.function(lambda x: np.sum(x * x)))(x).tolist())

@@ -78,6 +78,17 @@ def test_the_move_to_the_direct_connection_repeats_nothing(far):
     assert any(goes_once() for _ in range(4))
 
 
+def test_heartbeats_begin_again_after_a_cut_between_transfers(far):
+    with tt.EagerSession(far) as session:
+        channel = session.devices[1].link.stream.transport.bulk_channel
+        session.put(LARGE, session.devices[1])
+        first = channel._heartbeat
+        far.relays[1].cut()
+        eventually(lambda: first.was_cut, "the heartbeats ended")
+        session.put(LARGE, session.devices[1])
+        assert channel._heartbeat not in (first, None)
+
+
 def test_connections_that_always_drop_too_early_end_in_an_error_that_says_so(far, monkeypatch):
     def fails(relay, work):
         relay.lifetime = lambda: 100_000
