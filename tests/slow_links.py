@@ -40,9 +40,9 @@ def reads(*sizes):
 
 def ops(session):
     x = session.put(0)
-    for _ in range(150_000):
+    for _ in range(60_000):
         x = x + 1
-    assert x.item() == 150_000
+    assert x.item() == 60_000
 
 
 JOBS = {

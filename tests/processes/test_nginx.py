@@ -68,7 +68,7 @@ def test_nginxs_default_limit_on_size_is_named(local, tmp_path):
             session.put(np.ones(4 << 20, "uint8"))
         assert sum(session.put(np.ones(1 << 18, "uint8")).sum().item() for _ in range(8)) == 2 << 20
         with pytest.raises(UnavailableError, match=r"413.*client_max_body_size"):
-            session.put(np.ones(1 << 20, "uint8")).sum().item()
+            session.put(np.ones(1 << 20, "uint8")), session.sync()
 
 
 def test_behind_nginx_a_frozen_worker_is_reported_and_a_busy_one_is_not(local, tmp_path):

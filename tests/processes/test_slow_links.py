@@ -107,4 +107,4 @@ def test_connections_that_always_drop_too_early_end_in_an_error_that_says_so(far
         for work in small.numpy, large.numpy, lambda: session.put(LARGE, session.devices[1]):
             fails(far.relays[1], work)
             assert small.sum().item() == SMALL.size, "the session goes on"
-        fails(far.relays[1], lambda: session.put(SMALL, session.devices[1]).sum().item())
+        fails(far.relays[1], lambda: (session.put(SMALL, session.devices[1]), session.sync()))
