@@ -276,7 +276,7 @@ GREEDY = {
     "sort": lambda: xp.sort(wide(N, N)),
     "median": lambda: np.median(wide(N, N)),
     "unique": lambda: xp.unique_values(wide(N, N)),
-    "variance": lambda: xp.var(wide(N, N)),
+    "variance": lambda: xp.var(wide(N, N, dtype="complex64")),
     "matmul": lambda: wide(4, N) @ wide(N, N),
     "half matmul": lambda: wide(4, N, dtype="float16") @ wide(N, N, dtype="float16"),
     "einsum": lambda: execute("Einsum", [wide(N, N), wide(N, N)], equation="ij,ji->"),
@@ -308,6 +308,7 @@ def test_a_kernel_that_needs_more_than_its_inputs_show_is_stopped_before_it_allo
 def test_a_view_larger_than_the_limit_can_be_reduced_and_downloaded(session):
     view = execute("BroadcastTo", np.uint8(1), [80, MIB])
     assert xp.max(view).item() == 1
+    assert xp.var(wide(N, N)).item() == 0  # Its deviations are never stored.
     assert view.numpy().all()
 
 
