@@ -350,6 +350,7 @@ class Executor:
             self._wait_while(partial(self._is_held_back, op, op_id, inputs), op_id)
         if op.lends:
             self.lookahead.lend(key_of(op_id))
+            self.op_count -= 1  # It is the first half of a copy, which the consumer counts.
         return cancelled(op, op_id, source) if self._cancels else op
 
     def _is_held_back(self, op: Prepared, op_id: int, inputs: list[Entry]) -> bool:

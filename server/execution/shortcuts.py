@@ -42,7 +42,7 @@ class _Shortcut(NamedTuple):
     kernel: Kernel
     dtype: DType
     device: str
-    is_elementwise: bool
+    most_input_bytes: int  # 0 if the size of the output bounds them.
 
 
 class Literals(dict[bytes, HostArray]):
@@ -90,7 +90,9 @@ class Shortcuts:
         kinds = [spec.kind for spec, (_, literal) in zip(plan.inputs, self._operands, strict=True) if literal is None]
         (output,), op = plan.outputs, plan.bound.op
         self._can_repeat &= not op.has_const_inputs
-        self.by_kinds[tuple(kinds)] = _Shortcut(plan.bound.rule, kernel, output.dtype, output.device, op.is_elementwise)
+        is_product = op.function_name(plan.bound.attrs) == "matmul"
+        most = 0 if op.is_elementwise else _MAX_FACTOR_BYTES if is_product else LARGE_BYTES
+        self.by_kinds[tuple(kinds)] = _Shortcut(plan.bound.rule, kernel, output.dtype, output.device, most)
 
     def add_repeat(self, inputs: Sequence[TensorSpec | None], kernel: Kernel, output: TensorSpec, cost: int) -> None:
         if len(self.repeats) >= MAX_REPEATS:
@@ -137,7 +139,7 @@ class Shortcuts:
                     kinds.append(spec.kind)  # type: ignore[union-attr]
                 else:
                     values.append(literals[record[at]])
-            rule, kernel, dtype, device, is_elementwise = self.by_kinds[tuple(kinds)]
+            rule, kernel, dtype, device, most_input_bytes = self.by_kinds[tuple(kinds)]
             for position, start, rank in self._views:
                 values[position] = _view(values[position], record, start, rank)
             if self._updates:
@@ -149,8 +151,8 @@ class Shortcuts:
             output = spec_of(dtype, shape, device)
             if not 0 < output.nbytes < STENCIL_BYTES and not self._takes(output, kernel, values, record[2]):
                 return None
-            for value in () if is_elementwise else values:
-                if not 0 < value.nbytes < (_MAX_FACTOR_BYTES if kernel is np.matmul else LARGE_BYTES):
+            for value in values if most_input_bytes else ():
+                if not 0 < value.nbytes < most_input_bytes:
                     return None
             cost, allowance = output.nbytes + TENSOR_OVERHEAD, self._allowance
             if allowance.left >= cost:
