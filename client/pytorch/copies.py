@@ -34,10 +34,22 @@ def _readable_on(device: TeleDevice, tensor: torch.Tensor) -> torch.Tensor:
     return stand_in(_bytes_on(device, tensor), tensor.dtype, tensor.shape, device)
 
 
-def _moved(device: TeleDevice, tensor: torch.Tensor) -> torch.Tensor:
-    """The bytes that arrive become its buffer, so that the device needs room for it only once."""
-    layout = Layout.row_major(tensor.dtype, tensor.size())  # A lazy module's weight refuses `.shape`.
-    return call_helper("adopt", layout, _bytes_on(device, tensor), layout.dtype, layout.shape)
+def moved_together(tensors: Sequence[torch.Tensor], devices: Sequence[TeleDevice]) -> list[torch.Tensor]:
+    """Copies each tensor to another device of its session.
+
+    A device runs its operators in order. So all tensors leave before any arrives, or the copies would take turns.
+    """
+    exports = {key: _exported(tensor, copy=True) for key, tensor in {id(it): it for it in tensors}.items()}
+    return [
+        _adopted(device.dispatcher.copy(exports[id(tensor)], device.device, explicit=True), tensor)
+        for tensor, device in zip(tensors, devices, strict=True)
+    ]
+
+
+def _adopted(content: Handle, like: torch.Tensor) -> torch.Tensor:
+    """The bytes that arrive become the buffer, so that the device needs room for them only once."""
+    layout = Layout.row_major(like.dtype, like.size())  # A lazy module's weight refuses `.shape`.
+    return call_helper("adopt", layout, content, layout.dtype, layout.shape)
 
 
 def _bytes_on(device: TeleDevice, tensor: torch.Tensor) -> Handle:
@@ -84,7 +96,7 @@ def _to_copy(
         return _convert_there(source, dtype=dtype, memory_format=memory_format)
     if source.is_contiguous() and memory_format in (None, torch.preserve_format):
         if device.type == NAME:
-            return _moved(device_at(device.index), source).to(dtype or source.dtype)
+            return _adopted(_bytes_on(device_at(device.index), source), source).to(dtype or source.dtype)
         if device.type == "cpu":
             return _downloaded(source).to(dtype or source.dtype)
     return torch.empty_like(source, dtype=dtype, device=device, memory_format=memory_format).copy_(source)

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch.utils import backend_registration
 
+from teletensor.client.collectives.backends import BACKENDS
 from teletensor.client.pytorch import autocast, cells, copies, fused, guard, interop, module, patches, sparse, views
+from teletensor.client.pytorch.collectives import TeleTensors
 from teletensor.client.pytorch.devices import NAME
 from teletensor.client.pytorch.operators import Operator
 from teletensor.client.state.containers import CONVERTERS
@@ -47,6 +49,7 @@ def register() -> None:
             aten.impl(name, kernel, _AUTOCAST_KEY)
     patches.apply()
     CONVERTERS.append(interop.for_sharing)
+    BACKENDS.append(TeleTensors())
 
 
 def _register_kernels(aten: Any) -> None:

@@ -3,6 +3,7 @@
 from teletensor import array_api, errors
 from teletensor.client.clusters.local_cluster import LocalCluster
 from teletensor.client.clusters.ray.cluster import RayCluster
+from teletensor.client.collectives.functions import all_gather, all_reduce, broadcast, reduce_scatter
 from teletensor.client.dispatch.handles import Device
 from teletensor.client.dispatch.op_builder import ExecutionEnvironment, Operation, OperationBuilder
 from teletensor.client.graphs.graph import Graph, Output
@@ -50,14 +51,18 @@ __all__ = [
     "TraceWarning",
     "Variable",
     "WorkerStats",
+    "all_gather",
+    "all_reduce",
     "array_api",
     "attach",
+    "broadcast",
     "errors",
     "function",
     "grad",
     "load",
     "load_metadata",
     "recover",
+    "reduce_scatter",
     "save",
     "share",
     "stop_gradient",

@@ -85,6 +85,13 @@ def test_a_producer_process_feeds_the_trainer(example, cluster, capsys):
     assert last_loss < 1e-3
 
 
+def test_data_parallel_training_has_the_losses_of_one_worker(cluster, capsys):
+    runpy.run_path(str(ROOT / "examples" / "data_parallel.py"))["main"](cluster)
+    output = capsys.readouterr().out
+    assert float(re.search(r"Loss on 3 devices: from 0.6931 to ([\d.]+)", output)[1]) < 0.2
+    assert output.count(": True\n") == 2
+
+
 @pytest.mark.slow
 def test_the_shallow_water_model_prints_what_it_does_with_numpy(session, capsys, tmp_path):
     pytest.importorskip("matplotlib")
