@@ -8,7 +8,7 @@ import numpy as np
 
 import teletensor as tt
 
-POINTS, HIDDEN, STEPS, RATE = 1000, 32, 60, 0.5
+POINTS, HIDDEN, STEPS, RATE = 1000, 32, 100, 0.5
 
 
 def rings():
