@@ -10,6 +10,7 @@ PEERS = TENSORFLOW, TORCH, MONARCH, RAY, DASK = "TensorFlow", "torch RPC", "Mona
 TENSORFLOW_ON_OURS = "TensorFlow's client on our workers"
 BARE, BARE_APART, NUMPY = "bare gRPC", "bare gRPC over veth", "local NumPy"
 OURS_ALL_CORES, NUMEXPR = "teletensor on every core", "numexpr"
+OURS_GROUP, TELE_GROUP, GLOO = "our collectives", "collectives on tele", "gloo"
 TCP_APART = "bare TCP over veth"
 TELE, TELE_APART, RGPU, TORCH_CPU = "tele", "tele on separate cores", "rgpu", "local torch"
 
@@ -53,6 +54,9 @@ CONTENDERS = {
     NUMEXPR: Contender("numexpr", "benchmarks.formulas:Numexpr", ("numexpr",)),
     TELE: Contender("tele", "benchmarks.torch_programs:on_tele", ("torch",)),
     TELE_APART: Contender("tele-apart", "benchmarks.torch_programs:on_tele_apart", ("torch",)),
+    OURS_GROUP: Contender("ours-collectives", "benchmarks.collectives:OnWorkers", ("teletensor",)),
+    TELE_GROUP: Contender("tele-collectives", "benchmarks.collectives:OnTele", ("torch",)),
+    GLOO: Contender("gloo", "benchmarks.collectives:Gloo", ("torch",)),
     RGPU: Contender("rgpu", "benchmarks.torch_programs:on_rgpu", ("rgpu",)),
     TORCH_CPU: Contender("torch-cpu", "benchmarks.torch_programs:on_the_cpu", ("torch",)),
 }

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import formulas, loops
+from benchmarks import collectives, formulas, loops
 from benchmarks.contenders import (
     BARE,
     BARE_APART,
     DASK,
+    GLOO,
     MONARCH,
     NUMEXPR,
     NUMPY,
@@ -19,6 +20,7 @@ from benchmarks.contenders import (
     OURS_16,
     OURS_ALL_CORES,
     OURS_APART,
+    OURS_GROUP,
     OURS_GRPC,
     PEERS,
     RAY,
@@ -26,6 +28,7 @@ from benchmarks.contenders import (
     TCP_APART,
     TELE,
     TELE_APART,
+    TELE_GROUP,
     TENSORFLOW,
     TENSORFLOW_ON_OURS,
     TORCH,
@@ -250,6 +253,57 @@ def torch_step_row():
     return Row("torch_step", title, "ms", lambda *_, **__: TORCH_LOSS, [*entered, near, far], ratios, tolerance=1e-3)
 
 
+def on_workers(contender, size, workers):
+    return Entry(contender, size, f"{workers} worker{'s' * (workers > 1)}", {"workers": workers})
+
+
+def summed_ones(count, workers, **_):
+    return float(workers) ** count
+
+
+def all_reduce_row(name, title, count, is_bulk=False):
+    entered, ratios = [], []
+    for workers in 2, 4:
+        *ours, gloo = group = [on_workers(contender, count, workers) for contender in (OURS_GROUP, TELE_GROUP, GLOO)]
+        ratios += [against(entry, gloo, f"Time of {entry.label} against gloo", 1) for entry in ours]
+        if not is_bulk:
+            group.append(Entry(GLOO, count, f"{gloo.variant}, coalesced", gloo.options | {"coalesced": True}))
+            ratios.append(against(ours[0], group[-1], f"Time against {group[-1].label}", None))
+        entered += group
+    return Row(name, title, "ms", summed_ones, entered, ratios, is_bulk=is_bulk)
+
+
+def all_reduce_scale_rows():
+    def over_bound(times, workers=16):
+        return times[on_workers(OURS_GROUP, 1, workers).label] / (2 * (workers - 1) / workers)
+
+    sent, cost = ([on_workers(OURS_GROUP, count, workers) for workers in (2, 4, 8, 16)] for count in (1, 20))
+    bound = Ratio("Bytes on 16 workers against 2(n-1)/n", over_bound, at_most=1)
+    per_copy = Ratio(
+        "Cost per copy on 16 workers against 4",
+        lambda times: (times[cost[3].label] / (16 * 15)) / (times[cost[1].label] / (4 * 3)),
+    )
+    return [
+        Row("all_reduce_bytes", "The most that a worker sends of a tensor", "%", summed_ones, sent, [bound]),
+        Row("all_reduce_client", "The client's processor time per all_reduce", "ms", summed_ones, cost, [per_copy]),
+    ]
+
+
+def data_parallel_row():
+    ours, gloo = ([on_workers(contender, 8, workers) for workers in (1, 2)] for contender in (TELE_GROUP, GLOO))
+    ratios = [
+        Ratio("Speed of two workers against one", lambda times: times[ours[0].label] / times[ours[1].label], 1.6),
+        Ratio("The same for DistributedDataParallel", lambda times: times[gloo[0].label] / times[gloo[1].label]),
+        against(ours[1], gloo[1], "Time on two against DistributedDataParallel", None),
+    ]
+
+    def expected(count, workers):
+        return collectives.local_losses(count)
+
+    title = f"A data-parallel step of a PyTorch model, batch {collectives.BATCH:,}"
+    return Row("data_parallel", title, "ms", expected, ours + gloo, ratios, tolerance=1e-5)
+
+
 STOCK_CLIENT = speed(TENSORFLOW, 1, of=TENSORFLOW_ON_OURS)
 MONARCH_HOP = Entry(MONARCH, 1000, "actor to actor")
 TORCH_READ = Entry(TORCH, 500, "by reference", {"by_reference": True})
@@ -409,4 +463,8 @@ ROWS = [
     ),
     torch_generate_row(),
     torch_step_row(),
+    all_reduce_row("all_reduce", "An all_reduce of 64 MiB", 4, is_bulk=True),
+    all_reduce_row("all_reduce_small", "An all_reduce of 200 small tensors", 10),
+    data_parallel_row(),
+    *all_reduce_scale_rows(),
 ]

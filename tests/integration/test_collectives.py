@@ -70,7 +70,8 @@ def test_broadcast_takes_tensors_from_anywhere_and_uploads_arrays_once(session):
 def test_nests_keep_their_form_and_dicts_match_by_key(session):
     a, b = (functools.partial(session.put, device=device) for device in session.devices[:2])
     first, second = tt.all_reduce(
-        part for part in [{"w": a([1.0]), "b": (a([2]), None), "c": []}, {"c": [], "b": (b([20]), None), "w": b([10.0])}]
+        part
+        for part in [{"w": a([1.0]), "b": (a([2]), None), "c": []}, {"c": [], "b": (b([20]), None), "w": b([10.0])}]
     )
     assert (list(first), list(second)) == (["w", "b", "c"], ["c", "b", "w"])
     for part in first, second:
