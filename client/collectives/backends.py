@@ -73,7 +73,7 @@ class OwnTensors:
     def is_local(self, value: Any) -> bool:
         return isinstance(value, np.ndarray | np.generic | int | float | complex)
 
-    def upload(self, value: Any, device: Device) -> Tensor:
+    def upload(self, value: Any, device: Device) -> Any:
         return evaluator_for(device).put(value, device)
 
     def find_device(self, name: Any, near: Device | None) -> Device:

@@ -25,7 +25,7 @@ _OPERATORS: dict[np.ufunc, Callable[..., torch.Tensor]] = {
 _TORCH_DTYPES = {ours: theirs for theirs, ours in NUMPY_DTYPES.items()}
 
 
-class _Move(torch.autograd.Function):
+class _Move(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, devices: Sequence[Device], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         context.origins = [handle_of(tensor).device for tensor in tensors]
@@ -64,7 +64,7 @@ class TeleTensors:
         return NUMPY_DTYPES[x.dtype]
 
     def has_gradient(self, x: torch.Tensor) -> bool:
-        return x.requires_grad
+        return bool(x.requires_grad)
 
     def on(self, device: Device) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
@@ -78,7 +78,7 @@ class TeleTensors:
         return results
 
     def split(self, x: torch.Tensor, sizes: Sequence[int], axis: int) -> Sequence[torch.Tensor]:
-        return x.split_with_sizes(sizes, axis)
+        return list(x.split_with_sizes(sizes, axis))
 
     def unpack(self, flat: torch.Tensor, sizes: Sequence[int], shapes: Sequence[Shape]) -> list[torch.Tensor]:
         # Views would share a version counter, and autograd refuses writes to those that `split` makes.

@@ -5,6 +5,7 @@ import logging
 import os
 import queue
 import re
+import runpy
 import signal
 import subprocess
 import tempfile
@@ -17,7 +18,7 @@ import pytest
 
 import teletensor as tt
 from tests.support.docs import code_of
-from tests.support.helpers import assert_same, environment, eventually, is_gone, script
+from tests.support.helpers import ROOT, assert_same, environment, eventually, is_gone, script
 
 pytestmark = [
     pytest.mark.ray,
@@ -87,7 +88,7 @@ def await_loss(tensor, address):
         tensor.numpy()
 
 
-def test_workers_get_what_was_asked_for_and_give_it_back(ray):
+def test_workers_get_what_was_asked_for_and_give_it_back(ray, capsys):
     with tt.RayCluster(2, ["cpu"], cpus_per_worker=2, gpus_per_worker=1, no_direct=True) as cluster:
         eventually(lambda: not {"CPU", "GPU"} & ray.available_resources().keys(), "Ray counts them as taken")
         variables = [psutil.Process(pid).environ() for pid in cluster.pids]
@@ -96,6 +97,8 @@ def test_workers_get_what_was_asked_for_and_give_it_back(ray):
         with tt.EagerSession(cluster) as session:
             assert_same(session.put(LARGE).to_device("/task:1") + 1, LARGE + 1)
             assert session.stats().workers[1].peer_bytes_received == LARGE.nbytes
+        runpy.run_path(str(ROOT / "examples/data_parallel.py"))["main"](cluster)
+        assert capsys.readouterr().out.count(": True\n") == 2
         with pytest.raises(tt.errors.UnauthenticatedError):
             tt.EagerSession(cluster.addresses, token="another")
         with pytest.raises(tt.errors.DeadlineExceededError, match=r"runs 0 of 1\. .* CPU=1, and Ray has CPU=0 free"):
