@@ -20,6 +20,7 @@ class NumpyProtocols(NumpyMethods):
 
     __array_function__ = array_function
     __array_ufunc__ = array_ufunc
+    __array_priority__ = 1.0  # Above an array's. Dask picks by it whose function joins or multiplies two chunks.
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in API_VERSIONS:

@@ -39,6 +39,14 @@ _NOT_DRAWS = ("get_state", "seed", "set_state", "spawn")
 _locks: dict[weakref.ref[Any], threading.RLock] = {}
 
 
+class SingleUseGenerator(np.random.Generator):
+    """It is dropped after one draw, which therefore does not wait for the next state."""
+
+
+class SingleUseRandomState(np.random.RandomState):
+    """As `SingleUseGenerator`."""
+
+
 def draw(generator: HostGenerator, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """What the method `name` of one of NumPy's own generators gives, with tensors for arrays."""
     if is_tracing():
@@ -104,7 +112,8 @@ def _on_worker(generator: HostGenerator, name: str, shape: Shape, parameters: li
     if not device.is_current or (state := pack_state(generator)) is None:
         return NotImplemented
     values, state = call_all("ArrayNumpyRandom", shape, state, parameters, device=device, method=name, dtype=dtype)
-    restore_state(generator, state.numpy())
+    if not isinstance(generator, SingleUseGenerator | SingleUseRandomState):
+        restore_state(generator, state.numpy())
     return values
 
 

@@ -15,3 +15,10 @@ def require_torch() -> None:
             f"The tele device needs torch 2.11 or later with its interface for devices in Python, and this is torch "
             f"{torch.__version__}. {remedy}"
         )
+
+
+def require_dask() -> None:
+    if importlib.util.find_spec("dask") is None:
+        raise ModuleNotFoundError(
+            "teletensor.dask needs Dask. Install it with `pip install 'teletensor[dask]'`.", name="dask"
+        )

@@ -13,7 +13,7 @@ from teletensor.common import errors
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
-_OUT_OF_REACH = (errors.FileMissingError, errors.FailedPreconditionError, errors.PermissionDeniedError)
+OUT_OF_REACH = (errors.FileMissingError, errors.FailedPreconditionError, errors.PermissionDeniedError)
 _KEPT_OPEN = 16  # On each device. A session may have few files open, so further shards are opened twice.
 _EQUAL_COPIES = "Each worker reads its own tensors, so give them one folder or equal copies, or load and use to_device."
 
@@ -56,7 +56,7 @@ class Checkpoint:
             return kept[path]
         try:
             file = _open(path, device)
-        except _OUT_OF_REACH as error:
+        except OUT_OF_REACH as error:
             role = "" if path == self.path else f" It is a shard in {self._contents['path']!r}."
             remedy = "" if device is self.home else f" {_EQUAL_COPIES}"
             raise type(error)(f"{error}{role}{remedy}") from None
@@ -105,7 +105,7 @@ def _open_on_any(path: str, devices: Sequence[Device]) -> OpenFile:
     for device in devices:
         try:
             return _open(path, device)
-        except (*_OUT_OF_REACH, errors.UnavailableError) as error:
+        except (*OUT_OF_REACH, errors.UnavailableError) as error:
             refusals.append(type(error)(*error.args))  # Its traceback would keep all loaded tensors in a cycle.
     # The error of a worker that has no data folder is the least useful.
     raise min(refusals, key=lambda error: isinstance(error, errors.FailedPreconditionError))

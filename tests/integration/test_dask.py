@@ -1,0 +1,190 @@
+"""Dask arrays of tensors, against the same programs on Dask arrays of NumPy's."""
+
+import gc
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from threading import current_thread
+
+import numpy as np
+import pytest
+
+import teletensor as tt
+from tests.support.helpers import assert_same, tensor_counts
+
+dask = pytest.importorskip("dask")
+da = pytest.importorskip("dask.array")
+ttd = pytest.importorskip("teletensor.dask")
+
+pytestmark = pytest.mark.current_workers
+
+VALUES = np.random.default_rng(0).normal(size=(30, 6))
+INPUTS = {
+    "rows": (VALUES, (5, 6)),
+    "tiles": (VALUES, (10, 3)),
+    "gaps": (np.where((VALUES > 1) | (np.arange(30)[:, None] < 10), np.nan, VALUES), (10, 3)),
+    "ties": (np.abs(VALUES).astype(int), (10, 3)),
+}
+
+
+def smooth(block):
+    return block + np.roll(block, 1, 0) - np.roll(block, -1, 1)
+
+
+def assigned(x):
+    x = x.copy()
+    x[3:20, 2] = 7
+    x[x > 1] = 0
+    return x
+
+
+CORE = [
+    "np.exp(rows) * tiles + VALUES",
+    "(rows - rows.mean(0)) / tiles.std(0)",
+    "tiles.var() + tiles.max() + rows.sum()",
+    "tiles.argmax()",
+    "ties.argmin(0)",
+    "rows[3:25:2, ::-1]",
+    "rows[rows[:, 0] > 0]",
+    "rows.T @ rows",
+    "da.tensordot(rows, tiles, (0, 0))",
+    "da.einsum('ij,ik->jk', rows, tiles)",
+    "rows.rechunk((30, 2))",
+    "tiles.map_overlap(smooth, depth=1, boundary=0)",
+    "tiles.cumsum(0)",
+    "da.dot(*da.linalg.qr(rows))",
+    "da.linalg.svd(rows)[1]",
+]
+WIDE = [
+    "rows[rows > 2].max()",
+    "tiles[[1, 20, 3]]",
+    "rows[ties[:, 0]]",
+    "assigned(tiles)",
+    "da.nanstd(gaps, 0)",
+    "da.nanargmax(gaps, 0)",
+    "da.moment(tiles, 3)",
+    "tiles @ tiles.T",
+    "tiles.map_overlap(smooth, depth=1, boundary='periodic')",
+    "da.pad(rows, 2, 'edge')",
+    "da.cov(rows.T)",
+    "da.histogram(rows, bins=5, range=(-2, 2))[0]",
+    "da.topk(rows, 3, 0)",
+    "da.argwhere(ties > 1)",
+    "da.full_like(tiles, 3)",
+    "rows + da.ones((30, 6), chunks=10)",
+    "labelled(gaps).groupby('phase') - labelled(gaps).groupby('phase').mean()",
+    "labelled(gaps).rolling(time=3).mean()",
+    "labelled(gaps).weighted(labelled(rows) ** 2).mean('place')",
+]
+
+
+def labelled(x):
+    return pytest.importorskip("xarray").DataArray(x, {"phase": ("time", np.arange(30) % 3)}, ("time", "place"))
+
+
+@pytest.fixture
+def session(connect):
+    return connect(implicit_downloads="error")
+
+
+def homes(x):
+    """The number of each chunk's device, in row-major order."""
+    chunks = dask.compute(*x.to_delayed().ravel())
+    return [chunk.device.session.devices.index(chunk.device) for chunk in chunks]
+
+
+def sent_by(session, work):
+    before = session.stats().workers
+    work()
+    return [new.peer_bytes_sent - old.peer_bytes_sent for old, new in zip(before, session.stats().workers, strict=True)]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Of NumPy's side, for chunks that have only NaN.
+@pytest.mark.parametrize("text", [*CORE, *(pytest.param(text, marks=pytest.mark.slow) for text in WIDE)])
+def test_an_expression_matches_numpy_and_downloads_nothing(session, text):
+    def evaluate(module):
+        result = eval(text, globals() | {name: module.from_array(*given) for name, given in INPUTS.items()}).compute()
+        return result.data if hasattr(result, "dims") else result
+
+    actual = evaluate(ttd)
+    assert session.stats().bytes_received < 8  # Checks for slices of only NaN, and for NaN in weights, read flags.
+    with dask.config.set(scheduler="sync"):  # Dask's threads would outlive the test.
+        assert_same(actual, evaluate(da), rtol=1e-9, atol=1e-12)
+
+
+def test_of_equal_extremes_the_first_wins_across_chunks(session):
+    values = np.zeros((4, 4))
+    values[1, 0] = values[0, 3] = 1
+    assert ttd.from_array(values, 2).argmax().compute().item() == values.argmax()
+
+
+def test_chunks_lie_in_runs_and_stay_spread(session):
+    x = ttd.from_array(VALUES, (5, 6))
+    assert homes(x) == homes(x.persist() - x.mean(0)) == homes(da.ones_like(x)) == [0, 0, 1, 1, 2, 2]
+    assert homes(x.rechunk((30, 2))) == homes(ttd.from_array(VALUES)) == [0, 1, 2]
+    some = ttd.from_array(session.put(VALUES), 10, ["/task:2", session.devices[1]])
+    assert homes(some) == homes(some + da.zeros_like(some)) == [2, 1, 1]
+
+
+def test_only_one_partial_result_of_each_worker_and_the_halos_move(session):
+    x = ttd.from_array(VALUES, (2, 6)).persist()
+    row = VALUES[0].nbytes
+    assert sorted(sent_by(session, (x.T @ x).compute)) == [0, 6 * row, 6 * row]
+    assert sorted(sent_by(session, x.mean(0).compute)) == [0, row, row]
+    assert sent_by(session, x.map_overlap(smooth, depth={0: 1}, boundary="none").persist) == [row, 2 * row, row]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "da.full((6, 4), 2, chunks=2) + da.zeros((6, 4), chunks=2)",
+        "da.arange(3, 30, chunks=9)",
+        "da.random.default_rng(1).normal(3, size=(3, 9000), chunks=(1, -1))",
+        "da.random.RandomState(1).randint(9, size=(3, 9000), chunks=(1, -1))",
+        "da.random.default_rng(1).choice(9, size=6, chunks=2)",
+    ],
+)
+def test_dasks_own_functions_make_chunks_on_the_workers(session, text):
+    with dask.config.set({"array.backend": "teletensor"}):
+        ours = eval(text)
+    assert set(homes(ours)) == {0, 1, 2}
+    assert session.stats().bytes_received == 0
+    assert session.stats().bytes_sent < 20_000
+    np.testing.assert_array_equal(ours.to_backend("numpy").compute(), eval(text).compute(scheduler="sync"), strict=True)
+
+
+def test_an_array_is_taken_as_it_is_and_freed_when_it_is_dropped(session):
+    values = VALUES.copy()
+    x = ttd.from_array(values, 10)
+    values[...] = 0
+    kept = x.persist()
+    assert tensor_counts(session) == [1, 1, 1]
+    assert_same(kept.compute(), VALUES)
+    del kept
+    gc.collect()
+    assert tensor_counts(session) == [0, 0, 0]
+
+
+def test_other_graphs_and_schedulers_work_as_before(session):
+    x, plain = ttd.from_array(VALUES, 10), da.from_array(VALUES, 10)
+    with ThreadPoolExecutor() as pool:
+        names = plain.map_blocks(lambda _: np.array([[current_thread().name]]), dtype=str).compute(pool=pool)
+    assert current_thread().name not in names
+    ours, theirs, length = dask.compute(x + 1, plain + 1, dask.delayed(len)(x))
+    assert_same(ours, theirs)
+    assert length == 30
+    assert_same((x + da.ones_like(x)).compute(scheduler="sync"), theirs)
+
+
+def test_mistakes_are_named(session):
+    x = ttd.from_array(np.arange(6), 2)
+    for error, cause, mistake in [
+        (tt.errors.InvalidArgumentError, "empty", lambda: ttd.from_array(VALUES, devices=[])),
+        (TypeError, "list of devices", lambda: ttd.from_array(VALUES, devices=2)),
+        (TypeError, "no mask", lambda: ttd.from_array(np.ma.masked_less(VALUES, 0))),
+        (TypeError, "a Dask array and then a path", lambda: ttd.save("folder", x)),
+        (TypeError, "scheduler=teletensor.dask.get", lambda: pickle.dumps(x)),
+        (tt.errors.InvalidArgumentError, "All-NaN", lambda: da.nanargmax(x * np.nan).compute()),
+        (ZeroDivisionError, "division", lambda: x.map_blocks(lambda _: 1 / 0, dtype=int).compute()),
+    ]:
+        with pytest.raises(error, match=cause):
+            mistake()
