@@ -43,6 +43,7 @@ test-released: $(VENV)/.test
 	$(BIN)/python -m tests.released
 
 soak: $(VENV)/.test
+	$(BIN)/python -m tests.soak_memory
 	$(BIN)/python -m tests.soak $(SOAK_SECONDS)
 
 lint: $(VENV)/.lint

@@ -1,7 +1,7 @@
 """Long use, judged by the workers' resident memory. Usage: python -m tests.soak SECONDS
 
-First, shapes of work that are hard on memory must keep to the limit, or stay flat without one. Then 32 sessions at a
-time open, work and close on three workers, whose memory, threads and files must stay flat. Some clients are killed.
+32 sessions at a time open, work and close on three workers, whose memory, threads and files must stay flat. Some
+clients are killed. `soak_memory.py` has the soak test's other part.
 """
 
 import contextlib
@@ -19,7 +19,6 @@ from types import SimpleNamespace
 import psutil
 
 import teletensor as tt
-from tests import soak_memory
 from tests.support.helpers import describe, environment, eventually, process
 from tests.support.relay import TOKEN, Worker
 from tests.support.workloads import WORKLOADS
@@ -110,5 +109,4 @@ def main(seconds):
 
 
 if __name__ == "__main__":
-    soak_memory.main()
     main(float(sys.argv[1]))
