@@ -114,7 +114,7 @@ def check_devices(devices: Sequence[Device], name: str) -> None:
 def not_a_tensor(nest: Nest, path: Path) -> InvalidTypeError:
     return InvalidTypeError(
         f"{nest.name_of(path)} is a {_kind_of(nest.leaves[path])}. Collectives take dense tensors on workers, "
-        "either all tt.Tensor or all on tele devices"
+        "alone or in lists, tuples and dicts, and either all tt.Tensor or all on tele devices"
     )
 
 

@@ -41,7 +41,7 @@ class TeleTensors:
         return value if is_tele(value) and value.layout is torch.strided else None
 
     def is_local(self, value: Any) -> bool:
-        return isinstance(value, torch.Tensor) and not is_tele(value)
+        return isinstance(value, torch.Tensor) and not is_tele(value) and value.layout is torch.strided
 
     def upload(self, value: torch.Tensor, device: Device) -> torch.Tensor:
         return value.to(device_for(device).torch_device)

@@ -104,6 +104,7 @@ def test_mistakes_raise_at_the_call(tele):
         (r"parts\[1\] is torch.float64", tt.all_gather, [x, y.double()]),
         (r"parts\[1\] is a torch.Tensor", tt.all_reduce, [x, y.cpu()]),
         (r"parts\[1\] is a teletensor.Tensor", tt.all_reduce, [x, tele.put([1.0, 1.0], "/task:1")]),
+        ("take dense tensors", tt.broadcast, [x, torch.eye(2).to_sparse()], DEVICES),
         ("devices such as 'tele:0'", tt.broadcast, x, ["cpu"]),
         ("devices such as 'tele:0'", tt.broadcast, x, ["/task:1"]),
     ]:
