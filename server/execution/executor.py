@@ -190,7 +190,7 @@ class Executor:
                 raise InvalidArgumentError(f"the record at byte {offset} is cut short or its slot unknown") from None
             offset += size
             start(op, record, records, offset)
-            if mail or ready:
+            if mail or ready or self._cancels:  # An op that waited for room has handled the mail itself.
                 self.catch_up()
                 start = self._starter()
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeAlias, cast
 
 from teletensor.common import codec
-from teletensor.common.addresses import parse_address
+from teletensor.common.addresses import Address, parse_address
 from teletensor.common.device_names import parse_device_name
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import Error, FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
@@ -42,6 +42,7 @@ class Decoder:
         self._uploads = uploads
         self._programs: dict[int, Program] = {}
         self._tasks: set[str] = set()
+        self._losses_ahead: list[str] = []  # The tasks of the `lost_task` items that have yet to have their turn.
 
     def step(self, item: Item) -> Step:
         executor = self._executor
@@ -72,10 +73,11 @@ class Decoder:
                 return partial(executor.release, key)
             case "peers":
                 addresses = {self._task(task): parse_address(text) for task, text in item.peers.addresses.items()}
-                return partial(self._peers.learn, addresses)
+                return partial(self._learn, addresses)
             case "lost_task":
-                executor.post(executor.lookahead.suspend)
-                return partial(self._give_up, self._task(item.lost_task))
+                self._losses_ahead.append(task := self._task(item.lost_task))
+                executor.post(self._give_up)  # The queued ops may be waiting for room behind a pull from it.
+                return partial(self._pass_loss, task)
             case "discard_upload":
                 self._uploads.discard(item.discard_upload)
                 return _done
@@ -100,9 +102,17 @@ class Decoder:
             raise ResourceExhaustedError(f"the limit is {MAX_TASKS:,} workers in a session")
         return task
 
-    def _give_up(self, task: str) -> None:
+    def _learn(self, addresses: dict[str, Address]) -> None:
+        self._peers.learn(addresses)
+        self._give_up()
+
+    def _give_up(self) -> None:
+        for task in self._losses_ahead.copy():
+            self._peers.give_up(task)
+
+    def _pass_loss(self, task: str) -> None:
         self._peers.give_up(task)
-        self._executor.lookahead.resume()
+        self._losses_ahead.remove(task)
 
     def _operation(self, message: Operation) -> Step:
         op = prepare(message, self._context)

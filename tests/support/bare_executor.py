@@ -40,7 +40,8 @@ class Worker:
         self.pulled_keys, self.copies = [], []
         self.executor = Executor(self, self.context.memory, self.pull, lambda: None, self.wait)
         self.on_wait = None
-        self.decoder = Decoder(self.executor, mock.Mock(), self.context, Uploads(self.context.allocate))
+        self.peers = mock.Mock()
+        self.decoder = Decoder(self.executor, self.peers, self.context, Uploads(self.context.allocate))
 
     def send(self, request):
         steps = list(map(self.decoder.step, request.items))

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from teletensor.common import codec
-from teletensor.common.packed import key_of
+from teletensor.common.packed import key_of, record_layout
 from teletensor.common.specs import spec_of
 from teletensor.errors import ResourceExhaustedError
 from teletensor.protos.operation_pb2 import AttrValue
 from teletensor.protos.tensor_pb2 import RemoteTensorHandle
 from teletensor.protos.worker_pb2 import Item, SessionRequest
+from teletensor.server.execution.cancelling import CANCELLATION
 from teletensor.server.memory import resident
 from teletensor.server.memory.budget import Memory
 from tests.support import wire
@@ -54,6 +55,33 @@ def test_a_producer_waits_for_its_loans_once_memory_has_grown(worker):
         most = max(most, len(loans))
     assert 2 < most < 8
     assert worker.context.memory.in_use() < 16 * MIB
+
+
+def test_a_lost_peer_is_given_up_at_once_and_other_waits_go_on(worker):
+    task = "/job:worker/task:7"
+    introduction = worker.decoder.step(Item(peers={"addresses": {task: "localhost:1"}}))
+    loss = worker.decoder.step(Item(lost_task=task))
+    worker.executor.catch_up()
+    introduction()
+    assert [call[0] for call in worker.peers.method_calls] == ["give_up", "learn", "give_up"]
+    test_a_producer_waits_for_its_loans_once_memory_has_grown(worker)
+    loss()
+    introduction()
+    assert worker.peers.method_calls[-1][0] == "learn"
+
+
+def test_a_cancellation_that_ends_a_wait_for_room_reaches_the_rest_of_the_batch(worker):
+    small = worker.issue("Identity", np.array(1.0))
+    negation = wire.operation(0, "Neg", small)
+    send(worker, Item(prepare={"slot": 1, "operation": negation}))
+    while not worker.context.memory.is_tight(2 * MIB, 0):
+        made = large(worker)
+    worker.issue("Neg", PEER)
+    worker.on_wait = lambda: worker.decoder.step(Item(cancel_all=True))
+    ids, layout = (worker.last + 1, worker.last + 2), record_layout([None], [])
+    records = b"".join(layout.pack(1, op_id, 0, key_of(given)) for op_id, given in zip(ids, (made, small), strict=True))
+    worker.send(SessionRequest(sequence=ids[-1], packed=records))
+    assert [worker.value(op_id).code for op_id in ids] == [CANCELLATION.code] * 2
 
 
 def test_a_loan_that_comes_back_before_it_is_made_is_not_waited_for(worker):
