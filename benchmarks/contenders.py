@@ -11,6 +11,7 @@ TENSORFLOW_ON_OURS = "TensorFlow's client on our workers"
 BARE, BARE_APART, NUMPY = "bare gRPC", "bare gRPC over veth", "local NumPy"
 OURS_ALL_CORES, NUMEXPR = "teletensor on every core", "numexpr"
 OURS_GROUP, TELE_GROUP, GLOO = "our collectives", "collectives on tele", "gloo"
+OURS_DASK, DISTRIBUTED = "teletensor.dask", "dask.distributed"
 TCP_APART = "bare TCP over veth"
 TELE, TELE_APART, RGPU, TORCH_CPU = "tele", "tele on separate cores", "rgpu", "local torch"
 
@@ -57,6 +58,8 @@ CONTENDERS = {
     OURS_GROUP: Contender("ours-collectives", "benchmarks.collectives:OnWorkers", ("teletensor",)),
     TELE_GROUP: Contender("tele-collectives", "benchmarks.collectives:OnTele", ("torch",)),
     GLOO: Contender("gloo", "benchmarks.collectives:Gloo", ("torch",)),
+    OURS_DASK: Contender("ours-dask", "benchmarks.dask_arrays:OnWorkers", ("dask",)),
+    DISTRIBUTED: Contender("distributed", "benchmarks.dask_arrays:Distributed", ("distributed",), polls=True),
     RGPU: Contender("rgpu", "benchmarks.torch_programs:on_rgpu", ("rgpu",)),
     TORCH_CPU: Contender("torch-cpu", "benchmarks.torch_programs:on_the_cpu", ("torch",)),
 }

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import collectives, formulas, loops
+from benchmarks import collectives, dask_arrays, formulas, loops
 from benchmarks.contenders import (
     BARE,
     BARE_APART,
     DASK,
+    DISTRIBUTED,
     GLOO,
     MONARCH,
     NUMEXPR,
@@ -20,6 +21,7 @@ from benchmarks.contenders import (
     OURS_16,
     OURS_ALL_CORES,
     OURS_APART,
+    OURS_DASK,
     OURS_GROUP,
     OURS_GRPC,
     PEERS,
@@ -304,6 +306,40 @@ def data_parallel_row():
     return Row("data_parallel", title, "ms", expected, ours + gloo, ratios, tolerance=1e-5)
 
 
+def dask_row(name, title, expected):
+    one, two, peer = on_workers(OURS_DASK, 1, 1), on_workers(OURS_DASK, 1, 2), on_workers(DISTRIBUTED, 1, 2)
+    ratios = [
+        Ratio("Speed of two workers against one", lambda times: times[one.label] / times[two.label], 1.7),
+        Ratio("Speed against dask.distributed", lambda times: times[peer.label] / times[two.label], 1.5),
+    ]
+    return Row(name, title, "ms", lambda *_, **__: expected, [one, two, peer], ratios, tolerance=1e-8)
+
+
+def dask_scale_rows():
+    def expected(_, workers, program="gram"):
+        return dask_arrays.GRAM_CORNER if program == "gram" else dask_arrays.STENCIL_FACTOR
+
+    few, many = (on_workers(OURS_DASK, 1, workers) for workers in (2, 16))
+    cost = against(many, few, "Cost on 16 workers against 2", 1.25)
+    sent, ratios = [], []
+    for program in "gram", "stencil":
+        pair = [Entry(OURS_DASK, 1, f"{program}, {n} workers", {"workers": n, "program": program}) for n in (2, 16)]
+        sent += pair
+        ratios.append(against(pair[1], pair[0], f"Bytes of {program} on 16 workers against 2", 1.25))
+    return [
+        Row(
+            "dask_client",
+            "The client's processor time per chunk of dask_gram",
+            "us",
+            expected,
+            [few, many],
+            [cost],
+            1e-8,
+        ),
+        Row("dask_bytes", "The most that a worker sends, of what it holds", "%", expected, sent, ratios, 1e-8),
+    ]
+
+
 STOCK_CLIENT = speed(TENSORFLOW, 1, of=TENSORFLOW_ON_OURS)
 MONARCH_HOP = Entry(MONARCH, 1000, "actor to actor")
 TORCH_READ = Entry(TORCH, 500, "by reference", {"by_reference": True})
@@ -467,4 +503,7 @@ ROWS = [
     all_reduce_row("all_reduce_small", "An all_reduce of 200 small tensors", 10),
     data_parallel_row(),
     *all_reduce_scale_rows(),
+    dask_row("dask_gram", "Standardizing the columns of 1 GiB, and their Gram matrix", dask_arrays.GRAM_CORNER),
+    dask_row("dask_stencil", "A five-point stencil on 1 GiB", dask_arrays.STENCIL_FACTOR),
+    *dask_scale_rows(),
 ]

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import network, report
-from benchmarks.contenders import CONTENDERS, GLOO, PEERS, TENSORFLOW_ON_OURS
+from benchmarks.contenders import CONTENDERS, DISTRIBUTED, GLOO, PEERS, TENSORFLOW_ON_OURS
 from benchmarks.player import Player
 from benchmarks.rows import ROWS
 from benchmarks.work import BULK_FLOATS
@@ -86,7 +86,7 @@ def choose(rows, keys):
         elif contender.needs_veth and not network.can_make_hosts():
             reason = "`nsenter`, veth or bridges are missing" if network.is_isolated() else NO_NAMESPACE
             notes.append(f"{name} is left out: {reason}.")
-        elif name in (*PEERS, GLOO, TENSORFLOW_ON_OURS) and not network.is_isolated() and not keys:
+        elif name in (*PEERS, DISTRIBUTED, GLOO, TENSORFLOW_ON_OURS) and not network.is_isolated() and not keys:
             notes.append(
                 f"{name} is left out: {NO_NAMESPACE}. Peers may listen on every interface; name it in --contenders to "
                 "run it all the same."

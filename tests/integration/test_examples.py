@@ -59,6 +59,18 @@ def test_scikit_learn_trains_without_downloading_the_images(cluster):
     assert downloaded < images / 4
 
 
+@pytest.mark.slow
+def test_the_dask_example_moves_only_partial_results(cluster, capsys):
+    dask = pytest.importorskip("dask")
+    example = runpy.run_path(str(ROOT / "examples" / "larger_than_memory.py"))
+    example["main"](cluster, rows=40_000)
+    output = capsys.readouterr().out
+    with dask.config.set(scheduler="sync"):
+        variances = np.linalg.eigvalsh(np.corrcoef(example["readings"](40_000).compute().T))
+    assert f"explain {variances[-3:].sum() / 32:.0%} of" in output
+    assert int(re.search(r"between workers: ([\d,]+)\. Bytes downloaded: 8\.", output)[1].replace(",", "")) < 30_000
+
+
 @pytest.fixture
 def example(monkeypatch):
     """Imports an example by a name that the processes it spawns can import too."""

@@ -99,6 +99,8 @@ def test_workers_get_what_was_asked_for_and_give_it_back(ray, capsys):
             assert session.stats().workers[1].peer_bytes_received == LARGE.nbytes
         runpy.run_path(str(ROOT / "examples/data_parallel.py"))["main"](cluster)
         assert capsys.readouterr().out.count(": True\n") == 2
+        runpy.run_path(str(ROOT / "examples/larger_than_memory.py"))["main"](cluster, rows=40_000)
+        assert "on 2 devices.\nIts first 3 components explain 9" in capsys.readouterr().out
         with pytest.raises(tt.errors.UnauthenticatedError):
             tt.EagerSession(cluster.addresses, token="another")
         with pytest.raises(tt.errors.DeadlineExceededError, match=r"runs 0 of 1\. .* CPU=1, and Ray has CPU=0 free"):
