@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,6 +23,7 @@ Key: TypeAlias = Hashable
 _META_TYPE = typename(TensorMeta)
 _TENSOR_TYPES = (_META_TYPE, typename(Tensor))
 _INDEXERS = (operator.getitem, chunk.getitem, chunk.slice_with_int_dask_array, slicing.getitem_variadic)
+_PLAIN_TYPES = frozenset({Alias, TaskRef, bool, float, int, slice, str, type(None)})
 _PURE_PACKAGES = frozenset({"_operator", "builtins", "dask", "numpy", "teletensor", "xarray"})
 
 
@@ -93,14 +94,16 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 def is_repeatable(item: Any) -> bool:
     """Whether a task is known to give the same value twice. A user's function may well draw random numbers."""
+    if type(item) in _PLAIN_TYPES:
+        return True
     if isinstance(item, Task):
         return source_of(item) is not None or all(map(is_repeatable, (item.func, item.args, item.kwargs)))
     if isinstance(item, functools.partial):
         return all(map(is_repeatable, (item.func, item.args, item.keywords)))
     if isinstance(item, Compose):
         return all(map(is_repeatable, (item.first, item.funcs)))
-    if isinstance(item, list | tuple | Mapping):
-        return all(map(is_repeatable, item.values() if isinstance(item, Mapping) else item))
+    if isinstance(item, list | tuple | dict):
+        return all(map(is_repeatable, item.values() if isinstance(item, dict) else item))
     if isinstance(item, GraphNode):
         return not isinstance(item, DataNode) or is_repeatable(item.value)
     if not callable(item) or isinstance(item, type):

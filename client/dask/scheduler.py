@@ -9,6 +9,7 @@
 
 import functools
 import heapq
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -37,6 +38,7 @@ from teletensor.common import dtypes
 from teletensor.common.errors import Error, UnavailableError
 
 _MAX_REPEATED_TASKS = 32  # To make one value again.
+_MAX_LOSSES = 3  # After these, the work itself may be what kills workers that keep being restarted.
 _NEAR_TIE = 2 / 3
 
 
@@ -53,9 +55,9 @@ def tasks_of(graph: Any) -> dict[Key, GraphNode]:
 
 
 def run(tasks: dict[Key, GraphNode], keys: Any) -> Any:
-    """Starts over on the workers that are left, whenever one is lost on the way."""
+    """Starts over on the workers that are left, if one is lost on the way."""
     refuse_in_trace("compute a Dask array", "Compute it outside, and use the tensor inside")
-    while True:
+    for losses in itertools.count():
         attempt = _Run(tasks, list(flatten([keys])))
         try:
             return nested_get(keys, attempt.results())
@@ -63,7 +65,7 @@ def run(tasks: dict[Key, GraphNode], keys: Any) -> Any:
             attempt.holdings.clear()
             if others := attempt.other_failures():
                 error.add_note(f"Also failed: {others}")
-            if not (isinstance(error, UnavailableError) and attempt.has_lost_a_worker()):
+            if not (isinstance(error, UnavailableError) and attempt.has_lost_a_worker()) or losses == _MAX_LOSSES:
                 raise
         finally:
             attempt.holdings.clear()  # A traceback would keep the workers' memory.
