@@ -1,6 +1,7 @@
 """The `random` extension: NumPy's `Generator`, drawing on workers. Equal seeds give equal values, but not NumPy's."""
 
 import copy
+import weakref
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -14,7 +15,9 @@ from teletensor.client.arrays.manipulation import broadcast_shapes
 from teletensor.client.arrays.searching import take
 from teletensor.client.arrays.seeds import Seed, SeedStream
 from teletensor.client.dispatch.placer import DeviceLike
+from teletensor.client.tensor.interpreter import TRACE
 from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.results import sealed
 from teletensor.client.tensor.scalars import scalar_if
 from teletensor.client.tensor.tensor import TensorBase
 from teletensor.client.tensor.values import WEAK_TYPES
@@ -35,6 +38,8 @@ class Generator:
 
     def __init__(self, seed: Seed = None) -> None:
         self.seeds = SeedStream(seed)
+        if trace := TRACE.get():
+            trace.generators.append(weakref.ref(self))
 
     @property
     def bit_generator(self) -> SeedStream:
@@ -250,4 +255,4 @@ def _stretched(standard: Array, loc: Array, scale: Array) -> Array:
         standard *= scale
     if not (type(loc) in WEAK_TYPES and loc == 0):
         standard += loc
-    return scalar_if(True, standard)
+    return scalar_if(True, sealed(standard))

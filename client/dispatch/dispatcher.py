@@ -144,20 +144,21 @@ class Dispatcher:
         """A handle with the value of `new`. If that fails, `old` stays on the worker as its last good value."""
         shape = old.shape if new.shape is None else new.shape
         (committed,) = self.issue_own(COMMIT, [old, new], [(new.type.wholes.of(shape), shape)])
-        committed.constant = new.constant
+        committed.constant = new.known_value
         return committed
 
     def issue_own(
-        self, name: str, inputs: Sequence[Handle], outputs: Sequence[tuple[TensorType, Shape | None]]
+        self, name: str, inputs: Sequence[Handle], outputs: Sequence[tuple[TensorType, Shape | None]], *integers: int
     ) -> list[Handle]:
         """Issues one of the worker's ops "teletensor::...", on the device of its inputs."""
         device, source, keys = inputs[0].device, callsite.caller(), [handle.key for handle in inputs]
-        link, template, unused = device.link, own_template(name, device.name, len(inputs)), _Output(inputs[0])
+        link, template = device.link, own_template(name, device.name, len(inputs), len(integers))
+        literals, unused = [dtypes.INT64.type(it).tobytes() for it in integers], _Output(inputs[0])
         while True:
             with self._issuer.lock:
                 op_id = self._issuer.take_ids()
                 handles = [Handle(key_of(op_id, number), *output) for number, output in enumerate(outputs)]
-                if link.try_issue(template, (op_id, source, *keys), unused, handles[0]):
+                if link.try_issue(template, (op_id, source, *keys, *literals), unused, handles[0]):
                     return handles
             link.make_room()
 
@@ -179,7 +180,7 @@ class Dispatcher:
             copy = self._issue(template, origin, device)
         with self._issuer.lock:
             device.link.outgoing.issued += copy_weight(handle.spec)
-        copy.shape, copy.constant = handle.shape, handle.constant
+        copy.shape, copy.constant = handle.shape, handle.known_value
         return copy
 
     def _issue_through_loan(self, template: Template, origin: Handle, device: Device) -> Handle:

@@ -128,6 +128,11 @@ class Handle:
         """False if a cached copy or upload may be lost, or may have failed for a cause that can pass."""
         return self.key >= self.type.device.link.first_trusted_key
 
+    @property
+    def known_value(self) -> HostArray | np.generic | None:
+        """`constant`, unless the worker may not have that value, as after a cancellation."""
+        return self.constant if self.constant is not None and self.is_trusted else None
+
     def release(self) -> None:
         """Frees the value now, for when a traceback may keep the handle alive. A second release does nothing."""
         self.__del__()

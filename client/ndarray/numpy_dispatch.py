@@ -18,6 +18,7 @@ from teletensor.client.ndarray.table import FUNCTIONS
 from teletensor.client.ndarray.ufunc_options import call_with_options
 from teletensor.client.tensor import foreign
 from teletensor.client.tensor.operand import Operand, apply_ufunc
+from teletensor.client.tensor.results import sealed
 from teletensor.client.tensor.ufuncs import FUNCTIONS as UFUNCS
 from teletensor.client.tensor.values import WEAK_TYPES
 from teletensor.common.dtypes import HostArray
@@ -136,11 +137,11 @@ def _on_worker(function: Any, ours: Any, args: Sequence[Any], kwargs: Mapping[st
     if names is None:
         raise UnimplementedError(f"{function.__name__} does not take these arguments on a worker.")
     if not (names or kwargs):
-        return ours(*args)
+        return sealed(ours(*args), *args)
     kept = len(args) - len(names)
     keywords = dict(zip(names, args[kept:], strict=True), **kwargs)
     out = keywords.pop("out") if "out" in keywords and "out" not in _parameters_of(ours) else None
-    return written(out, ours(*args[:kept], **keywords))
+    return written(out, sealed(ours(*args[:kept], **keywords), *args, *kwargs.values()))
 
 
 @functools.cache

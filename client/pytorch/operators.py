@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import torch
 
 from teletensor.client.pytorch import generators, inference, views
+from teletensor.client.pytorch.backward import FIRST_KEYS, seal_own
 from teletensor.client.pytorch.calls import PLANS, new_plan, read_report
 from teletensor.client.pytorch.plans import Plan, Prediction, layouts_of
 from teletensor.client.pytorch.signatures import Description, common_device, describe, leaves_of, on_two_devices
@@ -69,6 +70,8 @@ class Operator:
         handles = plan.device.issue(plan.template, keys, numbers, plan.count)
         if plan.only and self._is_functional:
             return plan.only.tensor(handles[0])
+        if (first_keys := FIRST_KEYS.get()) is not None:
+            seal_own(self._schema.tensors_at(self._schema.written, args, kwargs), first_keys)
         if self._written_lists:  # Autograd leaves it to the kernel to count a write to a list of tensors.
             torch.autograd.graph.increment_version(self._schema.tensors_at(self._written_lists, args, kwargs))
         if not plan.is_report:

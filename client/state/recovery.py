@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from teletensor.client.dispatch.handles import Handle
+from teletensor.client.dispatch.handles import Device, Handle
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.state.variable import Variable
 from teletensor.client.support.deadline import Deadline
@@ -13,12 +13,26 @@ from teletensor.client.support.waits import waiting
 from teletensor.client.tensor.interpreter import refuse_in_trace
 from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.tensor.storage import Storage
+from teletensor.client.tensor.tape import STAND_INS, is_marked
 from teletensor.client.transport.link import Link
 from teletensor.common import dtypes
-from teletensor.common.errors import DataLossError, InvalidTypeError, UnavailableError
+from teletensor.common.errors import DataLossError, FailedPreconditionError, InvalidTypeError, UnavailableError
+from teletensor.common.packed import split_key
 from teletensor.common.recovery import RECOVER, RECOVER_BUFFER, Recovery
 
-_Memory = Storage | Handle  # What views share: a tensor's storage, or the buffer of a torch tensor.
+
+class _Buffer(NamedTuple):
+    """The memory of a torch tensor. `sealed_key` is as for `Storage`."""
+
+    handle: Handle
+    sealed_key: int
+
+    @property
+    def device(self) -> Device:
+        return self.handle.device
+
+
+_Memory = Storage | _Buffer  # What views share.
 
 
 class _Request(NamedTuple):
@@ -44,6 +58,7 @@ def recover(tensors: Any, timeout: float | None = None) -> list[Any]:
 
     Raises:
         DataLossError: A kernel failed while it was overwriting one of the tensors. The others have been recovered.
+        FailedPreconditionError: It is called under `grad` or `function`.
     """
     refuse_in_trace("recover tensors", "Call tt.recover outside")
     deadline = Deadline(timeout)
@@ -51,6 +66,8 @@ def recover(tensors: Any, timeout: float | None = None) -> list[Any]:
     if not (_is_tensor(tensors) or _parts_of(tensors) is not None):
         raise InvalidTypeError(f"recover() takes a tensor, or a list or dict of them, not {type(tensors).__name__}.")
     leaves = [(leaf, memory) for leaf in _leaves_of(tensors, {}) if (memory := _memory_of(leaf)) is not None]
+    if STAND_INS.get() is not None or any(isinstance(memory, Storage) and is_marked(memory) for _, memory in leaves):
+        raise FailedPreconditionError("grad cannot take a failed write back. Call tt.recover once grad has returned.")
     outcomes = _recover_all(dict.fromkeys(memory for _, memory in leaves), deadline)
     if lost := [leaf for leaf, memory in leaves if outcomes.get(memory) is Recovery.HALF_WRITTEN]:
         others = f", and so may {len(lost) - 1} more" if len(lost) > 1 else ""
@@ -83,10 +100,11 @@ def _recover_all(memories: Iterable[_Memory], deadline: Deadline) -> dict[_Memor
 
 
 def _ask(memory: _Memory) -> _Request:
-    name, before = (RECOVER, memory.read().handle) if isinstance(memory, Storage) else (RECOVER_BUFFER, memory)
+    name, before = (RECOVER, memory.read().handle) if isinstance(memory, Storage) else (RECOVER_BUFFER, memory.handle)
     device = before.device
     outputs = [(before.type, before.shape), (device.types(dtypes.UINT8)[0], ())]
-    return _Request(memory, before, *evaluator_for(device).dispatcher.issue_own(name, [before], outputs))
+    since, _ = split_key(memory.sealed_key)
+    return _Request(memory, before, *evaluator_for(device).dispatcher.issue_own(name, [before], outputs, since))
 
 
 def _adopt(request: _Request) -> bool:
@@ -127,10 +145,12 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _memory_of(leaf: Any) -> _Memory | None:
-    """None for a tensor that no write can spoil."""
+    """None for a tensor that no write can spoil, or whose failed write autograd would still pass back through."""
     if isinstance(leaf, Variable):
         return None
     if isinstance(leaf, Tensor):
         return None if leaf.dtype is dtypes.RESOURCE else leaf.root
-    is_remote = leaf.device.type == "tele" and not leaf.is_sparse
-    return getattr(leaf.untyped_storage(), "handle", None) if is_remote else None
+    if leaf.device.type != "tele" or leaf.is_sparse or (leaf if leaf._base is None else leaf._base).grad_fn:
+        return None
+    storage = leaf.untyped_storage()
+    return _Buffer(storage.handle, getattr(storage, "sealed_key", 0)) if hasattr(storage, "handle") else None

@@ -185,6 +185,7 @@ class Eager(Generic[T]):
             if shape != target.shape:
                 return NotImplemented
             with (storage := target.storage).lock:
+                storage.is_written = True
                 storage.write(plan, inputs)
             return operands[0]
         storage = Storage(
@@ -348,9 +349,7 @@ class Eager(Generic[T]):
         """An integer that the client has computed itself, and so need not wait for. None if there is none."""
         if type(region) is not Storage or RECORDERS or (number := region.number) is None:
             return None
-        link = region.type.device.link
-        is_lost = link.stream.failure is not None or region.handle.key < link.first_key
-        return None if is_lost else number.item()
+        return number.item() if region.type.device.link.stream.failure is None else None
 
     def learn_shape(self, region: Region) -> Shape:
         """Waits for a shape that depends on data."""
@@ -448,12 +447,14 @@ class Eager(Generic[T]):
         except Error as error:
             raise named(error, bound.op.name) from None
         if target:
-            outputs = [target]
+            outputs, target.is_written = [target], True
         else:
             outputs = [Storage(types.of(shape), shape) for types, shape in zip(plan.outputs, shapes, strict=False)]
             _classify(outputs, bound.op, inputs)
         first = outputs[0] if outputs else Storage(plan.device.types(dtypes.BOOL)[0], ())
         first.write(plan, inputs_and_controls, outputs[1:])
+        if not target:  # The op may be one that overwrites an input.
+            first.seal()
         if first.type.dtype is dtypes.RESOURCE:
             given = inputs[0] if inputs else None
             declared = given.handle.resource if isinstance(given, Storage) else None

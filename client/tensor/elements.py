@@ -57,4 +57,4 @@ def elements_of(vector: Remote) -> Iterator[Any]:
 def prefetched(element: Remote) -> np.generic | None:
     """The value of an element that came from `elements_of`, by way of its block."""
     origin = _ORIGINS.get(element.root.handle) if _ORIGINS and not RECORDERS else None
-    return origin and origin[0].value_at(origin[1], element)
+    return origin[0].value_at(origin[1], element) if origin and element.root.handle.is_trusted else None

@@ -5,9 +5,10 @@ open, so an empty set is all that an op has to see to know that it is plainly ea
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from teletensor.client.dispatch.handles import Device
 from teletensor.client.tensor.storage import Input, Region, Storage
@@ -43,6 +44,7 @@ class Tracer(Recorder):
         arrays: The NumPy arrays whose values it has taken, by id.
         checks: Values that fail if a write would, and that a call waits for before it writes.
         supplies: In the order in which a call asks them.
+        generators: The random generators that the function has made. All replays would share them.
     """
 
     def __init__(self) -> None:
@@ -50,6 +52,7 @@ class Tracer(Recorder):
         self.arrays: dict[int, HostArray] = {}
         self.checks: list[Storage] = []
         self.supplies: list[Supply] = []
+        self.generators: list[weakref.ref[Any]] = []
 
     def placeholder(self, dtype: DType, shape: Shape, device: Device, is_placed: bool) -> Storage:
         """A value that each call feeds. One that is not placed goes to wherever it is used."""

@@ -78,7 +78,9 @@ class Storage(_Described):
         tracked: What gradient tapes know of the current value.
         is_scalar: Whether a shape of `()` means NumPy's scalar and not an array. Ask through `scalars.py`.
         has_known_order: Whether NumPy's array would be row-major too. What NumPy computes takes after the inputs.
+        is_written: Whether a write has replaced the first value.
         owner: The tensor that is this storage, once a view has been made of it.
+        sealed_key: Writes up to the op of this key went into making the tensor, so `recover` does not undo them.
     """
 
     __slots__ = (
@@ -88,7 +90,9 @@ class Storage(_Described):
         "handle",
         "has_known_order",
         "is_scalar",
+        "is_written",
         "owner",
+        "sealed_key",
         "shape",
         "strides",
         "tracked",
@@ -105,7 +109,8 @@ class Storage(_Described):
         self.handle: Handle = _NO_VALUE
         self.strides: Shape | None = None
         self.tracked: Tracked | None = None
-        self.has_known_order = False
+        self.has_known_order = self.is_written = False
+        self.sealed_key = 0
         self.owner: weakref.ref[Any] | None = None
         self._lock: threading.RLock | None = None
         self._readers: dict[weakref.ref[View], None] | None = None
@@ -114,6 +119,8 @@ class Storage(_Described):
     def of(cls, handle: Handle, tracked: Tracked | None = None) -> "Storage":
         storage = cls(handle.type.wholes.of(handle.shape), handle.shape)
         storage.handle, storage.tracked = handle, tracked
+        if type(handle) is Handle:  # `seal`, unrolled.
+            storage.sealed_key = handle.key
         return storage
 
     @property
@@ -124,7 +131,7 @@ class Storage(_Described):
     def number(self) -> np.generic | None:
         """The value, if it is a scalar that the client has computed itself."""
         constant = self.handle.constant
-        return constant if isinstance(constant, np.generic) else None
+        return constant if isinstance(constant, np.generic) and self.handle.is_trusted else None
 
     @property
     def is_real(self) -> bool:
@@ -206,7 +213,12 @@ class Storage(_Described):
         with self.lock, issuer.lock:
             self.drop_readers()
             issuer.last_id += 1  # If this is a signal handler, the op that it interrupted must look up its keys again.
-            self.handle, self.tracked = handle, value.tracked
+            self.handle, self.tracked, self.is_written = handle, value.tracked, True
+
+    def seal(self) -> None:
+        """Makes the current value the first that the user's tensor has had."""
+        if self.is_real:
+            self.sealed_key = self.handle.key
 
     def add_reader(self, view: "View", source: Handle, value: "Storage") -> None:
         """Lets a view keep the value that it took from `source`, until the next write."""
@@ -255,7 +267,7 @@ class View(_Described):
     @property
     def number(self) -> np.generic | None:
         """For a view of one element: that element, if the client knows the storage's value."""
-        whole = self.storage.handle.constant
+        whole = self.storage.handle.known_value
         return None if whole is None else whole.ravel()[self.offset]
 
     def current_value(self) -> Storage | None:

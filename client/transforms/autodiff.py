@@ -20,6 +20,7 @@ from teletensor.client.state.variable import Variable
 from teletensor.client.support import callsite, trees
 from teletensor.client.tensor.assignment import overwrite
 from teletensor.client.tensor.interpreter import RECORDERS, Untraceable, is_tracing
+from teletensor.client.tensor.results import sealed
 from teletensor.client.tensor.storage import Storage, Tracked
 from teletensor.client.tensor.tape import STAND_INS, Entry, Tape, identity_of, is_marked, listed, record_copy, tracking
 from teletensor.common import dtypes
@@ -66,7 +67,7 @@ def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[
             gradients = _Backward(value).gradients(tape, [tracked for _, tracked in watched])
         finally:
             tape.entries.clear()
-        return result, trees.unflatten(structure, iter(gradients))
+        return result, trees.unflatten(structure, iter(sealed(gradients)))
 
     return differentiated
 

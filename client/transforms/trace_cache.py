@@ -1,6 +1,7 @@
 """The traces of one function: which serves a call, when to trace again, and which new trace can be kept."""
 
 import functools
+import gc
 import threading
 import weakref
 from collections import OrderedDict
@@ -152,7 +153,7 @@ class TraceCache:
                 self._advice.note_other_threads()
                 return call  # The function may have asked for that work, which a replay would leave out.
             with Reach(searched, first) as after:
-                changes, cause = baseline.changes(roots), impurity.cause()
+                changes, cause = baseline.changes(roots), impurity.cause() or _kept_generator(trace)
                 _refuse_rebinding(changes, after, trace)
                 if changes or cause:
                     known.discarded += 1
@@ -209,6 +210,14 @@ def _refuse_rebinding(changes: list[tuple[str, Any]], after: Reach, trace: Trace
             f"A tt.function runs its Python code only once, so it cannot bind `{rebound[0]}`, which it reads, to a new "
             "tensor. Update the tensor in place: `self.m += g`, or `self.m[...] = new`."
         )
+
+
+def _kept_generator(trace: Trace) -> str | None:
+    if any(made() for made in trace.generators):
+        gc.collect()  # Only a cycle may be keeping it.
+    if any(made() for made in trace.generators):
+        return "makes a generator that outlives the call. Make it outside, and pass it in"
+    return None
 
 
 def _seeds(reach: Reach) -> bool:

@@ -78,6 +78,7 @@ class TracedCall:
         self._are_scalars: list[bool | None] = []
         self._fetched: dict[Storage, int] = {}
         self._rebound: list[tuple[int | None, _Result]] = []  # The capture that each binding feeds, and its new value.
+        self._succeeded: list[tuple[int, int]] = []  # Each capture that a commit replaces by a fetch, with that fetch.
         self.bindings: Sequence[Binding] = ()
         proxies = (_proxy_for(leaf, trace, home) for leaf in leaves)
         trace.call(lambda: self._trace(trace, f, *_rebuilt_arguments(arguments, structure, proxies)))
@@ -125,6 +126,7 @@ class TracedCall:
             fetch = new.source - len(self._sources)
             if number is not None and fetch >= 0 and fetch not in (it.fetch for it in self._commits):
                 self._commits += (Write(self._placeholders[number - len(self.captures)].ref, fetch),)
+                self._succeeded.append((number - len(self.captures), fetch))
         return None not in regions and len(set(regions)) == len(regions)
 
     def bound_to(self, bindings: Sequence[Binding]) -> "TracedCall":
@@ -186,6 +188,8 @@ class TracedCall:
             storages = list(map(Storage.of, handles))
             for storage, is_scalar in zip(storages, self._are_scalars, strict=True):
                 storage.is_scalar = is_scalar
+            for number, fetch in self._succeeded:  # To the user it is the same scalar, which can be recovered.
+                storages[fetch].sealed_key = inputs[number].root.sealed_key
             results = list(map(self._evaluator.tensor, storages))
             for number, fetch in self._writes.items():
                 replace(inputs[number], results[fetch])

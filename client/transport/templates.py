@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from teletensor.common import codec
+from teletensor.common import codec, dtypes
 from teletensor.common.errors import ResourceExhaustedError
 from teletensor.common.ops.registry import Op
 from teletensor.common.packed import record_layout
@@ -72,12 +72,14 @@ def template_of(
 
 
 @functools.lru_cache(maxsize=256)
-def own_template(name: str, device: str, input_count: int) -> Template:
-    """For one of the worker's ops "teletensor::..." that takes only handles."""
+def own_template(name: str, device: str, input_count: int, integer_count: int = 0) -> Template:
+    """For one of the worker's ops "teletensor::..." that takes handles, and then int64 scalars."""
     message = Operation(
         name=name, device=device, op_inputs=[Operation.Input(remote_handle=RemoteTensorHandle())] * input_count
     )
-    layout = record_layout([None] * input_count)
+    for _ in range(integer_count):
+        codec.write_header(message.op_inputs.add().tensor, dtypes.INT64, ())
+    layout = record_layout([None] * input_count + [dtypes.INT64.itemsize] * integer_count)
     return Template(message, layout.pack, OP_WEIGHT + layout.size, 0, 0, True)
 
 

@@ -28,9 +28,13 @@ class Backup:
     """A value as it was: `entry`, once `patches` have been applied to it from last to first.
 
     The journal of a graph's writes in place is a backup too. Its entry is None for as long as the writes go on.
+
+    Attributes:
+        op_id: That of the first write that failed.
     """
 
     entry: Entry | None
+    op_id: int = 0
     patches: list[Patch] = dataclasses.field(default_factory=list)
 
     def restore(self) -> Entry:
@@ -38,7 +42,7 @@ class Backup:
         assert self.entry is not None
         while isinstance(value := self.entry[0], Pending | Spoilt):  # The write was aborted before its turn.
             if isinstance(value, Spoilt):
-                self.entry = value.backup.restore()
+                self.entry, self.op_id = value.backup.restore(), value.backup.op_id
             elif value.result is None:
                 raise FailedPreconditionError("the tensor's last good value has yet to be computed. Try again later")
             else:
@@ -71,23 +75,27 @@ class Mutable:
 
     Attributes:
         failure: That of the first op which should have written to it. Ops that use it then fail too.
+        spoilt_by: That op's id, or 0 if there was no value before it.
         is_half_written: That op's kernel had begun.
+        is_blank: It has been allocated, and no write to it has succeeded yet.
     """
 
     failure: Failure | None = None
-    is_half_written = False
+    spoilt_by = 0
+    is_half_written = is_blank = False
 
 
-def spoil(target: Entry, failure: Failure) -> Entry:
+def spoil(target: Entry, failure: Failure, op_id: int) -> Entry:
     """The output of a write to `target` that has failed."""
     if isinstance(target[0], Spoilt):
         return target
     if isinstance(target[0], Failure) and target is not HALF_WRITTEN:  # It never had a value.
         return failure.cause, None
-    return spoilt_with(Backup(target), failure)
+    return spoilt_with(Backup(target), failure, op_id)
 
 
-def spoilt_with(backup: Backup, failure: Failure) -> Entry:
+def spoilt_with(backup: Backup, failure: Failure, op_id: int) -> Entry:
+    backup.op_id = op_id
     fields: dict[str, Any] = failure.as_dict() | {"spoils": True}
     return Spoilt(**fields, backup=backup), None
 

@@ -31,7 +31,7 @@ class _Cancelled:
     def run(self, inputs: Sequence[Entry]) -> list[Entry] | None:
         if any(type(value) is Pending for value, _ in inputs):
             return None
-        outputs: list[Entry] = self._op.failed(self._failure, inputs)
+        outputs: list[Entry] = self._op.failed(self._failure, inputs, self._failure.op_id)
         return outputs
 
 

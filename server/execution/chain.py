@@ -205,7 +205,7 @@ class Chain:
         ((failure, _),) = self._scheduler.fail(last.op, last.op_id, last.source, failure, ())
         entries = dict(enumerate(self._entries)) | dict.fromkeys(overwritten, HALF_WRITTEN)
         for call, joint in zip(self.calls, joints, strict=False):
-            (entries[joint.output],) = call.op.failed(failure, [entries[joint.inputs[0]]])
+            (entries[joint.output],) = call.op.failed(failure, [entries[joint.inputs[0]]], call.op_id)
         return {joint.output: entries[joint.output] for joint in joints}
 
     def _fusion_of(self, joints: list[Joint], clock: SharedTime | None) -> Fusion | None:

@@ -127,10 +127,10 @@ class Prepared:
                 cast(list[Entry], inputs)[0] = HALF_WRITTEN
             raise
 
-    def failed(self, failure: Failure, inputs: Sequence[Entry]) -> list[Entry]:
+    def failed(self, failure: Failure, inputs: Sequence[Entry], op_id: int) -> list[Entry]:
         """The outputs of a run that has failed. A write keeps its target in them."""
         if inputs and (self.updates or self.overwrites):
-            return [spoil(inputs[0], failure)] * self.output_count
+            return [spoil(inputs[0], failure, op_id)] * self.output_count
         return [(failure, None)] * self.output_count
 
     def expected_bytes(self, inputs: Sequence[Entry]) -> int:

@@ -27,7 +27,7 @@ class _RecoveryOp(Prepared):
             return None
         return self._outputs(inputs)
 
-    def _outputs(self, inputs: Sequence[Entry]) -> list[Entry]:
+    def _outputs(self, inputs: Sequence[Entry]) -> list[Entry] | None:
         raise NotImplementedError
 
     def _count_outputs(self, message: Operation) -> int:
@@ -54,27 +54,26 @@ class _Commit(_RecoveryOp):
         count, is_odd = divmod(len(message.op_inputs), 2)
         return 0 if is_odd else count
 
-    def _outputs(self, inputs: Sequence[Entry]) -> list[Entry]:
-        olds, news = inputs[: self.output_count], list(inputs[self.output_count :])
-        failures = [value for value, spec in news if spec is None]
-        if not failures:
-            return news
-        failure = min(failures, key=lambda it: it.op_id)
-        return [_undone(old, new, failure) for old, new in zip(olds, news, strict=True)]
+    def _outputs(self, inputs: Sequence[Entry]) -> list[Entry] | None:
+        news = list(inputs[self.output_count :])
+        return None if any(spec is None for _, spec in news) else news
 
-    def failed(self, failure: Failure, inputs: Sequence[Entry]) -> list[Entry]:
+    def failed(self, failure: Failure, inputs: Sequence[Entry], op_id: int) -> list[Entry]:
         if self.failure is not None:
-            return super().failed(failure, inputs)
-        return [_undone(old, new, failure) for old, new in zip(inputs, inputs[self.output_count :], strict=False)]
+            return super().failed(failure, inputs, op_id)
+        news = inputs[self.output_count :]
+        causes = [value for value, _ in news if isinstance(value, Failure)]  # An old value's failure is not to blame.
+        failure = min(causes, key=lambda it: it.op_id, default=failure)
+        return [_undone(old, new, failure, op_id) for old, new in zip(inputs, news, strict=False)]
 
 
-def _undone(old: Entry, new: Entry, failure: Failure) -> Entry:
+def _undone(old: Entry, new: Entry, failure: Failure, op_id: int) -> Entry:
     journal = old[0]
     if not isinstance(journal, Backup):
-        return spoil(old, failure)
+        return spoil(old, failure, op_id)
     if journal.entry is not None:
-        return spoilt_with(journal, failure)
-    outcome = spoil(new, failure)
+        return spoilt_with(journal, failure, op_id)
+    outcome = spoil(new, failure, op_id)
     if isinstance(outcome[0], Spoilt):
         outcome[0].backup.patches += journal.patches
         journal.patches.clear()
@@ -118,10 +117,10 @@ class _Journal(_RecoveryOp):
                 journal.entry = x  # This reference makes the write work on a copy, or fail.
         return [(journal, spec_of(dtypes.RESOURCE, (), self.device_name))]
 
-    def failed(self, failure: Failure, inputs: Sequence[Entry]) -> list[Entry]:
+    def failed(self, failure: Failure, inputs: Sequence[Entry], op_id: int) -> list[Entry]:
         """If there is no room to park it, the write may still run, and then cannot be undone."""
         if self.failure is not None:
-            return super().failed(failure, inputs)
+            return super().failed(failure, inputs, op_id)
         return [(Backup(HALF_WRITTEN), spec_of(dtypes.RESOURCE, (), self.device_name))]
 
     def _copy_part(self, x: Entry, offset: Entry, indices: list[Entry]) -> Entry:
@@ -134,18 +133,26 @@ class _Journal(_RecoveryOp):
 
 
 class _Recover(_RecoveryOp):
-    """Gives a tensor's last good value, and a `Recovery`."""
+    """Gives a tensor's last good value, and a `Recovery`.
+
+    A second input is an op id. If the first write that failed is no later than that, nothing is restored.
+    """
 
     def _count_outputs(self, message: Operation) -> int:
-        return 2 * (len(message.op_inputs) == 1)
+        return 2 * (len(message.op_inputs) in (1, 2))
 
     def _outputs(self, inputs: Sequence[Entry]) -> list[Entry]:
-        entry, recovery = self._recovered(inputs[0])
+        since = inputs[1][0] if len(inputs) > 1 else np.int64(0)
+        if not isinstance(since, np.ndarray | np.generic) or since.shape or since.dtype != dtypes.INT64:
+            raise InvalidArgumentError("its second input is an int64 scalar")
+        entry, recovery = self._recovered(inputs[0], int(since))
         return [entry, (np.array(recovery, np.uint8), spec_of(dtypes.UINT8, (), self.device_name))]
 
-    def _recovered(self, entry: Entry) -> tuple[Entry, Recovery]:
+    def _recovered(self, entry: Entry, since: int) -> tuple[Entry, Recovery]:
         if isinstance(entry[0], Spoilt):
             restored = entry[0].backup.restore()
+            if entry[0].backup.op_id <= since:
+                return entry, Recovery.UNCHANGED
             if restored is HALF_WRITTEN:
                 return entry, Recovery.HALF_WRITTEN
             if restored[1] is not None:
@@ -163,9 +170,9 @@ class _RecoverBuffer(_Recover):
     def strands(self, inputs: Sequence[Entry]) -> set[Hashable]:
         return {(self.device_name, "pytorch")}
 
-    def _recovered(self, entry: Entry) -> tuple[Entry, Recovery]:
+    def _recovered(self, entry: Entry, since: int) -> tuple[Entry, Recovery]:
         buffer = entry[0]
-        if not isinstance(buffer, Mutable) or buffer.failure is None:
+        if not isinstance(buffer, Mutable) or buffer.failure is None or buffer.spoilt_by <= since:
             return entry, Recovery.UNCHANGED
         if buffer.is_half_written:
             return entry, Recovery.HALF_WRITTEN

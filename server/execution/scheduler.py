@@ -43,7 +43,7 @@ class Runnable(Protocol):
 
     def run(self, inputs: Sequence[Entry], /) -> list[Entry] | Deferred | None: ...
 
-    def failed(self, failure: Failure, inputs: Sequence[Entry]) -> list[Entry]: ...
+    def failed(self, failure: Failure, inputs: Sequence[Entry], op_id: int) -> list[Entry]: ...
 
     def strands(self, inputs: Sequence[Entry]) -> set[Hashable]: ...
 
@@ -148,7 +148,7 @@ class Scheduler(Backlog[Task, Pending]):
             failure = failure.blaming(op_id, op.op_type, op.device_name, source)
             self.failure_count += 1
             self._reporter.failed(failure)
-        return op.failed(failure.cause, inputs)
+        return op.failed(failure.cause, inputs, op_id)
 
     def resolve(self, pending: Pending, result: Entry) -> None:
         pending.result = result

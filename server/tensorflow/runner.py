@@ -88,7 +88,7 @@ class Action:
         self.output_count = output_count
         self.run = run
 
-    def failed(self, failure: Failure, inputs: Sequence[Entry]) -> list[Entry]:
+    def failed(self, failure: Failure, inputs: Sequence[Entry], op_id: int) -> list[Entry]:
         return [(failure, None)] * self.output_count
 
     def expected_bytes(self, inputs: Sequence[Entry]) -> int:

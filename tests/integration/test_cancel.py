@@ -73,3 +73,18 @@ def test_a_get_that_has_returned_is_not_undone(session):
         (got,) = area.get()
         session.cancel()
         assert (int(got), area.size(), m.sum().item()) == (number, 0, 2)
+
+
+def test_a_cancelled_integer_is_not_known_to_the_client(session):
+    table = session.put(np.array([3, 4]))
+    session.sync()
+    m = session.put(np.eye(1000))
+    for _ in range(2000):  # Minutes of work, so that no stall of this process lets the worker finish.
+        m @ m
+    k, (first, _) = table[0], table
+    k += 1
+    session.cancel()
+    for number in (k, k + 1, k.to_device(session.devices[1]), first):
+        with pytest.raises(errors.CancelledError):
+            int(number)
+    assert int(table[1] + 1) == 5

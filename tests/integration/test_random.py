@@ -120,6 +120,19 @@ def test_a_traced_function_that_derives_a_generator_is_called_as_it_is(session, 
         assert sequence(tt.function) == sequence(lambda f: f)
 
 
+def test_each_call_of_a_traced_function_returns_a_generator_of_its_own(session):
+    def make():
+        rng = xp.random.default_rng(1)
+        return rng.random(), rng.random
+
+    def sequence(make):
+        calls = [make() for _ in range(3)]
+        return [(float(first), float(draw())) for first, draw in calls * 2]
+
+    with pytest.warns(tt.TraceWarning, match="outlives the call"):
+        assert sequence(tt.function(make)) == sequence(make)
+
+
 def test_a_generator_made_in_a_traced_function_starts_anew(session):
     draw = tt.function(lambda seed: xp.random.default_rng(seed).random(3))
     for _ in range(2):

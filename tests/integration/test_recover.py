@@ -1,9 +1,13 @@
 """`tt.recover`: a failed write loses nothing, and a traced step changes all of a worker's tensors or none."""
 
+import copy
+
 import numpy as np
 import pytest
 
 import teletensor as tt
+import teletensor.numpy as tnp
+from teletensor import array_api as xp
 from teletensor import errors
 from tests.support.helpers import tensor_counts
 
@@ -94,6 +98,60 @@ def test_recover_leaves_all_else_alone(session):
     assert variable.numpy().tolist() == [1, 1]
     with pytest.raises(TypeError, match="not int"):
         tt.recover(3)
+
+
+RESULTS = {
+    "gradient of a slice": lambda x, bad: tt.grad(lambda w: (w[1:] * bad[1:]).sum())(x),
+    "partial gradient": lambda x, bad: tt.grad(lambda w: w[0] * bad[0] + w[1])(x),
+    "apply_along_axis": lambda x, bad: np.apply_along_axis(lambda line: line * bad, 0, x),
+    "piecewise": lambda x, bad: tnp.piecewise(x, [x > 1], funclist=[bad[0]]),
+    "polydiv": lambda x, bad: np.polydiv(x, bad[:2])[0],
+    "normal": lambda x, bad: xp.random.default_rng(0).normal(bad),
+    "copy": lambda x, bad: bad.copy(),
+    "deepcopy": lambda x, bad: copy.deepcopy(bad),
+    "astype": lambda x, bad: bad.astype(bad.dtype),
+    "asarray": lambda x, bad: xp.asarray(bad, copy=True),
+}
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize("name", RESULTS)
+def test_a_result_that_never_had_a_value_stays_failed(session, name, is_traced):
+    compute = tt.function(RESULTS[name]) if is_traced else RESULTS[name]
+    x, bad = session.put(np.arange(1.0, 4)), session.put(np.ones(3))
+    bad += failed_like(bad)
+    never = compute(x, bad)
+    assert tt.recover(never) == []
+    never += 1
+    assert tt.recover(never) == []
+    with pytest.raises(errors.OutOfRangeError):
+        never.numpy()
+    assert ids(tt.recover([never, bad])) == ids([bad])
+    result = compute(x, bad)
+    expected = result.tolist()
+    result[0] = failed_like(x)[0]
+    assert_spoilt(result)
+    assert [it.tolist() for it in tt.recover(result)] == [expected]
+
+
+def test_a_function_that_returns_its_argument_leaves_it_recoverable(session):
+    p = session.put(np.ones(2))
+    p += failed_like(p)
+    same = [np.atleast_1d(p), np.split(p, 2)[0], np.clip(p, 0, 1, out=p), np.flip(m=p), tt.function(lambda x: x)(p)]
+    assert_spoilt(*same)
+    assert len(tt.recover(same[1:2])) == 1
+    assert [it.tolist() for it in same] == [[1, 1], [1], [1, 1], [1, 1], [1, 1]]
+
+
+def test_recover_is_refused_under_grad(session):
+    def loss(w):
+        y = w * 2
+        y += failed_like(w)
+        assert_spoilt(y > 0)
+        tt.recover(y)
+
+    with pytest.raises(errors.FailedPreconditionError, match="once grad has returned"):
+        tt.grad(loss)(session.put(np.ones(2)))
 
 
 def test_a_last_good_value_counts_as_memory_and_goes_with_its_tensor(session):

@@ -1,5 +1,7 @@
 """`tt.recover` and `session.cancel()` for PyTorch's tensors."""
 
+import copy
+
 import pytest
 import torch
 
@@ -37,6 +39,50 @@ def test_parameters_and_optimizer_state_outlive_a_lost_gradient(tele, foreach):
     assert values([*model.parameters(), *means]) == before
     step(torch.ones(4, 3, device="tele"))
     assert values(model.parameters()) != before[:2]
+
+
+def gradient(loss):
+    w = torch.ones(3, 3, device="tele", requires_grad=True)
+    loss(w).sum().backward()
+    return w.grad
+
+
+RESULTS = {
+    "moved": lambda bad: bad.t().to("tele:1"),
+    "deepcopy": copy.deepcopy,
+    "empty": lambda bad: torch.empty_like(bad).copy_(bad),
+    "resized": lambda bad: torch.add(bad, 1, out=bad.new_empty(0)),
+    "circular": lambda bad: torch.nn.functional.pad(bad, (1, 1), "circular"),
+    "gradient of indices": lambda bad: gradient(lambda w: w[[0, 1]] * bad[:2]),
+    "gradient of a transpose": lambda bad: gradient(lambda w: w.t() * bad.t().contiguous()),
+    "partial gradient": lambda bad: gradient(lambda w: w * bad + w * 3),
+    "partial gradient, reversed": lambda bad: gradient(lambda w: w * 3 + w * bad),
+}
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_a_result_that_never_had_a_value_stays_failed(tele, name):
+    bad = torch.ones(3, 3, device="tele").add_(failed(3))
+    never = RESULTS[name](bad)
+    assert tt.recover(never) == tt.recover(never.add_(1)) == []
+    with pytest.raises(RuntimeError, match="uniform_"):
+        never.cpu()
+    result = RESULTS[name](*tt.recover(bad))
+    expected = result.tolist()
+    result += failed(1, device=result.device)
+    with pytest.raises(RuntimeError, match="uniform_"):
+        result.cpu()
+    assert values(tt.recover(result)) == [expected]
+
+
+def test_a_gradient_goes_back_to_before_the_backward_pass_that_failed(tele):
+    w = torch.ones(2, device="tele", requires_grad=True)
+    (w * 2).sum().backward()
+    y = (w * 3).mul_(failed(2))
+    y.sum().backward()
+    with pytest.raises(RuntimeError, match="uniform_"):
+        w.grad.cpu()
+    assert values(tt.recover([y, y[0], w.grad])) == [[2, 2]]
 
 
 def test_a_half_overwritten_tensor_never_comes_back(tele, exact):

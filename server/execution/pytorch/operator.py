@@ -28,6 +28,7 @@ from teletensor.server.memory.meter import Demand
 
 _ADOPT, _GROW, _UNPACK = "teletensor::adopt", "teletensor::grow", "teletensor::unpack"
 _GRADIENTS = "teletensor::gradients"
+_ALLOCATORS = ("aten::empty", "aten::new_empty")  # How their names begin.
 
 
 class PreparedOperator:
@@ -50,6 +51,7 @@ class PreparedOperator:
         self.layouts_start = FIRST_OPERAND + len(message.op_inputs)
         self.shortcuts = Shortcut(context.allowance, strands, len(message.op_inputs))
         self._context = context
+        self._only_allocates = message.name.startswith(_ALLOCATORS) or message.name == _GROW
         self._operands: list[Operand] = []
         self._targets: list[int] = []  # The positions of the inputs that it writes to.
         self._overwritten_bytes: dict[int, int] = {}  # For the inputs of which it sets all that their layout spans.
@@ -79,10 +81,12 @@ class PreparedOperator:
                 buffer.is_half_written = True
             raise operator_error(error, self._device.xp.device) from None
 
-    def failed(self, failure: Failure, inputs: Sequence[Entry]) -> list[Entry]:
+    def failed(self, failure: Failure, inputs: Sequence[Entry], op_id: int) -> list[Entry]:
         """Also fails the buffers that the op should have written to."""
         for buffer in self._written(inputs):
-            buffer.failure = buffer.failure or replace(failure, spoils=True)
+            if buffer.failure is None:
+                buffer.failure = failure if buffer.is_blank else replace(failure, spoils=True)
+                buffer.spoilt_by = 0 if buffer.is_blank else op_id
         return [(failure, None)] * self.output_count
 
     def strands(self, inputs: Sequence[Entry]) -> set[Hashable]:
@@ -117,9 +121,15 @@ class PreparedOperator:
             raise InvalidArgumentError("its last input is not a random generator")
         results = (returned,) if kernel.results_in is None else kernel.results_in(returned)
         outs = self._settle_outs(inputs, values) if kernel.outs else ()
+        for position in () if self._only_allocates else self._targets:
+            inputs[position][0].is_blank = False
         if self._predictions is None:
             return [report_of(results, outs, values, self._device)]
-        return self._predictions.outputs(results, values)
+        outputs = self._predictions.outputs(results, values)
+        for buffer, _ in outputs if self._only_allocates else ():
+            if type(buffer) is Buffer:
+                buffer.is_blank = True
+        return outputs
 
     def _call_metered(self, inputs: Sequence[Entry]) -> list[Entry]:
         """Every op takes this way first."""
@@ -135,7 +145,8 @@ class PreparedOperator:
                 context.memory.admit(inputs[position][0])
         elif self.op_type != _UNPACK and max(host_bytes, context.meter.allocated) < LARGE_BYTES:
             self._cost = host_bytes + TENSOR_OVERHEAD * self.output_count
-            if predictions.exact and not (self._targets or self._draws or self._kernel.results_in):
+            is_plain = not (self._targets or self._draws or self._kernel.results_in or self._only_allocates)
+            if predictions.exact and is_plain:
                 self.shortcuts.open(self._kernel.function, self._arguments, predictions.exact, self._cost)
         return outputs
 
