@@ -11,6 +11,7 @@ from teletensor.client.pytorch.devices import NAME, TeleDevice, device_at
 from teletensor.client.pytorch.mirrors import Blueprint, device_of, is_tele
 from teletensor.client.pytorch.operators import Operator
 from teletensor.client.pytorch.plans import Array
+from teletensor.client.pytorch.scratch import building
 from teletensor.client.pytorch.signatures import bytes_of
 from teletensor.common import dtypes
 from teletensor.common.errors import UnimplementedError
@@ -132,7 +133,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "copy_": _copy,
     "_to_copy": _to_copy,
     "index.Tensor": _index,
-    "index_put": lambda tensor, *rest: _index_put(tensor.clone(), *rest),
+    "index_put": lambda tensor, *rest: building(lambda: _index_put(tensor.clone(), *rest)),
     "index_put_": _index_put,
     "_index_put_impl_": _index_put,
 }

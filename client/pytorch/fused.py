@@ -21,6 +21,7 @@ from teletensor.client.pytorch.inference import ASK
 from teletensor.client.pytorch.mirrors import Blueprint, device_of, handle_of
 from teletensor.client.pytorch.operators import Operator
 from teletensor.client.pytorch.plans import HANDLE, Prediction
+from teletensor.client.pytorch.scratch import building
 from teletensor.common.errors import UnimplementedError
 from teletensor.common.pytorch.schemas import Schema, schema_of, tensors_in
 from teletensor.common.pytorch.values import Layout
@@ -53,7 +54,7 @@ class Whole:
         return self.run(*args, **kwargs)
 
     def in_parts(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return self.schema.overload._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        return building(self.schema.overload._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
     run_recorded = in_parts
 

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 import torch
 
 from teletensor.client.pytorch import generators, inference, views
-from teletensor.client.pytorch.backward import FIRST_KEYS, seal_own
 from teletensor.client.pytorch.calls import PLANS, new_plan, read_report
 from teletensor.client.pytorch.plans import Plan, Prediction, layouts_of
+from teletensor.client.pytorch.scratch import FIRST_KEYS, seal_own
 from teletensor.client.pytorch.signatures import Description, common_device, describe, leaves_of, on_two_devices
 from teletensor.common.pytorch.schemas import Schema
 from teletensor.protos.pytorch_pb2 import PytorchCall

@@ -12,10 +12,10 @@ from torch import _tensor_str
 from torch.jit import _builtins
 
 from teletensor.client.pytorch import module
-from teletensor.client.pytorch.backward import backward_pass
 from teletensor.client.pytorch.devices import NAME, ON_FIRST_USE, devices_in_use
 from teletensor.client.pytorch.generators import TeleGenerator
 from teletensor.client.pytorch.mirrors import is_tele
+from teletensor.client.pytorch.scratch import building
 from teletensor.client.support import callsite
 from teletensor.common.errors import UnimplementedError
 
@@ -141,8 +141,8 @@ def _run_backward_on_the_calling_thread() -> None:
 
         def run_backward(self, *args: Any, **kwargs: Any) -> Any:
             is_threaded = torch._C._is_multithreading_enabled() and not devices_in_use()
-            with torch.autograd.set_multithreading_enabled(is_threaded), backward_pass():
-                return engine.run_backward(*args, **kwargs)
+            with torch.autograd.set_multithreading_enabled(is_threaded):
+                return building(engine.run_backward, *args, **kwargs)
 
     torch.autograd.Variable._execution_engine = Engine()
 

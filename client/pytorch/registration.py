@@ -7,7 +7,19 @@ import torch
 from torch.utils import backend_registration
 
 from teletensor.client.collectives.backends import BACKENDS
-from teletensor.client.pytorch import autocast, cells, copies, fused, guard, interop, module, patches, sparse, views
+from teletensor.client.pytorch import (
+    autocast,
+    cells,
+    copies,
+    fused,
+    guard,
+    interop,
+    module,
+    patches,
+    scratch,
+    sparse,
+    views,
+)
 from teletensor.client.pytorch.collectives import TeleTensors
 from teletensor.client.pytorch.devices import NAME
 from teletensor.client.pytorch.operators import Operator
@@ -62,7 +74,8 @@ def _register_kernels(aten: Any) -> None:
         name = whole.schema.name.removeprefix("aten::")
         kernels[name] = whole.run
         aten.impl(name, whole.run_with_autograd, _AUTOGRAD_KEY)
-    for name, kernel in (cells.KERNELS | {"_has_compatible_shallow_copy_type": views.can_share_identity}).items():
+    composites = cells.KERNELS | scratch.KERNELS | {"_has_compatible_shallow_copy_type": views.can_share_identity}
+    for name, kernel in composites.items():
         kernels[name] = kernel
         aten.impl(name, kernel, _AUTOGRAD_KEY)
     for name, kernel in kernels.items():

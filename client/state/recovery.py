@@ -150,7 +150,8 @@ def _memory_of(leaf: Any) -> _Memory | None:
         return None
     if isinstance(leaf, Tensor):
         return None if leaf.dtype is dtypes.RESOURCE else leaf.root
-    if leaf.device.type != "tele" or leaf.is_sparse or (leaf if leaf._base is None else leaf._base).grad_fn:
+    whole = leaf if (base := leaf._base) is None else base  # noqa: SLF001 - Torch has no public name for it.
+    if leaf.device.type != "tele" or leaf.is_sparse or whole.grad_fn:
         return None
     storage = leaf.untyped_storage()
     return _Buffer(storage.handle, getattr(storage, "sealed_key", 0)) if hasattr(storage, "handle") else None

@@ -53,6 +53,12 @@ RESULTS = {
     "empty": lambda bad: torch.empty_like(bad).copy_(bad),
     "resized": lambda bad: torch.add(bad, 1, out=bad.new_empty(0)),
     "circular": lambda bad: torch.nn.functional.pad(bad, (1, 1), "circular"),
+    "one_hot": lambda bad: torch.nn.functional.one_hot(bad[0].long(), 3).view(torch.float64),
+    "index_put": lambda bad: torch.zeros_like(bad).index_put((torch.arange(3),), bad),
+    "pad_sequence": lambda bad: torch.nn.utils.rnn.pad_sequence([torch.ones_like(bad), bad[1:]]),
+    "linear": lambda bad: torch.nn.functional.linear(
+        torch.ones_like(bad).expand(2, 3, 3), torch.ones_like(bad, requires_grad=True), bad[0]
+    ).detach(),
     "gradient of indices": lambda bad: gradient(lambda w: w[[0, 1]] * bad[:2]),
     "gradient of a transpose": lambda bad: gradient(lambda w: w.t() * bad.t().contiguous()),
     "partial gradient": lambda bad: gradient(lambda w: w * bad + w * 3),
