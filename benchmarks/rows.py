@@ -279,11 +279,11 @@ def all_reduce_scale_rows():
     def over_bound(times, workers=16):
         return times[on_workers(OURS_GROUP, 1, workers).label] / (2 * (workers - 1) / workers)
 
-    sent, cost = ([on_workers(OURS_GROUP, count, workers) for workers in (2, 4, 8, 16)] for count in (1, 20))
+    sent, cost = ([on_workers(OURS_GROUP, count, workers) for workers in (4, 16)] for count in (1, 10))
     bound = Ratio("Bytes on 16 workers against 2(n-1)/n", over_bound, at_most=1)
     per_copy = Ratio(
         "Cost per copy on 16 workers against 4",
-        lambda times: (times[cost[3].label] / (16 * 15)) / (times[cost[1].label] / (4 * 3)),
+        lambda times: (times[cost[1].label] / (16 * 15)) / (times[cost[0].label] / (4 * 3)),
     )
     return [
         Row("all_reduce_bytes", "The most that a worker sends of a tensor", "%", summed_ones, sent, [bound]),

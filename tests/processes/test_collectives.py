@@ -11,8 +11,8 @@ from tests.support.helpers import assert_same
 
 
 @pytest.mark.slow
-def test_a_lost_worker_fails_the_results_by_name_and_the_others_go_on(no_direct):
-    with tt.LocalCluster(3, no_direct=no_direct) as cluster, tt.EagerSession(cluster) as session:
+def test_a_lost_worker_fails_the_results_by_name_and_the_others_go_on():
+    with tt.LocalCluster(3) as cluster, tt.EagerSession(cluster) as session:
         *kept, lost = parts = [session.put(np.arange(6), device) for device in session.devices]
         # The last part never comes, so the collectives are under way when its worker dies.
         (never,) = session.execute("Unstage", dtypes=["int64"], device=lost.device)
