@@ -53,7 +53,7 @@ def optimize(graph: Any, keys: Any, **options: Any) -> Any:
 
 def _as_source(key: Key, task: Task, position: float) -> Task:
     needed = list(task.dependencies)
-    source = Source(lambda *values: task(dict(zip(needed, values, strict=True))), position)
+    source = Source(lambda *values: task(dict(zip(needed, values, strict=True))), position, None, is_repeatable(task))
     return Task(key, source, *map(TaskRef, needed))
 
 
@@ -97,7 +97,9 @@ def is_repeatable(item: Any) -> bool:
     if type(item) in _PLAIN_TYPES:
         return True
     if isinstance(item, Task):
-        return source_of(item) is not None or all(map(is_repeatable, (item.func, item.args, item.kwargs)))
+        return all(map(is_repeatable, (item.func, item.args, item.kwargs)))
+    if isinstance(item, Source):
+        return item.is_repeatable
     if isinstance(item, functools.partial):
         return all(map(is_repeatable, (item.func, item.args, item.keywords)))
     if isinstance(item, Compose):
@@ -112,4 +114,5 @@ def is_repeatable(item: Any) -> bool:
         return not item.__name__.endswith("(vectorized)")  # As `np.frompyfunc` names its own.
     module = getattr(item, "__module__", None) or ""
     is_plain = not getattr(item, "__closure__", None) and hasattr(item, "__qualname__")  # Or it may wrap the user's.
-    return is_plain and module.partition(".")[0] in _PURE_PACKAGES and "random" not in module
+    draws = "random" in module and not module.startswith("dask.")  # Dask's draws bring their own seeds.
+    return is_plain and module.partition(".")[0] in _PURE_PACKAGES and not draws

@@ -100,6 +100,10 @@ class TreeNode:
     def __call__(self, nest: Any) -> Any:
         parts = list(_flattened(nest))
         parts = [part for part in parts if getattr(part, "size", 1)] or parts[:1]  # Empty chunks have no extremes.
+        if self.concatenates and len(axes := self.function.keywords["axis"]) > 1:
+            # The chunk function of `da.reduction` may leave any shape, and a flat list can only join equal ones.
+            shapes = {tuple(part.shape[at] for at in axes) for part in parts if hasattr(part, "shape")}
+            parts = [self._apply(self._combiner, [part]) for part in parts] if len(shapes) > 1 else parts
         runs = [(device, list(run)) for device, run in itertools.groupby(parts, _device_of)]
         if len(runs) > 1 and all(device for device, _ in runs):
             parts = [self._combined(run, device) for device, run in runs if device]
@@ -107,13 +111,16 @@ class TreeNode:
                 return Partials(parts)
         return self._apply(self.function, parts)
 
+    @property
+    def _combiner(self) -> functools.partial[Any]:
+        function = self.function
+        return functools.partial(_COMBINERS[function.func], *function.args, **function.keywords | {"keepdims": True})
+
     def _combined(self, parts: list[Any], device: Device) -> Any:
         if len(parts) == 1:
             return parts[0]
-        function = self.function
-        combine = functools.partial(_COMBINERS[function.func], *function.args, **function.keywords | {"keepdims": True})
         with running_on(device):
-            return self._apply(combine, parts)
+            return self._apply(self._combiner, parts)
 
     def _apply(self, function: functools.partial[Any], parts: list[Any]) -> Any:
         axes = sorted(function.keywords["axis"])

@@ -39,11 +39,13 @@ class Source:
 
     Attributes:
         devices: None means those that the rest of the graph uses.
+        is_repeatable: Whether it is known to give the same chunk each time.
     """
 
     make: Callable[..., Any]
     position: float
     devices: tuple[Device, ...] | None = None
+    is_repeatable: bool = True
 
     def __call__(self, *args: Any) -> Any:
         if TASK_DEVICE.get() is not None:

@@ -61,6 +61,7 @@ WIDE = [
     "assigned(tiles)",
     "da.nanstd(gaps, 0)",
     "da.nanargmax(gaps, 0)",
+    "da.reduction(rows.rechunk((7, 4)), lambda block, **_: block**2, np.sum, dtype=float)",
     "da.moment(tiles, 3)",
     "tiles @ tiles.T",
     "tiles.map_overlap(smooth, depth=1, boundary='periodic')",
