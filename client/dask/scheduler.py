@@ -9,7 +9,6 @@
 
 import functools
 import heapq
-import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -57,7 +56,8 @@ def tasks_of(graph: Any) -> dict[Key, GraphNode]:
 def run(tasks: dict[Key, GraphNode], keys: Any) -> Any:
     """Starts over on the workers that are left, if one is lost on the way."""
     refuse_in_trace("compute a Dask array", "Compute it outside, and use the tensor inside")
-    for losses in itertools.count():
+    losses = 0
+    while True:
         attempt = _Run(tasks, list(flatten([keys])))
         try:
             return nested_get(keys, attempt.results())
@@ -67,6 +67,7 @@ def run(tasks: dict[Key, GraphNode], keys: Any) -> Any:
                 error.add_note(f"Also failed: {others}")
             if not (isinstance(error, UnavailableError) and attempt.has_lost_a_worker()) or losses == _MAX_LOSSES:
                 raise
+            losses += 1
         finally:
             attempt.holdings.clear()  # A traceback would keep the workers' memory.
 
