@@ -54,7 +54,7 @@ def register() -> None:
     # Torch asks this device for pinned memory from now on. Uploads need none.
     aten.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
     for name, kernel in sparse.KERNELS.items():
-        aten.impl(name, kernel, _SPARSE_KEY)
+        aten.impl(name, functools.partial(scratch.building, kernel), _SPARSE_KEY)
     everything.fallback(torch.library.fallthrough_kernel, _AUTOCAST_KEY)
     for name, kernel in autocast.KERNELS.items():
         if name in fused.RECURRENT or _has_kernel(f"aten::{name}", "AutocastCUDA"):  # Versions differ.

@@ -75,6 +75,7 @@ def test_a_get_that_has_returned_is_not_undone(session):
         assert (int(got), area.size(), m.sum().item()) == (number, 0, 2)
 
 
+@pytest.mark.slow
 def test_a_cancelled_integer_is_not_known_to_the_client(session):
     table = session.put(np.array([3, 4]))
     session.sync()

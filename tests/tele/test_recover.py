@@ -59,6 +59,7 @@ RESULTS = {
     "linear": lambda bad: torch.nn.functional.linear(
         torch.ones_like(bad).expand(2, 3, 3), torch.ones_like(bad, requires_grad=True), bad[0]
     ).detach(),
+    "to_dense": lambda bad: torch.sparse_coo_tensor([[0, 1, 2]], bad, (3, 3), check_invariants=False).to_dense(),
     "gradient of indices": lambda bad: gradient(lambda w: w[[0, 1]] * bad[:2]),
     "gradient of a transpose": lambda bad: gradient(lambda w: w.t() * bad.t().contiguous()),
     "partial gradient": lambda bad: gradient(lambda w: w * bad + w * 3),
