@@ -22,36 +22,39 @@ class OnWorkers:
 
     def __init__(self, cleanup):
         self._cluster = functools.cache(lambda workers: cleanup.enter_context(self._start(workers)))
-        self._session = functools.cache(lambda workers: cleanup.enter_context(tt.EagerSession(self._cluster(workers))))
 
     def all_reduce(self, clock, count, workers, shapes=LARGE):
-        session = self._session(workers)
-        parts = [[self._ones(shape, device) for shape in shapes] for device in session.devices]
-        session.sync()
-        with clock:
-            for _ in range(count):
-                parts = tt.all_reduce(parts)
-                session.sync()
-        return [float(extreme()) for part in parts for extreme in (part[-1].min, part[-1].max)]
+        with self._ready(workers, shapes) as (session, parts):
+            with clock:
+                _reduce(session, parts, count)
+            return _extremes(parts)
 
     def all_reduce_small(self, clock, count, workers):
         return self.all_reduce(clock, count, workers, SMALL)
 
-    def all_reduce_bytes(self, clock, count, workers):
+    def all_reduce_bytes(self, clock, count, workers, size=1 << 20):
         """The clock gets the most that a worker sends, as a share of the tensor."""
-        session, size = self._session(workers), 1 << 20
-        before = [worker.peer_bytes_sent for worker in session.stats().workers]
-        result = self.all_reduce(clock, count, workers, [(size,)])
-        sent = np.subtract([worker.peer_bytes_sent for worker in session.stats().workers], before)
-        clock.seconds = float(sent.max()) / (4 * size)
-        return result
+        with self._ready(workers, [(size,)]) as (session, parts):
+            before = _bytes_sent(session)
+            _reduce(session, parts, count)
+            clock.seconds = float((_bytes_sent(session) - before).max()) / (4 * size)
+            return _extremes(parts)
 
     def all_reduce_client(self, clock, count, workers):
         """The clock gets the client's processor time."""
-        start = time.process_time()
-        result = self.all_reduce(clock, count, workers, [(1 << 18,)])
-        clock.seconds = time.process_time() - start
-        return result
+        with self._ready(workers, [(1 << 18,)]) as (session, parts):
+            start = time.process_time()
+            _reduce(session, parts, count)
+            clock.seconds = time.process_time() - start
+            return _extremes(parts)
+
+    @contextlib.contextmanager
+    def _ready(self, workers, shapes):
+        """A session for one turn, since its idle links between workers would take time from the other turns."""
+        with tt.EagerSession(self._cluster(workers)) as session:
+            parts = [[self._ones(shape, device) for shape in shapes] for device in session.devices]
+            _reduce(session, parts.copy(), 2)
+            yield session, parts
 
     def _start(self, workers):
         return tt.LocalCluster(workers, threads=1)
@@ -176,6 +179,20 @@ def local_losses(count):
         losses.append(_loss_and_gradients(model, *batch).item())
         optimizer.step()
     return losses
+
+
+def _reduce(session, parts, count):
+    for _ in range(count):
+        parts[:] = tt.all_reduce(parts)
+        session.sync()
+
+
+def _extremes(parts):
+    return [float(extreme()) for part in parts for extreme in (part[-1].min, part[-1].max)]
+
+
+def _bytes_sent(session):
+    return np.array([worker.peer_bytes_sent for worker in session.stats().workers])
 
 
 def _problem():

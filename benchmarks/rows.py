@@ -1,5 +1,6 @@
 """The rows of the report: who does what at which size, the right result, and the ratios that we aim for."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -285,9 +286,10 @@ def all_reduce_scale_rows():
         "Cost per copy on 16 workers against 4",
         lambda times: (times[cost[1].label] / (16 * 15)) / (times[cost[0].label] / (4 * 3)),
     )
+    row = functools.partial(Row, is_long=True)
     return [
-        Row("all_reduce_bytes", "The most that a worker sends of a tensor", "%", summed_ones, sent, [bound]),
-        Row("all_reduce_client", "The client's processor time per all_reduce", "ms", summed_ones, cost, [per_copy]),
+        row("all_reduce_bytes", "The most that a worker sends of a tensor", "%", summed_ones, sent, [bound]),
+        row("all_reduce_client", "The client's processor time per all_reduce", "ms", summed_ones, cost, [per_copy]),
     ]
 
 
