@@ -119,7 +119,7 @@ class UnavailableError(Error, ConnectionError):
 
 
 class DataLossError(Error):
-    """Data arrived incomplete."""
+    """Data arrived incomplete, or a failed write left a tensor half overwritten."""
 
     code = StatusCode.DATA_LOSS
 
