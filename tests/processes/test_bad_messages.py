@@ -89,6 +89,7 @@ def valid_calls(session_id):
         "Transfer": [pb.TransferRequest(download={"session_id": session_id, "key": key_of(1)})],
         "Lane": [pb.LaneRequest(place="elsewhere", download={"session_id": session_id, "key": key_of(1)})],
         "Exchange": [pb.ExchangeRequest(session_id=session_id, task=TASK), pb.ExchangeRequest(reads=[key_of(1)])],
+        "Heartbeat": [pb.HeartbeatRequest(session_id=session_id)],
         "Describe": [pb.DescribeRequest(session_id=session_id, list_resources=True)],
         "Status": [inspection.StatusRequest(limit=3)],
         "Clock": [inspection.ClockRequest()],
@@ -123,10 +124,10 @@ def spoil(messages, random):
 
 
 def replies_of(method, call):
-    """A transfer that has made its offer would wait for sockets, so that call is cancelled."""
+    """A transfer that has made its offer would wait for sockets, and heartbeats go on, so those calls are cancelled."""
     for reply in call:
         yield reply
-        if method == "Transfer":
+        if method in ("Transfer", "Heartbeat"):
             call.cancel()
             return
 
