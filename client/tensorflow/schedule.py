@@ -119,6 +119,7 @@ class Schedule(Backlog[Task, Entry]):
         self._deliver = deliver
         self._reads: set[int] = set()
         self._reported = (0, 0)
+        self._notices = 0
         self._cancels_waits = False
 
     def add(self, task: Task) -> None:
@@ -184,7 +185,8 @@ class Schedule(Backlog[Task, Entry]):
         """Tells the stream what has changed."""
         reply = self.reply
         progress = self.progress(self.sequence)
-        reply.notice = int(bool(reply.failures or reply.copied))
+        if reply.failures or reply.copied:
+            reply.notice = self._notices = self._notices + 1
         if reply.notice or reply.answers or progress != self._reported:
             reply.settled, reply.finished = self._reported = progress
             self.reply = pb.SessionReply()
