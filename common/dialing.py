@@ -83,14 +83,20 @@ class Channel:
         second.witnesses = first.witnesses
         return first, second
 
-    def resolve(self, lookup: Lookup, seconds: float) -> None:
-        """Prepares the next connection. While the resolver fails, its last answer stands."""
-        if self._open is None:
-            try:
-                self._targets = {lookup.address: lookup.target(seconds)}
-            except OSError as error:
-                if lookup.address not in self._targets:
-                    raise ConnectionDropped(Symptom.BROKEN, str(error)) from None
+    def resolve(self, lookup: Lookup, seconds: float) -> float:
+        """Prepares the next connection, and returns how many of the seconds are left for opening it.
+
+        While the resolver fails or hangs, as for a container that has gone, its last answer stands.
+        """
+        if self._open is not None:
+            return seconds
+        is_known, start = lookup.address in self._targets, time.monotonic()
+        try:
+            self._targets = {lookup.address: lookup.target(seconds / 4 if is_known else seconds)}
+        except OSError as error:
+            if not is_known:
+                raise ConnectionDropped(Symptom.BROKEN, str(error)) from None
+        return max(seconds - (time.monotonic() - start), seconds / 2)
 
     def start(self, make_call: Callable[[grpc.Channel], Any], connect_seconds: float) -> tuple[Any, grpc.Channel]:
         """Returns the call, and the gRPC channel to `discard` if the call's connection fails."""
@@ -152,7 +158,7 @@ class RetryingCall:
         seconds = connect_seconds or self._outage.connect_seconds(time.monotonic())
         self._current = Lookup(self.channel.address)
         if not self._is_cancelled:
-            self.channel.resolve(self._current, seconds)
+            seconds = self.channel.resolve(self._current, seconds)
         if not self._is_cancelled:
             self._current, channel = self.channel.start(start, seconds)
             try:

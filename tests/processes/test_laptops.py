@@ -3,10 +3,12 @@
 import socket
 import subprocess
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 import teletensor as tt
+from teletensor.common import dialing
 from teletensor.common.addresses import Address
 from teletensor.common.names import Lookup
 from tests.support.helpers import ROOT, environment, process
@@ -73,6 +75,19 @@ def test_a_name_that_does_not_resolve_is_named(monkeypatch):
         Lookup(Address("gpu.vpn.test", 7470)).target(60)
     with pytest.raises(tt.errors.UnavailableError, match=r"No worker answered .* at gpu.vpn.test:7470"):
         tt.EagerSession("gpu.vpn.test:7470", connect_timeout=0.1)
+
+
+def test_a_lookup_takes_its_time_from_the_try_and_little_of_it_for_a_known_host(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(dialing, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def hang(seconds):
+        clock.now += seconds
+        raise OSError("no answer came in time")
+
+    channel = dialing.Channel(dialing.Dialer(), address := Address("gpu.vpn.test", 7470))
+    assert channel.resolve(SimpleNamespace(address=address, target=lambda _: "ipv4:127.0.0.1:7470"), 8) == 8
+    assert (channel.resolve(SimpleNamespace(address=address, target=hang), 8), clock.now) == (6, 2)
 
 
 def test_a_resolver_that_hangs_holds_nothing_up(monkeypatch):
