@@ -112,9 +112,10 @@ def test_a_connection_that_goes_silent_is_replaced(relayed):
     with tt.EagerSession(relayed) as session:
         x = session.put(1)
         session.sync()
+        relayed.relays[0].silenced.clear()
         relayed.relays[0].swallows = {"requests", "replies"}
         y = x + 1
-        eventually(lambda: relayed.relays[0].swallowed, "the op was lost")
+        eventually(lambda: len(relayed.relays[0].silenced) == 2, "the op and a heartbeat were lost")
         relayed.relays[0].swallows = set()
         assert_same(y, 2)
 

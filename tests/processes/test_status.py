@@ -91,13 +91,17 @@ def test_what_each_parked_op_waits_for(local):
             (1, "Unstage", "an element from staging area 'empty'"),
             (1, "AssignAddVariableOp", f"op {unstage} (Unstage)"),
             (1, "ReadVariable", f"its turn after op {assignment} (AssignAddVariableOp)"),
+            (1, "Identity", f"op {unstage} (Unstage)"),  # This end of the copy.
             (2, "Stage", "room in staging area 'full'"),
         ]
         assert pick(second["parked_ops"], "op_id", "waits_for") == [
-            (copy.handle.op_id, f"op {unstage} on {taken.device}, which waits on a staging area")
+            (
+                copy.handle.op_id,
+                f"op {first['parked_ops'][3]['op_id']} on {taken.device}, which waits on a staging area",
+            )
         ]
         text = status(local, "--limit=2")[1]
-        assert all(shown in text for shown in ("'empty'", "'full'", "and 2 more. Raise --limit"))
+        assert all(shown in text for shown in ("'empty'", "'full'", "and 3 more. Raise --limit"))
 
 
 def test_names_stay_text(cluster, session, container):

@@ -35,6 +35,7 @@ class Relay:
         self.target = target
         self.delay, self.rate, self.lifetime = 0.0, math.inf, lambda: math.inf
         self.swallows, self.is_down = set(), False
+        self.silenced = set()  # The directions in which it has swallowed something.
         self.connections = self.carried = self.swallowed = 0
         self._listener = listener or socket.create_server(("127.0.0.1", 0))
         self.address = "{}:{}".format(*self._listener.getsockname())
@@ -116,6 +117,7 @@ class Relay:
                 is_silent |= kind in self.swallows
                 if is_silent:
                     self.swallowed += len(data)
+                    self.silenced.add(kind)
                 else:
                     self.carried += len(data)
                     in_flight.put((time.monotonic() + self.delay, data))
