@@ -96,7 +96,7 @@ STEPS = (
         ("generated", "install-optional"),
     ),
     # This takes about 14 GiB, and its bound on buffered chunks is tight when the receiver has to share a core.
-    Step("huge", ".venv/bin/pytest --quiet -m huge -k 4GiB tests/processes", ("generated",), runs_alone=True),
+    Step("huge", ".venv/bin/pytest --quiet -m huge -k direct-4GiB tests/processes", ("generated",), runs_alone=True),
 )
 
 

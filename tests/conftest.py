@@ -35,7 +35,7 @@ collect_ignore = ["tele"]
 def pytest_addoption(parser):
     parser.addoption("--chaos-seeds", default="20", metavar="[FIRST:]END", help="the seeds of the chaos test")
     parser.addoption("--device", default="cpu", help="what the op tests and the shared workers use, such as cuda:0")
-    parser.addoption("--sample", action="store_true", help="run a third of the examples, and of wide slow sweeps")
+    parser.addoption("--sample", action="store_true", help="run a part of the examples, and of wide sweeps")
 
 
 def pytest_configure(config):

@@ -70,6 +70,7 @@ def test_a_flood_of_reads(lone_cluster):
         reader.join()
 
 
+@pytest.mark.unsampled
 def test_as_many_parked_ops_as_may_be(lone_cluster):
     with tt.EagerSession(lone_cluster) as session:
         (element,) = session.execute("Unstage", dtypes=["int32"], shared_name="late")

@@ -22,6 +22,7 @@ def test_a_gigabyte_of_zeros_takes_no_memory_until_it_is_written():
 
 
 @pytest.mark.slow
+@pytest.mark.unsampled
 def test_a_million_ops_leave_memory_flat():
     warm_up = """
         x = session.put(np.zeros(16))
@@ -109,6 +110,7 @@ def test_a_transfer_needs_the_tensor_and_a_few_chunks(size, no_direct):
 
 
 @pytest.mark.slow
+@pytest.mark.unsampled
 def test_strides_and_byte_order_cost_a_transfer_no_copy(no_direct):
     warm_up = """
         session.put(np.ones(1 << 20)).to_device(second).numpy()

@@ -126,6 +126,7 @@ def test_no_proxy_is_used():
 
 
 @pytest.mark.slow
+@pytest.mark.unsampled
 def test_a_hundred_starts_and_stops_with_blocked_calls_leave_nothing_behind():
     code = """
         import psutil, threading

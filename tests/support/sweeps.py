@@ -6,6 +6,7 @@ import pytest
 
 SAMPLE_STEP = 3
 _WIDE = 6  # A test with this many slow cases is a sweep, whatever they are.
+_VERY_WIDE = 30  # And so is one with this many quick cases, of which `--sample` runs every second.
 
 
 def slow_except(cases, quick):
@@ -28,6 +29,13 @@ def unsampled(items):
     for cases in slow_cases.values():
         if len(cases) >= _WIDE and left_out.isdisjoint(cases):
             left_out.update(case for index, case in enumerate(cases) if index % SAMPLE_STEP)
+    quick_cases = collections.defaultdict(list)
+    for item in items:
+        if not (item.get_closest_marker("slow") or item.get_closest_marker("every_case")):
+            quick_cases[item.path, item.originalname].append(item)
+    for (_, name), cases in quick_cases.items():
+        if len(cases) >= _VERY_WIDE:
+            left_out.update(cases[len(name) % 2 :: 2])  # Tests over the same ops then tend to take different halves.
     return left_out
 
 
