@@ -28,6 +28,7 @@ class Failure:
     lost_task: str = ""
     kind: str = ""
     spoils: bool = False  # It has failed a write.
+    cancelled_before: int = 0  # Its cause is that the client has cancelled the ops below this id.
 
     @classmethod
     def of(cls, error: Exception, lost_task: str = "") -> Self:
@@ -52,9 +53,7 @@ class Failure:
         return {name: getattr(self, name) for name in _FIELDS}
 
     def blaming(self, op_id: int, op_type: str, device: str, source: int) -> Self:
-        return type(self)(
-            self.code, self.message, op_id, op_type, device, source, self.lost_task, self.kind, self.spoils
-        )
+        return dataclasses.replace(self, op_id=op_id, op_type=op_type, device=device, source=source)
 
     def to_proto(self) -> worker_pb2.Failure:
         return worker_pb2.Failure(**self.as_dict())

@@ -153,7 +153,7 @@ class Opened(google.protobuf.message.Message):
     takes_views: builtins.bool
     """The worker understands Operation.Input.view and Operation.updates_input."""
     recovers: builtins.bool
-    """The worker keeps the last good values of failed writes, and understands Item.cancel_all and the ops for recovery."""
+    """The worker keeps the last good values of failed writes, and understands Item.cancel_before and the ops for recovery."""
     sends_heartbeats: builtins.bool
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -324,7 +324,7 @@ class Item(google.protobuf.message.Message):
     RUN_GRAPH_FIELD_NUMBER: builtins.int
     DROP_GRAPH_FIELD_NUMBER: builtins.int
     CANCEL_FIELD_NUMBER: builtins.int
-    CANCEL_ALL_FIELD_NUMBER: builtins.int
+    CANCEL_BEFORE_FIELD_NUMBER: builtins.int
     packed: builtins.bytes
     """Whole records of prepared ops, back to back."""
     lost_task: builtins.str
@@ -337,9 +337,9 @@ class Item(google.protobuf.message.Message):
     """A graph's id. Runs that have been issued go on."""
     cancel: builtins.int
     """An op's id. If it has not run yet, it ends as CANCELLED, whatever it waits for."""
-    cancel_all: builtins.bool
-    """Takes effect on arrival: every earlier op that has not started ends as CANCELLED, and is not reported as a
-    failure. Puts still apply. Needs Opened.recovers.
+    cancel_before: builtins.int
+    """An op id. Takes effect on arrival: every op below it that has not started ends as CANCELLED, and is not reported
+    as a failure. Puts still apply. Needs Opened.recovers.
     """
     @property
     def operation(self) -> teletensor.protos.operation_pb2.Operation: ...
@@ -375,11 +375,11 @@ class Item(google.protobuf.message.Message):
         run_graph: teletensor.protos.operation_pb2.RunGraph | None = ...,
         drop_graph: builtins.int = ...,
         cancel: builtins.int = ...,
-        cancel_all: builtins.bool = ...,
+        cancel_before: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cancel", b"cancel", "cancel_all", b"cancel_all", "discard_upload", b"discard_upload", "drop_graph", b"drop_graph", "kind", b"kind", "lost_task", b"lost_task", "operation", b"operation", "packed", b"packed", "peers", b"peers", "prepare", b"prepare", "put", b"put", "register_graph", b"register_graph", "release", b"release", "run_graph", b"run_graph", "stop_waiting", b"stop_waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "cancel_all", b"cancel_all", "discard_upload", b"discard_upload", "drop_graph", b"drop_graph", "kind", b"kind", "lost_task", b"lost_task", "operation", b"operation", "packed", b"packed", "peers", b"peers", "prepare", b"prepare", "put", b"put", "register_graph", b"register_graph", "release", b"release", "run_graph", b"run_graph", "stop_waiting", b"stop_waiting"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["operation", "put", "release", "prepare", "packed", "peers", "lost_task", "discard_upload", "stop_waiting", "register_graph", "run_graph", "drop_graph", "cancel", "cancel_all"] | None: ...
+    def HasField(self, field_name: typing.Literal["cancel", b"cancel", "cancel_before", b"cancel_before", "discard_upload", b"discard_upload", "drop_graph", b"drop_graph", "kind", b"kind", "lost_task", b"lost_task", "operation", b"operation", "packed", b"packed", "peers", b"peers", "prepare", b"prepare", "put", b"put", "register_graph", b"register_graph", "release", b"release", "run_graph", b"run_graph", "stop_waiting", b"stop_waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "cancel_before", b"cancel_before", "discard_upload", b"discard_upload", "drop_graph", b"drop_graph", "kind", b"kind", "lost_task", b"lost_task", "operation", b"operation", "packed", b"packed", "peers", b"peers", "prepare", b"prepare", "put", b"put", "register_graph", b"register_graph", "release", b"release", "run_graph", b"run_graph", "stop_waiting", b"stop_waiting"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["operation", "put", "release", "prepare", "packed", "peers", "lost_task", "discard_upload", "stop_waiting", "register_graph", "run_graph", "drop_graph", "cancel", "cancel_before"] | None: ...
 
 global___Item = Item
 
@@ -500,6 +500,7 @@ class Failure(google.protobuf.message.Message):
     LOST_TASK_FIELD_NUMBER: builtins.int
     KIND_FIELD_NUMBER: builtins.int
     SPOILS_FIELD_NUMBER: builtins.int
+    CANCELLED_BEFORE_FIELD_NUMBER: builtins.int
     code: builtins.int
     """A gRPC status code."""
     message: builtins.str
@@ -513,6 +514,8 @@ class Failure(google.protobuf.message.Message):
     """Narrows the code down, as "FileMissingError" does NOT_FOUND. Ignore a name that you do not know."""
     spoils: builtins.bool
     """On its way here it has failed a write, whose target "teletensor::recover" can restore."""
+    cancelled_before: builtins.int
+    """Set if the cause is an Item.cancel_before. A peer that gets this failure ahead of its own such item obeys it at once."""
     def __init__(
         self,
         *,
@@ -525,8 +528,9 @@ class Failure(google.protobuf.message.Message):
         lost_task: builtins.str = ...,
         kind: builtins.str = ...,
         spoils: builtins.bool = ...,
+        cancelled_before: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "device", b"device", "kind", b"kind", "lost_task", b"lost_task", "message", b"message", "op_id", b"op_id", "op_type", b"op_type", "source", b"source", "spoils", b"spoils"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancelled_before", b"cancelled_before", "code", b"code", "device", b"device", "kind", b"kind", "lost_task", b"lost_task", "message", b"message", "op_id", b"op_id", "op_type", b"op_type", "source", b"source", "spoils", b"spoils"]) -> None: ...
 
 global___Failure = Failure
 

@@ -109,9 +109,10 @@ class Connection:
         """Raises for a worker that cannot cancel, once the others have been told."""
         with uninterrupted(), self.issuer.lock:
             links = [link for link in self.links if link.stream.opened and link.stream.failure is None]
+            op_id = self.issuer.take_ids()
             for link in links:
                 if link.recovers:
-                    link.cancel_all()
+                    link.cancel_before(op_id)
         for link in links:
             link.stream.push()
         for link in links:

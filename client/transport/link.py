@@ -164,10 +164,10 @@ class Link:
         """Cancels the op of this handle, whatever it waits for."""
         self.send(pb.Item(cancel=split_key(key)[0]))
 
-    def cancel_all(self) -> None:
-        """Cancels the ops that have not started. Hold the issuer's lock."""
-        self.first_trusted_key = max(self.first_trusted_key, key_of(self.issuer.take_ids()))
-        self.send(pb.Item(cancel_all=True))
+    def cancel_before(self, op_id: int) -> None:
+        """Cancels the ops below this id that have not started. Hold the issuer's lock."""
+        self.first_trusted_key = max(self.first_trusted_key, key_of(op_id))
+        self.send(pb.Item(cancel_before=op_id))
         self.outgoing.barrier()  # Nothing is held back any longer.
 
     def make_room(self, deadline: Deadline = NEVER) -> None:

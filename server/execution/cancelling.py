@@ -1,17 +1,23 @@
-"""What becomes of the ops that a client's `cancel_all` has overtaken."""
+"""What becomes of the ops that a client's `cancel_before` has overtaken."""
 
+import dataclasses
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 from teletensor.common.errors import CancelledError
 from teletensor.common.failure import Failure
 from teletensor.server.execution.entries import Entry, Pending
 
-Op = TypeVar("Op")
 
-CANCELLED_BY_CLIENT = CancelledError("session.cancel() was called before it had run")
-CANCELLATION = Failure.of(CANCELLED_BY_CLIENT)
+class _Named(Protocol):
+    op_type: str
+    device_name: str
+
+
+Op = TypeVar("Op", bound=_Named)
+
+_CANCELLATION = Failure.of(CancelledError("session.cancel() was called before it had run"))
 
 
 class _Cancelled:
@@ -20,10 +26,9 @@ class _Cancelled:
     shortcuts = SimpleNamespace(repeats=None, by_kinds=None)
     may_chain = False
 
-    def __init__(self, op: Any, op_id: int, source: int) -> None:
+    def __init__(self, op: Any, failure: Failure) -> None:
         self._op = op
-        # A failure that names its op is not reported, and the client has asked for this one.
-        self._failure = CANCELLATION.blaming(op_id, op.op_type, op.device_name, source)
+        self._failure = failure
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._op, name)
@@ -35,6 +40,18 @@ class _Cancelled:
         return outputs
 
 
-def cancelled(op: Op, op_id: int, source: int) -> Op:
-    is_due = getattr(op, "is_cancellable", True) and not isinstance(op, _Cancelled)
-    return cast(Op, _Cancelled(op, op_id, source)) if is_due else op
+class Cancellation:
+    """The client has cancelled the ops whose ids are below `before`, unless they had started."""
+
+    def __init__(self) -> None:
+        self.before = 0
+
+    def failure(self) -> Failure:
+        return dataclasses.replace(_CANCELLATION, cancelled_before=self.before)
+
+    def applied_to(self, op: Op, op_id: int, source: int) -> Op:
+        """The op itself, or its stand-in."""
+        if op_id >= self.before or isinstance(op, _Cancelled) or not getattr(op, "is_cancellable", True):
+            return op
+        # A failure that names its op is not reported, and the client has asked for this one.
+        return cast(Op, _Cancelled(op, self.failure().blaming(op_id, op.op_type, op.device_name, source)))

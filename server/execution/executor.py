@@ -17,7 +17,6 @@ from teletensor.common.failure import Failure
 from teletensor.common.ops.state import VariableCell
 from teletensor.common.packed import FIRST_OPERAND, MAX_OP_ID, OUTPUT_BITS, RELEASE_RECORD, RELEASE_SLOT, key_of
 from teletensor.server.execution.backups import backed_up
-from teletensor.server.execution.cancelling import CANCELLATION, cancelled
 from teletensor.server.execution.chain import Call, Chain, may_be_large
 from teletensor.server.execution.entries import Entry, Pending, Table
 from teletensor.server.execution.lookahead import Lookahead
@@ -51,7 +50,7 @@ class Executor:
     ) -> None:
         """
         Args:
-            pull: Asks a peer for a tensor, and later has `scheduler.resolve` called.
+            pull: Asks a peer for a tensor, and later has `scheduler.receive` called.
             wake: Announces mail.
             wait: Returns True once there may be mail, or False if the executor must not wait for room.
         """
@@ -68,7 +67,7 @@ class Executor:
         self._wake, self._wait = wake, wait
         self._slots: dict[int, tuple[Prepared, Callable[[bytes, int], tuple[Any, ...]], int]] = {}
         self._running: list[Any] = []  # The slots of the graph that is being run.
-        self._cancels = 0  # How many of the client's cancellations have arrived ahead of their turn.
+        self._cancellation = self.scheduler.cancellation
         self._last_op_id = 0
         self._last_batch = 0
         self._reported = (0, 0)
@@ -133,17 +132,6 @@ class Executor:
         if self._chain.calls:
             self._chain.run()
 
-    def begin_cancelling(self) -> None:
-        """Cancels the parked ops, and every op from now until `end_cancelling`."""
-        self._cancels += 1
-        self.lookahead.suspend()
-        self.scheduler.cancel_all()
-
-    def end_cancelling(self) -> None:
-        self.catch_up()  # The beginning may still be in the mail.
-        self._cancels -= 1
-        self.lookahead.resume()
-
     def watched_count(self) -> int:
         return len(self._watches.by_key)
 
@@ -174,7 +162,7 @@ class Executor:
         self.store(key_of(op_id), entry)
 
     def run_packed(self, records: bytes) -> None:
-        slots, table, start = self._slots, self.table, self._starter()
+        slots, table, start, cancellation = self._slots, self.table, self._starter(), self._cancellation
         mail, ready, unpack_release = self.mail, self.scheduler.ready, RELEASE_RECORD.unpack_from
         offset, end = 0, len(records)
         while offset < end:
@@ -190,7 +178,7 @@ class Executor:
                 raise InvalidArgumentError(f"the record at byte {offset} is cut short or its slot unknown") from None
             offset += size
             start(op, record, records, offset)
-            if mail or ready or self._cancels:  # An op that waited for room has handled the mail itself.
+            if mail or ready or record[1] < cancellation.before:  # An op that waited for room has handled the mail.
                 self.catch_up()
                 start = self._starter()
 
@@ -199,11 +187,11 @@ class Executor:
         self._start_stand_in(op, (0, op_id, source, *operands), b"", 0)
 
     def _starter(self) -> Callable[[Prepared, Sequence[Any], bytes, int], None]:
-        return self._start_stand_in if self.recorder or self._cancels else self._start
+        return self._start_stand_in if self.recorder or self._last_op_id < self._cancellation.before else self._start
 
     def _start_stand_in(self, op: Prepared, record: Sequence[Any], records: bytes, offset: int) -> None:
-        if self._cancels:
-            op = cancelled(op, record[1], record[2])
+        if record[1] < self._cancellation.before:
+            op = self._cancellation.applied_to(op, record[1], record[2])
         elif recorder := self.recorder:
             op = recorder.timed(op, record[1], record[2], record[FIRST_OPERAND:])
         self._start(op, record, records, offset)
@@ -265,11 +253,12 @@ class Executor:
         slots[: len(feeds)] = map(self.table.__getitem__, feeds)
         for key in consumed:
             self.release(key)
-        mail, ready, recorder = self.mail, self.scheduler.ready, self.recorder
+        mail, ready, recorder, cancellation = self.mail, self.scheduler.ready, self.recorder, self._cancellation
         self.op_count += len(program.steps)
         for step in recorder.timed_steps(program, base, feeds) if recorder else program.steps:
-            if self._cancels:
-                step = replace(step, op=cancelled(step.op, base + step.number, step.source), is_simple=False)
+            if base < cancellation.before:
+                stand_in = cancellation.applied_to(step.op, base + step.number, step.source)
+                step = replace(step, op=stand_in, is_simple=False)
             if step.is_simple and (entry := step.op.shortcuts.repeat(slots[step.first], slots[step.second])):
                 slots[step.output] = entry
             else:
@@ -351,7 +340,7 @@ class Executor:
         if op.lends:
             self.lookahead.lend(key_of(op_id))
             self.op_count -= 1  # It is the first half of a copy, which the consumer counts.
-        return cancelled(op, op_id, source) if self._cancels else op
+        return self._cancellation.applied_to(op, op_id, source)
 
     def _is_held_back(self, op: Prepared, op_id: int, inputs: list[Entry]) -> bool:
         awaited, chain = len(refresh(inputs)), self._chain
@@ -394,8 +383,8 @@ class Executor:
 
     def _from_peer(self, op_id: int, origin: PeerInput, key: int) -> Entry:
         pending = Pending(origin=(origin.device, key))
-        if self._cancels:
-            pending.result = CANCELLATION, None
+        if op_id < self._cancellation.before:
+            pending.result = self._cancellation.failure(), None
         else:
             self.lookahead.pull(op_id, origin, key, pending)
         return pending, None

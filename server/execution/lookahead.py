@@ -44,7 +44,7 @@ class Lookahead:
         self._held_pulls: deque[_Pull] = deque()
         self._asked: list[_Pull] = []  # The pulls of loans that are under way.
         self._returned: set[int] = set()
-        self._suspensions = 0
+        self._is_suspended = False
 
     def lend(self, key: int) -> None:
         self._lower_floor()
@@ -64,15 +64,12 @@ class Lookahead:
         self._returned.discard(key)
 
     def suspend(self) -> None:
-        """Lets all ops through until `resume`, because what they wait for may never end before a later item does."""
-        self._suspensions += 1
-
-    def resume(self) -> None:
-        self._suspensions -= 1
+        """Lets all ops through from now on, because what they wait for may never end."""
+        self._is_suspended = True
 
     def holds_back(self, op: Runnable, op_id: int, inputs: Sequence[Entry], unmade: int = 0) -> bool:
         """Whether an op that could run should wait. `unmade` is what the ops before it have yet to allocate."""
-        if not self._is_ahead(op_id) or self._suspensions > 0:
+        if not self._is_ahead(op_id) or self._lets_through(op_id):
             return False
         if op.lends and self._has_grown_by(self._lead):
             return True
@@ -82,7 +79,7 @@ class Lookahead:
     def holds_back_parking(self, op_id: int) -> bool:
         """Whether an op should wait rather than be parked. Behind one that waits long, such ops pile up tensors."""
         is_crowded = self._memory.exceeds(min(self._lower_floor() + self._lead, self._memory.roomy))
-        return is_crowded and self._suspensions <= 0 and self._overtakes(op_id)
+        return is_crowded and not self._lets_through(op_id) and self._overtakes(op_id)
 
     def holds_back_task(self, task: Task) -> bool:
         """For a parked op whose inputs have come."""
@@ -92,7 +89,7 @@ class Lookahead:
         return self.holds_back_parking(task.op_id) or self.holds_back(task.op, task.op_id, task.inputs)
 
     def holds_back_put(self, op_id: int, size: int) -> bool:
-        return self._is_ahead(op_id) and self._suspensions <= 0 and size > TINY_BYTES and self._is_tight(size)
+        return self._is_ahead(op_id) and not self._lets_through(op_id) and size > TINY_BYTES and self._is_tight(size)
 
     def pull(self, op_id: int, origin: PeerInput, key: int, pending: Pending) -> None:
         """Asks a peer for a tensor: at once unless it is a loan, and else when there is room."""
@@ -125,6 +122,9 @@ class Lookahead:
         self._asked.append(pull)
         self._pull(pull.origin, pull.key, pull.pending)
         return True
+
+    def _lets_through(self, op_id: int) -> bool:
+        return self._is_suspended or op_id < self._scheduler.cancellation.before
 
     def _awaited_bytes(self) -> int:
         return sum(pull.origin.loan_bytes for pull in self._asked)

@@ -65,7 +65,7 @@ class Prepared:
         may_chain: It is of a kind that can join a chain, if its inputs are large.
         lends: Its output is a loan to a peer.
         updates: It writes its result to its first input.
-        is_cancellable: False if `cancel_all` must let it run.
+        is_cancellable: False if `cancel_before` must let it run.
         layouts_start: Where the layouts of views begin among a record's operands, or 0 if it has none.
     """
 

@@ -14,7 +14,7 @@ from teletensor.common.errors import CancelledError, Error, ResourceExhaustedErr
 from teletensor.common.failure import Failure
 from teletensor.common.packed import MAX_OP_ID, OUTPUT_BITS
 from teletensor.common.scheduling import CANCELLED, Backlog
-from teletensor.server.execution.cancelling import CANCELLED_BY_CLIENT, cancelled
+from teletensor.server.execution.cancelling import Cancellation
 from teletensor.server.execution.entries import Entry, Pending, Table
 from teletensor.server.execution.plans import Deferred
 from teletensor.server.execution.watches import Watches
@@ -90,6 +90,7 @@ class Scheduler(Backlog[Task, Pending]):
         ] = []  # A heap by op id: in that order, tensors go as soon as they would have.
         self.batch = 0
         self.failure_count = 0
+        self.cancellation = Cancellation()
         self._table = table
         self._watches = watches
         self._reporter = reporter
@@ -180,14 +181,23 @@ class Scheduler(Backlog[Task, Pending]):
             if task.deferred is not None:
                 self._abort(task, CANCELLED)
 
-    def cancel_all(self) -> None:
+    def cancel_before(self, op_id: int) -> None:
         """Ends the waits for peers and staging areas. That frees all other tasks, which are cancelled in their turn."""
-        tasks = list(self.parked.values())
+        if op_id <= self.cancellation.before:
+            return
+        self.cancellation.before = op_id
+        tasks = [task for task in self.parked.values() if task.op_id < op_id]
         for task in tasks:
-            task.op = cancelled(task.op, task.op_id, task.source)
+            task.op = self.cancellation.applied_to(task.op, task.op_id, task.source)
         for task in tasks:
             if task.deferred is not None or task.op.reads_peers:
-                self._abort(task, CANCELLED_BY_CLIENT)
+                self._end_early(task, self.cancellation.failure())
+
+    def receive(self, pending: Pending, result: Entry) -> None:
+        """Takes a peer's answer. One that was cancelled must not free ops that are about to be cancelled themselves."""
+        if result[1] is None:
+            self.cancel_before(result[0].cancelled_before)
+        self.resolve(pending, result)
 
     def clear(self) -> None:
         """Breaks the cycles between tasks and values, so that memory goes now and not at some later collection."""
@@ -270,14 +280,16 @@ class Scheduler(Backlog[Task, Pending]):
             self._memory.release(_STALL_BYTES)
 
     def _abort(self, task: Task, error: Error) -> None:
+        self._end_early(task, Failure.of(error))
+
+    def _end_early(self, task: Task, failure: Failure) -> None:
         if task.deferred is None or task.deferred.future.cancel():
             # It must not hold up its strands for inputs that it no longer needs.
             for value, _ in task.inputs if task.missing else ():
                 if isinstance(value, Pending) and value.result is None:
                     value.dependents.remove(task)
                     self._count_arrival(task)
-            failure = Failure.of(error)
-            if isinstance(error, CancelledError):  # The client has asked for it, and naming the op keeps `fail` quiet.
+            if failure.kind == CancelledError.__name__:  # The client asked for it. Naming the op keeps `fail` quiet.
                 failure = failure.blaming(task.op_id, task.op.op_type, task.op.device_name, task.source)
             self._finish(task, self._fail_task(task, failure))
 

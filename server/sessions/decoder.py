@@ -87,9 +87,9 @@ class Decoder:
                 return partial(executor.scheduler.stop_waiting, item.stop_waiting)
             case "cancel":
                 return partial(executor.scheduler.cancel, item.cancel)
-            case "cancel_all":
-                executor.post(executor.begin_cancelling)  # Mail overtakes the ops that are queued.
-                return executor.end_cancelling
+            case "cancel_before":
+                executor.post(partial(executor.scheduler.cancel_before, item.cancel_before))  # Ahead of the queued ops.
+                return _done
             case _:
                 raise InvalidArgumentError("an item is empty, or of a kind that this worker does not know")
 

@@ -109,7 +109,7 @@ class Session:
                 context.task.task_name,
                 dialer,
                 settings.allowed_peers,
-                resolve=lambda *news: self.executor.post(partial(self.executor.scheduler.resolve, *news)),
+                resolve=lambda *news: self.executor.post(partial(self.executor.scheduler.receive, *news)),
                 stall=lambda pending: self.executor.post(partial(self.executor.scheduler.stall, pending)),
                 allocate=context.allocate,
                 note_arrival=self._note_arrival,

@@ -73,7 +73,7 @@ class Worker:
 
     def arrive(self, index, number):
         self.event(
-            self.executor.scheduler.resolve, self.pulls[index], (np.array(number), spec_of(np.dtype("int64"), (), PEER))
+            self.executor.scheduler.receive, self.pulls[index], (np.array(number), spec_of(np.dtype("int64"), (), PEER))
         )
 
     def value(self, op_id):

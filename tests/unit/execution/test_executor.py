@@ -94,6 +94,29 @@ def test_a_cancelled_put_does_not_let_later_ones_overtake_earlier_ones(worker):
     assert (worker.frontiers, worker.failures, worker.executor.scheduler.strands) == ((5, 5), [], {})
 
 
+def test_a_peer_that_hears_of_a_cancellation_first_frees_no_op_that_it_covers(worker):
+    peer = Worker()
+    awaited = peer.issue("Unstage", **AREA)
+    peer.event(peer.executor.scheduler.cancel_before, 4)
+    worker.issue("Stage", PEER)
+    worker.issue("Stage", np.array(2))  # It waits only for its turn.
+    worker.event(worker.executor.scheduler.receive, worker.pulls[0], (peer.value(awaited), None))
+    worker.issue("Stage", np.array(3))  # It was still on its way, ahead of the worker's own cancellation.
+    worker.issue("Stage", np.array(4))
+    assert (worker.value(worker.issue("Unstage", **AREA)), worker.failures) == (4, [])
+
+
+def test_an_old_cancellation_that_comes_from_a_peer_spares_later_ops(worker):
+    peer = Worker()
+    awaited = peer.issue("Unstage", **AREA)
+    peer.event(peer.executor.scheduler.cancel_before, 2)
+    worker.issue("Neg", np.array(1))
+    worker.issue("Stage", PEER)
+    worker.issue("Stage", np.array(3))
+    worker.event(worker.executor.scheduler.receive, worker.pulls[0], (peer.value(awaited), None))
+    assert worker.value(worker.issue("Unstage", **AREA)) == 3
+
+
 def test_stopping_a_wait_spares_an_op_that_only_waits_for_its_input(worker):
     put = worker.issue("Stage", PEER)
     worker.event(worker.executor.scheduler.stop_waiting, put)

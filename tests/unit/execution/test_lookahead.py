@@ -6,11 +6,10 @@ import pytest
 from teletensor.common import codec
 from teletensor.common.packed import key_of, record_layout
 from teletensor.common.specs import spec_of
-from teletensor.errors import ResourceExhaustedError
+from teletensor.errors import CancelledError, ResourceExhaustedError
 from teletensor.protos.operation_pb2 import AttrValue
 from teletensor.protos.tensor_pb2 import RemoteTensorHandle
 from teletensor.protos.worker_pb2 import Item, SessionRequest
-from teletensor.server.execution.cancelling import CANCELLATION
 from teletensor.server.memory import resident
 from teletensor.server.memory.budget import Memory
 from tests.support import wire
@@ -77,11 +76,11 @@ def test_a_cancellation_that_ends_a_wait_for_room_reaches_the_rest_of_the_batch(
     while not worker.context.memory.is_tight(2 * MIB, 0):
         made = large(worker)
     worker.issue("Neg", PEER)
-    worker.on_wait = lambda: worker.decoder.step(Item(cancel_all=True))
+    worker.on_wait = lambda: worker.decoder.step(Item(cancel_before=worker.last + 3))
     ids, layout = (worker.last + 1, worker.last + 2), record_layout([None], [])
     records = b"".join(layout.pack(1, op_id, 0, key_of(given)) for op_id, given in zip(ids, (made, small), strict=True))
     worker.send(SessionRequest(sequence=ids[-1], packed=records))
-    assert [worker.value(op_id).code for op_id in ids] == [CANCELLATION.code] * 2
+    assert [worker.value(op_id).code for op_id in ids] == [CancelledError.code.value[0]] * 2
 
 
 def test_a_loan_that_comes_back_before_it_is_made_is_not_waited_for(worker):
