@@ -23,7 +23,7 @@ from teletensor.client.tensor.printing import html_of, text_if_ready, text_of
 from teletensor.client.tensor.projections import Projection
 from teletensor.client.tensor.rearrangements import Diagonal, Index, Permute, Rearrangement, Reshape
 from teletensor.client.tensor.scalars import is_scalar, scalar_if
-from teletensor.client.tensor.storage import Storage, View
+from teletensor.client.tensor.storage import Region, Storage, View
 from teletensor.client.tensor.tape import note_escape
 from teletensor.client.tensor.ufuncs import CALLS, UPDATES
 from teletensor.client.tensor.views import MAX_PENDING_DEPTH, PendingView, Pick, view_after
@@ -54,6 +54,11 @@ def _may_be_scalar(item: Any) -> bool:
 
 def _may_give_element(step: Rearrangement) -> bool:
     return type(step) is Index and step.copies_element and all(type(item) is int for item in step.items)
+
+
+def _is_too_deep(region: object) -> bool:
+    """Whether a pending view must be settled before another is made of it."""
+    return isinstance(region, PendingView) and region.depth >= MAX_PENDING_DEPTH and not is_tracing()
 
 
 class TensorBase(Remote):
@@ -126,27 +131,34 @@ class TensorBase(Remote):
             part = projection.viewed(self, lambda whole: whole.rearranged(step))
             return part.copy() if type(step) is Reshape and step.ravels and projection.has_gaps else part
         needs_layout = type(step) is Diagonal or (type(step) is Reshape and not step.may_copy and not is_tracing())
-        evaluator, region = self.evaluator, self.resolved(settle=needs_layout)
-        if is_scalar(region):  # It has no views: NumPy makes an array of it first.
-            array = scalar_if(False, evaluator.tensor(self.snapshot()))
-            result = array.rearranged(step)
-            return self.copy() if result.known_shape == () and type(step) in (Permute, Reshape) else result
+        region = self.resolved(settle=needs_layout)
+        if is_scalar(region):
+            return self._rearranged_scalar(step)
         if region is self.region and region.owner is None:
             region.owner = weakref.ref(self)
         parent = self.region  # If it is pending, `region` is only its value, and a view of that would be cut off.
         if isinstance(parent, PendingView) or (region.shape is None and (region := adopted(region)).shape is None):
-            if not (isinstance(parent, PendingView) and parent.depth >= MAX_PENDING_DEPTH and not is_tracing()):
+            if not _is_too_deep(parent):
                 value = scalar_if(_may_give_element(step), super().rearranged(step, self.device)).region
-                return type(self)(PendingView(parent, step, value), evaluator)
+                return type(self)(PendingView(parent, step, value), self.evaluator)
             region = self.resolved(settle=True)
+        return self._view_or_copy(region, step)
+
+    def _rearranged_scalar(self, step: Rearrangement) -> Any:
+        """A scalar has no views: NumPy makes an array of it first."""
+        result = scalar_if(False, self.evaluator.tensor(self.snapshot())).rearranged(step)
+        return self.copy() if result.known_shape == () and type(step) in (Permute, Reshape) else result
+
+    def _view_or_copy(self, region: Region, step: Rearrangement) -> Any:
+        """Applies `step` to a region whose layout is known, and copies only where NumPy would."""
         old = region.layout
         layout = step.applied_to(old)
         if view := view_after(step, region, layout):
-            result = type(self)(view, evaluator)
+            result = type(self)(view, self.evaluator)
         elif layout is None:
             result = super().rearranged(step, self.device)
         else:
-            result = scalar_if(True, type(self)(View(region.storage, *layout), evaluator).copy())
+            result = scalar_if(True, type(self)(View(region.storage, *layout), self.evaluator).copy())
         if type(step) is Reshape and (trace := TRACE.get()) and (step.ravels or joins_axes(old.shape, result.shape)):
             trace.note_reshape(region.storage, result.root)
         return result
@@ -169,7 +181,7 @@ class TensorBase(Remote):
         return element
 
     def _select(self, index: Any) -> Any:
-        """A scalar in an index counts as an integer, and so gives a view."""
+        """Any index that `__getitem__` has no shortcut for. A scalar counts as an integer, and so gives a view."""
         if type(projection := self.region) is Projection:
             return projection.viewed(self, lambda whole: whole[index])
         items, is_basic = items_of(index)
@@ -178,12 +190,16 @@ class TensorBase(Remote):
         known = tuple(it if type(it) in BASIC_TYPES else self.evaluator.known_number(it.region) for it in items)
         if all(number is not None or item is None for number, item in zip(known, items, strict=True)):
             return self[known]
+        return self._pick(items)
+
+    def _pick(self, items: tuple[Any, ...]) -> Any:
+        """Indexes by scalars whose values only the worker knows. Unless that gives one element, the view is pending."""
         result = super().__getitem__(items)
         if not isinstance(value := getattr(result, "region", None), Storage):
             return result  # The index belongs to a graph.
         if result.known_shape == ():
             return scalar_if(not any(item is ... for item in items), result)
-        if isinstance(parent := self.region, PendingView) and parent.depth >= MAX_PENDING_DEPTH and not is_tracing():
+        if _is_too_deep(self.region):
             self.resolved(settle=True)
         parent = self.region if not (is_tracing() and self.root.is_real) else adopted(self.resolved())
         pick = Pick(tuple(item if type(item) in BASIC_TYPES else item.copy() for item in items))
