@@ -151,16 +151,10 @@ class Dispatcher:
         self, name: str, inputs: Sequence[Handle], outputs: Sequence[tuple[TensorType, Shape | None]], *integers: int
     ) -> list[Handle]:
         """Issues one of the worker's ops "teletensor::...", on the device of its inputs."""
-        device, source, keys = inputs[0].device, callsite.caller(), [handle.key for handle in inputs]
-        link, template = device.link, own_template(name, device.name, len(inputs), len(integers))
-        literals, unused = [dtypes.INT64.type(it).tobytes() for it in integers], _Output(inputs[0])
-        while True:
-            with self._issuer.lock:
-                op_id = self._issuer.take_ids()
-                handles = [Handle(key_of(op_id, number), *output) for number, output in enumerate(outputs)]
-                if link.try_issue(template, (op_id, source, *keys, *literals), unused, handles[0]):
-                    return handles
-            link.make_room()
+        device = inputs[0].device
+        template = own_template(name, device.name, len(inputs), len(integers))
+        literals = [dtypes.INT64.type(it).tobytes() for it in integers]
+        return self._issue_record(template, device, inputs, outputs, literals)
 
     def _issue_copy(self, handle: Handle, device: Device, explicit: bool) -> Handle:
         nearby = (handle.copy_on(other) for other in list(handle.copies or ()) if other.link is device.link)
@@ -195,13 +189,25 @@ class Dispatcher:
 
     def _issue(self, template: Template, given: Handle, device: Device, is_completion: bool = False) -> Handle:
         """Issues a copy of `given`, or an op that only waits for it."""
-        link, output, source = device.link, _Output(given), callsite.caller()
         dtype, shape = (dtypes.BOOL, ()) if is_completion else (given.type.dtype, given.shape)
-        pin = None if given.device.link is link else given
+        (handle,) = self._issue_record(template, device, [given], [(device.types(dtype).of(shape), shape)])
+        return handle
+
+    def _issue_record(
+        self,
+        template: Template,
+        device: Device,
+        inputs: Sequence[Handle],
+        outputs: Sequence[tuple[TensorType, Shape | None]],
+        literals: Sequence[bytes] = (),
+    ) -> list[Handle]:
+        """Only the first input may lie on another worker."""
+        link, first, source, keys = device.link, inputs[0], callsite.caller(), [handle.key for handle in inputs]
+        unused, pin = _Output(first), None if first.device.link is link else first
         while True:
             with self._issuer.lock:
                 op_id = self._issuer.take_ids()
-                handle = Handle(key_of(op_id), device.types(dtype).of(shape), shape)
-                if link.try_issue(template, (op_id, source, given.key), output, handle, pin):
-                    return handle
+                handles = [Handle(key_of(op_id, number), *output) for number, output in enumerate(outputs)]
+                if link.try_issue(template, (op_id, source, *keys, *literals), unused, handles[0], pin):
+                    return handles
             link.make_room()
