@@ -45,14 +45,19 @@ def release(op_id):
     return Item(release=RemoteTensorHandle(op_id=op_id))
 
 
-def test_a_producer_waits_for_its_loans_once_memory_has_grown(worker):
+def most_loans_out(worker):
+    """Lends 30 large tensors. A loan comes back only when the worker waits."""
     loans, most = [], 0
     worker.on_wait = lambda: worker.decoder.step(release(loans.pop(0)))
     for _ in range(30):
         loans.append(loan_op(worker, made := large(worker)))
         worker.executor.release(key_of(made))
         most = max(most, len(loans))
-    assert 2 < most < 8
+    return most
+
+
+def test_a_producer_waits_for_its_loans_once_memory_has_grown(worker):
+    assert 2 < most_loans_out(worker) < 8
     assert worker.context.memory.in_use() < 16 * MIB
 
 
@@ -63,7 +68,8 @@ def test_a_lost_peer_is_given_up_at_once_and_other_waits_go_on(worker):
     worker.executor.catch_up()
     introduction()
     assert [call[0] for call in worker.peers.method_calls] == ["give_up", "learn", "give_up"]
-    test_a_producer_waits_for_its_loans_once_memory_has_grown(worker)
+    assert 2 < most_loans_out(worker) < 8
+    assert worker.context.memory.in_use() < 16 * MIB
     loss()
     introduction()
     assert worker.peers.method_calls[-1][0] == "learn"
