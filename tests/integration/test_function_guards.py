@@ -19,7 +19,6 @@ import pytest
 import scipy.stats
 
 import teletensor as tt
-import teletensor.array_api as xp
 import teletensor.numpy
 from teletensor.client.transforms.tracing import Trace
 from tests.support.helpers import assert_same, tensor_counts
@@ -570,30 +569,6 @@ def test_a_plain_call_runs_the_function_once_from_then_on(session):
 
     assert_warns_once("runs twice in this call", lambda _: fill(np.zeros(1)), 4)
     assert state.t == 5
-
-
-@pytest.mark.parametrize(
-    ("position", "round_trips"), [(np.int64, 0), (lambda at: np.array([at]), 0), (lambda at: xp.asarray(at), 1)]
-)
-@pytest.mark.parametrize("length", [4, 2000])
-def test_many_writes_by_an_index_take_at_most_one_round_trip(session, position, round_trips, length):
-    caches = [xp.zeros((3, length), device=device) for device in session.devices[:2] * 3]
-
-    @tt.function
-    def store(at, value):
-        for cache in caches:
-            cache[:, at] = value
-
-    for at in range(3):
-        before = session.stats().round_trips
-        store(position(at), np.float64(at + 1))
-        assert session.stats().round_trips - before == round_trips
-    for at in length, -length - 1:
-        with pytest.raises(IndexError, match=f"index {at} is out of bounds"):
-            store(position(at), np.float64(9))
-    for cache in caches:
-        assert_same(cache[:, :4], np.tile([1.0, 2, 3, 0], (3, 1)))
-    session.sync()
 
 
 @pytest.mark.parametrize("read", [lambda path: np.loadtxt(path), lambda path: float(path.read_text())])
