@@ -103,6 +103,7 @@ def test_recover_leaves_all_else_alone(session):
 RESULTS = {
     "gradient of a slice": lambda x, bad: tt.grad(lambda w: (w[1:] * bad[1:]).sum())(x),
     "partial gradient": lambda x, bad: tt.grad(lambda w: w[0] * bad[0] + w[1])(x),
+    "gradient in a dict": lambda x, bad: tt.grad(lambda p: p["w"][0][0] * bad[0] + p["w"][0][1])({"w": [x]})["w"][0],
     "apply_along_axis": lambda x, bad: np.apply_along_axis(lambda line: line * bad, 0, x),
     "piecewise": lambda x, bad: tnp.piecewise(x, [x > 1], funclist=[bad[0]]),
     "polydiv": lambda x, bad: np.polydiv(x, bad[:2])[0],
