@@ -119,7 +119,10 @@ def _adopt(request: _Request) -> bool:
 
 
 def _leaves_of(nest: Any, seen: dict[int, object]) -> Iterator[Any]:
-    """`seen` keeps what it has met alive, so that no id is used twice."""
+    """Unlike `trees.flatten`, whose nests must be rebuilt, this takes any collection, and skips repeats and cycles.
+
+    `seen` keeps what it has met alive, so that no id is used twice.
+    """
     if id(nest) in seen:
         return
     seen[id(nest)] = nest
