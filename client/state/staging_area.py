@@ -185,6 +185,8 @@ class StagingArea:
     def _await(self, op: Handle, wait: Callable[..., T], deadline: Deadline, what: str, can_abandon: bool = True) -> T:
         """Calls `wait` until the op ends. The worker decides a timeout, so one of 0 succeeds if the area is ready."""
         link, key = self.device.link, op.key
+        # A caller that gets another error in place of the op's answer must not get the op's own failure later.
+        dismiss = partial(self._dispatcher.connection.failures.dismiss, split_key(key)[0])
         try:
             with contextlib.suppress(DeadlineExceededError):
                 return wait(deadline=deadline)
@@ -194,12 +196,13 @@ class StagingArea:
             link.cancel(key)
             if not can_abandon:  # A put cannot be undone, so wait for the worker's answer however long it takes.
                 return wait(deadline=NEVER)
+            dismiss()
         except KeyboardInterrupt:
             link.cancel(key)
+            dismiss()
             raise
         except UnavailableError:
-            # The op's own failure may have arrived just before. The caller gets only one error for it.
-            self._dispatcher.connection.failures.dismiss(split_key(key)[0])
+            dismiss()
             raise
         except CancelledError:
             if deadline.remaining() != 0:

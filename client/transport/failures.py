@@ -47,7 +47,8 @@ class FailureLog:
         return self._exception(failure)
 
     def dismiss(self, op_id: int) -> None:
-        self._unreported.pop(op_id, None)
+        """If this op has failed, or fails later, no `sync` raises that."""
+        self._forget(op_id)
 
     def take_unreported(self, but_loss_of: Collection[str] = ()) -> Error | None:
         """The earliest failure that was never raised, with the others as its notes."""
@@ -84,10 +85,13 @@ class FailureLog:
         self._blamed.discard(task)
 
     def _mark_reported(self, failure: Failure) -> None:
-        self._reported[_cause(failure)] = None
-        self._unreported.pop(_cause(failure), None)
+        self._forget(_cause(failure))
         if not 0 < failure.op_id <= self._returns.get(failure.lost_task, 0):
             self._blamed.add(failure.lost_task)
+
+    def _forget(self, cause: int | str) -> None:
+        self._reported[cause] = None
+        self._unreported.pop(cause, None)
         if len(self._reported) > _REMEMBERED:
             self._reported.popitem(last=False)
 

@@ -9,6 +9,7 @@ import pytest
 
 import teletensor as tt
 from teletensor import errors
+from teletensor.client.state import staging_area
 from teletensor.client.transport import link
 from tests.support.helpers import assert_same, describe, eventually, failing, script
 
@@ -25,6 +26,12 @@ def named(container):
 def raw(container):
     """The attrs by which raw ops reach the area of `named`."""
     return {"dtypes": ["int64"], "container": container, "shared_name": "area", "device": "/task:1"}
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """A get with a timeout of 0 succeeds even if its worker stalls for longer than the client would wait."""
+    monkeypatch.setattr(staging_area, "_VERDICT_SECONDS", 60)
 
 
 def waiting(session, pool, function, *arguments):
@@ -168,7 +175,7 @@ def test_bad_arguments(session, options):
 
 
 @pytest.mark.parametrize("asynchronous", [True, False])
-def test_the_worker_decides_a_timeout(connect, asynchronous):
+def test_the_worker_decides_a_timeout(connect, asynchronous, patient):
     session = connect(asynchronous=asynchronous)
     area = tt.StagingArea(["int64"])
     for wait in (area.get, area.peek):
@@ -221,7 +228,7 @@ def test_a_getter_that_dies_takes_nothing_even_once_it_was_served(session, clust
     assert [int(area.get()[0]) for _ in range(2)] == [1, 2]
 
 
-def test_an_interrupted_get_takes_nothing(session):
+def test_an_interrupted_get_takes_nothing(session, patient):
     area = tt.StagingArea(["int64"])
     ops, main = session.stats().ops, threading.get_ident()
 
@@ -285,16 +292,19 @@ def test_a_named_area_is_listed_and_deleting_it_wakes_its_waiters(session, conta
     assert not [resource for resource in session.list_resources() if resource.container == container]
 
 
-def test_a_get_that_raised_the_loss_of_its_worker_has_no_second_error(session, monkeypatch):
+@pytest.mark.parametrize("is_notice_first", [True, False])
+@pytest.mark.parametrize("error", [errors.UnavailableError, errors.DeadlineExceededError, KeyboardInterrupt])
+def test_a_get_that_raised_before_its_answer_came_has_no_second_error(session, monkeypatch, error, is_notice_first):
     area = tt.StagingArea(["int64"])
     area.close()
 
     def lose_the_answer_but_not_the_notice(*_, **__):
-        session.stats()
-        raise errors.UnavailableError("the worker is lost")
+        if is_notice_first:
+            session.stats()
+        raise error("no answer")
 
     wait = "wait_for_flag" if area.device.is_current else "wait"
     monkeypatch.setattr(area._dispatcher, wait, lose_the_answer_but_not_the_notice)
-    with pytest.raises(errors.UnavailableError):
-        area.get()
+    with pytest.raises(error):
+        area.get(timeout=0)
     assert session.sync() is None
