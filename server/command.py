@@ -19,7 +19,7 @@ from teletensor.common.errors import Error, InvalidArgumentError
 from teletensor.common.flags import DEFAULT_ADDRESS, FILE, IGNORES_ENVIRONMENT, flag, parsed_by, seconds, token_flag
 from teletensor.common.sizes import DEFAULT_MEMORY_PERCENT, MAX_THREADS, parse_size
 from teletensor.common.tls import Tls
-from teletensor.server.devices.device import Device, open_devices
+from teletensor.server.devices.device import Device, breakage_of, open_devices
 from teletensor.server.logs import FORMATS, log_to_stderr
 from teletensor.server.memory.process import keep_freed_memory, prepare_to_be_shared, use_threads
 from teletensor.server.services.status import VERSION
@@ -53,10 +53,6 @@ def _check_tensorflow_access(listen: Address, token: str | None, tls: Tls | None
         raise click.UsageError(
             f"Others can reach {listen}, and TensorFlow's client cannot send a token. Pass --insecure to serve anyone."
         )
-
-
-def _breakage(devices: Sequence[Device]) -> str:
-    return "; ".join(f"{device.name.local_name} is broken ({device.breakage})" for device in devices if device.breakage)
 
 
 class _WorkerCommand(click.Command):
@@ -261,7 +257,7 @@ def worker_command(
 
 def _serve(worker: Worker, devices: Sequence[Device], stop_requests: "queue.SimpleQueue[object]") -> int:
     """Waits until it is time to stop, and returns the exit status."""
-    while not (breakage := _breakage(devices)):
+    while not (breakage := breakage_of(devices)):
         # The kernel may deliver a signal to another thread. Its handler then runs only once this thread wakes.
         with contextlib.suppress(queue.Empty):
             stop_requests.get(timeout=_TICK_SECONDS)

@@ -9,6 +9,7 @@ from grpc_reflection.v1alpha import reflection
 from teletensor.common.errors import UnavailableError
 from teletensor.common.tls import server_credentials
 from teletensor.common.transport import INSPECTOR, SERVICE, server_options
+from teletensor.server.devices.device import breakage_of
 from teletensor.server.services.auth import TokenGuard
 from teletensor.server.services.call_threads import CallThreads
 from teletensor.server.services.inspection import InspectorService
@@ -29,6 +30,7 @@ class Worker:
         listen, token = settings.listen, settings.token
         tls = settings.tls and server_credentials(settings.tls, settings.tls_require_client_cert)
         sessions = self._sessions = Sessions(settings)
+        self._devices = settings.devices
         self._listener = Listener() if settings.has_direct else None
         self._service = WorkerService(settings, sessions, self._listener)
         self._health = health.HealthServicer()
@@ -86,7 +88,7 @@ class Worker:
             stopped = self._server.stop(_GRACE_SECONDS)
         except RuntimeError:  # The grace period takes a thread, and none could start.
             stopped = self._server.stop(None)
-        self._service.shut_down()
+        self._service.shut_down(breakage_of(self._devices))  # An answer that names the fault may be unsent.
         if self._listener:
             self._listener.stop()
         if self._metrics:

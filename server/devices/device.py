@@ -76,6 +76,11 @@ class Device:
             self.accelerator.synchronize()
 
 
+def breakage_of(devices: Sequence[Device]) -> str:
+    """Which devices are broken, and how. Empty if none is."""
+    return "; ".join(f"{device.name.local_name} is broken ({device.breakage})" for device in devices if device.breakage)
+
+
 def open_devices(flags: Sequence[str], *, tf32: bool = False) -> list[Device]:
     """One device per `--device` flag. CPUs are numbered in order, and a GPU keeps the number that CUDA has for it."""
     names: dict[DeviceName, str] = {}

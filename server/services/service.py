@@ -53,9 +53,10 @@ class WorkerService:
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
-    def shut_down(self) -> None:
+    def shut_down(self, cause: str) -> None:
+        reason = "the worker is shutting down" + f", because {cause}" * bool(cause)
         for session in self._sessions.all():
-            session.end(errors.UnavailableError("the worker is shutting down"))
+            session.end(errors.UnavailableError(reason))
 
     def Session(self, messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[pb.SessionReply]:
         with as_status(context):

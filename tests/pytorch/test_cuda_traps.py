@@ -105,6 +105,15 @@ def test_the_cache_is_emptied_when_a_session_that_used_the_device_ends():
         worker.stop()
 
 
+def test_every_session_hears_why_a_worker_with_a_broken_device_stops():
+    worker = Worker(Settings(listen=HERE, devices=open_devices(["torch:cpu"]), memory_limit=GIB))
+    with tt.EagerSession([str(worker.address)]) as session:
+        with mock.patch.dict("teletensor.server.devices.pytorch.faults.BROKEN", {torch.device("cpu"): "a bad access"}):
+            worker.stop()
+        with pytest.raises(tt.errors.UnavailableError, match=r"because CPU:0 is broken \(a bad access\)"):
+            session.sync()
+
+
 @pytest.mark.parametrize("function", ["irfft", "hfft"])
 @pytest.mark.parametrize(("n", "ignored"), [(0, [0, 4]), (6, [0, 3]), (7, [0]), (12, [0])])
 def test_imaginary_parts_that_numpy_ignores_never_reach_the_fft(device, function, n, ignored):
