@@ -10,7 +10,7 @@ import pytest
 
 import teletensor as tt
 from teletensor.client.transport import batching, link
-from tests.support.helpers import assert_same, describe, eventually, failing, tensor_counts
+from tests.support.helpers import assert_same, describe, eventually, failing, tensor_counts, transports_of
 
 
 def test_execute_takes_lists_and_gives_flat_outputs(session):
@@ -176,6 +176,7 @@ def test_a_control_input_guards_across_workers_and_moves_no_data(session):
 def test_a_read_releases_the_batches_that_are_held_for_any_worker(connect, cluster, monkeypatch):
     monkeypatch.setattr(batching, "_INTERVAL_SECONDS", 3600)
     session = connect()
+    eventually(lambda: "grpc" not in transports_of(session), "all links had moved")  # Each move allows a new burst.
     first, second, _ = session.devices
     x = session.put(0, first)
     for _ in range(100):

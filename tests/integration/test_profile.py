@@ -117,7 +117,8 @@ def test_an_op_that_waits_shows_when_it_ends_and_each_thread_has_a_lane(session,
     assert {it.lane for it in trace.named("sync at") + trace.named("stats at")} == {"MainThread"}
 
 
-def test_a_failure_is_in_the_trace_and_still_raises(session, path):
+def test_a_failure_is_in_the_trace_and_still_raises(session, path, monkeypatch):
+    monkeypatch.setattr("teletensor.client.monitoring.profile._CLEANUP_SECONDS", 60)  # For a worker that stalls.
     with pytest.raises(errors.InvalidArgumentError, match="FloorDiv"), session.profile(path) as profile:
         (failing(session) + 1).numpy()
     assert len(Trace(path).named("FloorDiv (failed)")) == 1

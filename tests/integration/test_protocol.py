@@ -121,6 +121,7 @@ def test_two_workers_compute_together(pair):
     second.send(op(3, "AddV2", handle(2, task=0), tensor(10, 20)))
     first.send(const(1, tensor(1, 2)), op(2, "Square", handle(1)), Item(release=handle(1)))
     assert second.floats(3) == [11, 24]
+    next(reply for reply in first.replies if reply.finished == 2)  # A read may overtake the rest of a batch.
     assert "released" in first.read(1).failure.message
 
 

@@ -213,7 +213,7 @@ def test_status_and_profile_show_what_is_on_the_device(session, mixed_cluster):
         assert_same(x.to_device(session.devices[3]), numbers(LARGE) + 1)
     assert [total.calls for total in profile.ops if total.device == str(session.devices[3])] == [1]
     session.stats()
-    worker = json.loads(status(mixed_cluster, "--json")[1])["workers"][0]
+    worker = json.loads(status(mixed_cluster, "--json", "--timeout=60")[1])["workers"][0]
     assert "through torch" in worker["devices"][0]["description"]
     assert (worker["largest_tensors"][0]["shape"], worker["largest_tensors"][0]["bytes"]) == ([700, 900], x.nbytes)
     assert [(it["dtype"], it["shape"], it["bytes"]) for it in worker["variables"]] == [("float32", [2, 900], 7200)]

@@ -12,7 +12,7 @@ from teletensor.client.pytorch import calls, operators
 from teletensor.client.pytorch.inference import ASK
 from teletensor.common.pytorch.schemas import schema_of
 from teletensor.protos.pytorch_pb2 import PytorchCall
-from tests.support.helpers import eventually, script
+from tests.support.helpers import eventually, frozen, script
 from tests.support.relay import Relay
 from tests.support.worker_command import refusal
 
@@ -132,7 +132,8 @@ def test_the_device_is_off_without_the_flag(flag):
         # The worker refuses too, whatever a client believes.
         opened = (session := tt.EagerSession(cluster)).devices[0].link.stream.opened
         opened.pytorch_devices.append(session.devices[0].name)
-        torch.ones(1, device="tele")  # A second op might reopen the session, and so learn the truth by itself.
+        with frozen(cluster.pids[0]):  # Once it has refused, an op would reopen the session and learn the truth.
+            torch.ones(1, device="tele")
         with pytest.raises(tt.errors.Error, match="Start it with --pytorch"):
             session.close()
     assert "Add --device cuda:0 or torch:cpu" in refusal("--pytorch")
@@ -165,9 +166,14 @@ def test_training_resumes_through_dropped_connections(workers):
 def test_a_worker_whose_context_is_broken_says_so_and_exits():
     """The mock makes a kernel fail as a failed assertion on CUDA does, and every wait for the device after it."""
     code = """
-        import sys, torch
+        import time, torch
         from teletensor.__main__ import main
         from teletensor.server.execution.pytorch.helpers import HELPERS
+        from teletensor.server.worker import Worker
+        def stop_after_the_answer(worker, stop=Worker.stop):
+            while worker._sessions.all(): time.sleep(0.01)
+            stop(worker)
+        Worker.stop = stop_after_the_answer
         def fail(*_): raise torch.AcceleratorError("CUDA error: device-side assert triggered")
         HELPERS["teletensor::describe"] = torch.cpu.synchronize = fail
         main(["worker", "--supervised", "--pytorch", "--device", "torch:cpu", "--listen", "127.0.0.1:0"])
