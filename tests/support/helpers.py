@@ -14,6 +14,8 @@ import psutil
 
 from teletensor.common.addresses import parse_address
 from teletensor.common.transport import credentials, open_channel
+from teletensor.protos.inspection_pb2 import StatusRequest
+from teletensor.protos.inspection_pb2_grpc import InspectorStub
 from teletensor.protos.worker_pb2 import DescribeRequest
 from teletensor.protos.worker_pb2_grpc import WorkerStub
 
@@ -32,6 +34,12 @@ def describe(cluster, index):
     """Asks a worker what it holds. This uses no session, so it flushes no pending ops."""
     with open_channel(parse_address(cluster.addresses[index])) as channel:
         return WorkerStub(channel).Describe(DescribeRequest(), timeout=20, metadata=credentials(cluster.token))
+
+
+def memory_used(cluster, index):
+    """Unlike what `describe` gives, it includes the sessions that have ended and are not freed yet."""
+    with open_channel(parse_address(cluster.addresses[index])) as channel:
+        return InspectorStub(channel).Status(StatusRequest(), 20, credentials(cluster.token)).memory_used
 
 
 def is_gone(pid):

@@ -26,5 +26,5 @@ def stock(start_stock):
 @pytest.fixture
 def on_stock(stock):
     """A session on the stock servers. Closing it fails the test if an op's failure was never raised."""
-    with tt.EagerSession(stock, connect_timeout=5) as session:
+    with tt.EagerSession(stock) as session:
         yield session

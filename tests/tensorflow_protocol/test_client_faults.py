@@ -100,15 +100,21 @@ def test_ctrl_c_ends_a_wait_for_a_frozen_server(victim):
             assert (child.stdout.read(), child.wait()) == ("out\n", 0)
 
 
-def test_a_request_whose_reply_is_lost_is_not_repeated(victim, container):
+def test_a_request_whose_reply_is_lost_is_not_repeated(victim, container, monkeypatch):
+    def lose_the_updates_reply(connection, request, enqueue=server.Server.enqueue):
+        """Any sooner, and a request with releases could lose its reply, and keep the update from being sent."""
+        if any(item.operation.name == "AssignAddVariableOp" for item in request.queue):
+            relay.swallows.add("replies")
+        return enqueue(connection, request)
+
+    monkeypatch.setattr(server.Server, "enqueue", lose_the_updates_reply)
     names = {"container": container, "shared_name": "count"}
     with Relay(f"127.0.0.1:{victim.port}") as relay, tt.EagerSession([victim.address]) as observer:
         seen = tt.Variable(0, **names)
         with tt.EagerSession([f"tensorflow://{relay.address}"]) as session:
             count = tt.Variable(0, **names)
-            relay.swallows.add("replies")
             count += 1
-            eventually(lambda: int(seen) == 1, "the update")
+            eventually(lambda: int(seen) == 1 and relay.swallowed, "the update")
             relay.swallows.clear()
             relay.cut()
             with pytest.raises(tt.errors.UnavailableError, match="unknown"):
@@ -133,14 +139,15 @@ def test_a_copy_that_never_arrives_fails_alone_and_is_made_again(on_stock, monke
 
 
 def test_an_idle_session_renews_its_lease_and_an_expired_one_is_a_loss(stock, monkeypatch):
-    monkeypatch.setattr(server, "LEASE_SECONDS", 2)
+    monkeypatch.setattr(server, "LEASE_SECONDS", 4)
     monkeypatch.setattr(transport, "_PING_SECONDS", 0.05)
     with tt.EagerSession(stock[:1]) as renewing, tt.EagerSession(stock[:1]) as lapsing:
         kept, lost = renewing.put(1.0), lapsing.put(1.0)
         renewing.sync(), lapsing.sync()
         lapsing._connection.links[0].stream.transport._renewed_at = float("inf")
         renewals, renewer = set(), renewing._connection.links[0].stream.transport
-        eventually(lambda: renewals.add(renewer._renewed_at) or len(renewals) > 7, "two leases")
+        # A server looks for lapsed leases once a second. Asking it whether it has found one would renew that.
+        eventually(lambda: renewals.add(renewer._renewed_at) or len(renewals) > 9, "two leases")
         with pytest.raises(tt.errors.UnavailableError, match="dropped the session"):
             lost.numpy()
         assert float(kept) == 1

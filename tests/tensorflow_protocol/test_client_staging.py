@@ -15,6 +15,12 @@ from tests.support.helpers import assert_same, eventually, tensor_counts
 pytestmark = pytest.mark.tensorflow
 
 
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    """Otherwise a starved server passes for one that blocks, and an op whose time is up raises `AbortedError`."""
+    monkeypatch.setattr(areas, "_BLOCKED_SECONDS", 60)
+
+
 @pytest.fixture(params=[None, "area"], ids=["private", "shared"])
 def make_area(request, on_stock, container):
     return lambda types, **limits: tt.StagingArea(types, container=container, shared_name=request.param, **limits)
@@ -181,11 +187,20 @@ def test_waiting_ops_are_limited(on_stock, container, monkeypatch):
         on_stock.sync()
 
 
-def test_a_put_that_blocks_on_the_server_ends_and_says_what_became_of_it(on_stock, container, monkeypatch):
-    monkeypatch.setattr(areas, "_BLOCKED_SECONDS", 0.05)
+def test_a_put_that_blocks_on_the_server_ends_and_says_what_became_of_it(on_stock, stock, container, monkeypatch):
+    def finish_once_it_has_begun(*arguments, finish=areas._finish):
+        """A server drops a call that is cancelled before then."""
+        eventually(lambda: int(lock) == 1, "the put took the lock")
+        return finish(*arguments)
+
     bounded = tt.StagingArea(["int64"], capacity=1, container=container, shared_name="area")
     unaware = tt.StagingArea(["int64"], container=container, shared_name="area")
     bounded.put([1])
-    with pytest.raises(tt.errors.AbortedError, match="add the element once there is room"):
-        unaware.put([2], timeout=0)
+    with tt.EagerSession(stock[:1]) as observer, monkeypatch.context() as patch:
+        names = {"container": container, "shared_name": f"area/back/{areas.ANONYMOUS}"}
+        lock = tt.Variable(np.int32(0), device=observer.devices[0], **names)
+        patch.setattr(areas, "_BLOCKED_SECONDS", 0.05)
+        patch.setattr(areas, "_finish", finish_once_it_has_begun)
+        with pytest.raises(tt.errors.AbortedError, match="add the element once there is room"):
+            unaware.put([2], timeout=0)
     assert [int(bounded.get()[0]) for _ in range(2)] == [1, 2]

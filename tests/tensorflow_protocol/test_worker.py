@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import queue
 import time
 
 import numpy as np
@@ -18,7 +19,7 @@ from teletensor.server.tensorflow.callback_server import MAX_WAITING_CALLS
 from teletensor.server.tensorflow.frames import MAX_DEPTH
 from teletensor.server.tensorflow.queues import MAX_UNANSWERED
 from teletensor.server.tensorflow.rendezvous import MAX_UNRECEIVED
-from tests.support.helpers import describe, eventually, frozen, status
+from tests.support.helpers import describe, eventually, frozen, memory_used, status
 from tests.support.ops import harness
 from tests.support.tensorflow import raw_client as raw
 from tests.support.tensorflow.raw_client import const, func, function, handle, node, op, put, refused, release, types
@@ -46,6 +47,7 @@ def create(local):
 
         yield create_context
     assert [describe(local, task).sessions for task in (0, 1)] == [0, 0]
+    eventually(lambda: all(memory_used(local, task) < MIB for task in (0, 1)), "the memory was freed")
 
 
 @pytest.fixture
@@ -381,9 +383,11 @@ def test_tensors_that_nobody_receives_are_bounded(context):
 @pytest.mark.slow
 def test_calls_that_wait_are_bounded(context):
     reads = [context.receive(f"{n}") for n in range(MAX_WAITING_CALLS + 1)]
-    eventually(lambda: any(read.done() for read in reads), "a refusal")
+    ended = queue.SimpleQueue()
+    for read in reads:
+        read.add_done_callback(ended.put)
     with refused("RESOURCE_EXHAUSTED", "wait"):
-        next(read for read in reads if read.done()).result()
+        ended.get().result()
     context.call(protocol.CLOSE_CONTEXT)
     assert sum(read.code().name == "ABORTED" for read in reads) == MAX_WAITING_CALLS
 

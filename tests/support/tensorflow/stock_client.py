@@ -369,7 +369,7 @@ cluster = tf.train.ClusterSpec({"worker": workers.addresses, "stock": [server.ta
 tf.config.experimental_connect_to_cluster(cluster)
 for line in sys.stdin:
     name, mode = line.split()
-    faulthandler.dump_traceback_later(30, exit=True)  # One that hangs must not hold up the rest.
+    faulthandler.dump_traceback_later(180, exit=True)  # One that hangs must not hold up the rest.
     try:
         tf.config.experimental.set_synchronous_execution(mode == "sync")
         globals()[name]()
