@@ -16,9 +16,11 @@ from tests.support.terminals import Terminal
 PROLOGUE = """
 import os, signal, sys, threading
 from teletensor.client.support import progress
+progress._ERASE_SECONDS = 60
 session = tt.EagerSession()
 big = np.ones(2**18)
 def pause():
+    import rich.progress  # A first import is slow, and the worker may be frozen for a few seconds only.
     session.sync()
     print("ready")
     input()
@@ -87,16 +89,22 @@ def test_ctrl_c_erases_the_bar_before_the_handler_runs(on_terminal, workers):
 @pytest.mark.slow
 def test_downloads_and_loads_count_their_bytes(on_terminal):
     lines = [
-        "x = session.put(np.ones(2**24))",
-        "tt.save({str(index): x[: 2**21] for index in range(16)}, 'w')",
-        "progress.DELAY_SECONDS, progress._FRAME_SECONDS = 0, 0.001",
-        "import rich.progress",
+        "x = session.put(np.ones(2**21))",
+        "tt.save({'a': x, 'b': x}, 'w')",
+        "progress.DELAY_SECONDS, seen, turn = 0, set(), threading.Lock()",
+        "def reach_and_wait(transfer, done):",
+        "    with turn:",
+        "        transfer.done = done",
+        "        if done >= 10**6 and transfer.label not in seen:",
+        "            seen.add(transfer.label), input()",
+        "progress.Transfer.reach = reach_and_wait",
         "x.numpy(); tt.load('w')",
     ]
-    with on_terminal(*lines) as (_, terminal):
-        output = terminal.until("done")
-    assert re.search(r"Downloading float64\[16777216\][^\r]*m[1-9][\d.]*/134.2 MB", output)
-    assert re.search(r"Loading w[^\r]*m[1-9][\d.]*/268.4 MB", output)
+    with on_terminal(*lines) as (child, terminal):
+        for bar in r"Downloading float64\[2097152\][^\r]*m[1-9][\d.]*/16.8 MB", r"Loading w[^\r]*m16.8/33.6 MB":
+            terminal.until(bar)
+            print(file=child.stdin, flush=True)
+        terminal.until("done")
 
 
 @pytest.mark.slow

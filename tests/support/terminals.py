@@ -3,6 +3,7 @@
 import os
 import re
 import select
+import time
 
 
 class Terminal:
@@ -12,8 +13,10 @@ class Terminal:
 
     def until(self, *patterns):
         """Waits until the output matches every pattern, and returns all of it."""
+        deadline = time.monotonic() + 60
         while not all(re.search(pattern, self._seen.decode(errors="replace")) for pattern in patterns):
-            assert select.select([self._descriptor], [], [], 20)[0], f"{patterns} never showed in {self._seen}"
+            is_readable = select.select([self._descriptor], [], [], max(deadline - time.monotonic(), 0))[0]
+            assert is_readable, f"{patterns} never showed in {self._seen[-4000:]}"
             self._seen += os.read(self._descriptor, 65536)
         return self._seen.decode(errors="replace")
 

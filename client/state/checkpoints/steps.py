@@ -55,7 +55,7 @@ def follow(steps: Iterator[Step], ahead: int, label: str, total: int) -> None:
         issued.extend(itertools.islice(steps, ahead))
         while issued:
             _wait(issued[0].output)
-            transfer.done += issued.popleft().nbytes
+            transfer.reach(transfer.done + issued.popleft().nbytes)
             issued.extend(itertools.islice(steps, 1))
 
     try:
