@@ -18,7 +18,7 @@ def test_a_gigabyte_of_zeros_takes_no_memory_until_it_is_written():
         x[5] = 1
         assert x[4:6].tolist() == [0, 1]
     """
-    assert max(growth("tt.array_api.zeros(1)", work)) < 32
+    assert max(growth("tt.array_api.zeros(1)", work, workers=1)) < 32
 
 
 @pytest.mark.slow
@@ -47,7 +47,7 @@ def test_uploads_to_a_slow_worker_are_held_back():
         for _ in range(400):
             session.put(value) @ weights
     """
-    assert max(growth("", work)) < 100
+    assert max(growth("", work, workers=1)) < 100
 
 
 @pytest.mark.slow
@@ -57,7 +57,7 @@ def test_a_chain_of_large_ops_frees_as_it_goes():
         for _ in range(300):
             x = x + 1
     """
-    assert max(growth("", work)) < 40
+    assert max(growth("", work, workers=1)) < 40
 
 
 @pytest.mark.slow
@@ -88,7 +88,7 @@ def test_a_producer_that_outruns_its_consumer_holds_bounded_memory():
         area.close()
         consumer.join()
     """
-    assert max(growth("", work)) < 40
+    assert max(growth("", work, workers=1)) < 40
 
 
 @pytest.mark.parametrize(
@@ -155,4 +155,4 @@ def test_a_gradient_through_many_writes_keeps_only_what_is_written():
             return states[-1].sum()
         assert tt.grad(recurrence)(1.0).item() == 999 * 2000
     """
-    assert max(growth("", work)) < 80  # The states are 15 MiB.
+    assert max(growth("", work, workers=1)) < 80  # The states are 15 MiB.

@@ -15,10 +15,19 @@ from tests.support.helpers import assert_same, describe, eventually, failing, fr
 from tests.support.relay import RelayedCluster
 
 
-@pytest.fixture
-def relayed():
+@pytest.fixture(scope="module")
+def shared():
     with RelayedCluster(2) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def relayed(shared):
+    yield shared
+    for relay in shared.all_relays:
+        relay.start_afresh()
+    eventually(lambda: not any(describe(shared.unrelayed, index).sessions for index in (0, 1)), "all sessions ended")
+    eventually(lambda: not any(worker.busy_threads() for worker in shared.workers), "the workers came to rest")
 
 
 def keep_cutting(relays, shortest, longest):
@@ -44,12 +53,12 @@ def test_updates_puts_and_gets_apply_once_while_the_connection_keeps_breaking(re
 
 @pytest.mark.parametrize("tell_worker", [True, False], ids=["reset", "half open"])
 @pytest.mark.slow
-def test_a_lost_request_or_reply_is_made_good(relayed, tell_worker):
+def test_a_lost_request_or_reply_is_made_good(relayed, tell_worker, container):
     relay = relayed.relays[0]
     with tt.EagerSession(relayed) as session, ThreadPoolExecutor(1) as pool:
-        counter = tt.Variable(0, shared_name="counter")
+        counter = tt.Variable(0, container=container, shared_name="counter")
         with tt.EagerSession(relayed.unrelayed):
-            watched = tt.Variable(0, shared_name="counter")
+            watched = tt.Variable(0, container=container, shared_name="counter")
             for count, lost in enumerate(["requests", "replies"], 1):
                 session.sync()
                 relay.swallows, relay.swallowed = {lost}, 0

@@ -8,9 +8,9 @@ from tests.support.helpers import environment, script
 HARNESS = """
 import json, os, re, signal, zlib
 del os.environ["MALLOC_ARENA_MAX"]  # Workers set up their own allocator.
-cluster = tt.LocalCluster(workers=2, **flags)
+cluster = tt.LocalCluster(**flags)
 session = tt.EagerSession(cluster)
-first, second = session.devices
+first, second = session.devices[0], session.devices[-1]
 
 def peaks():
     session.sync()
@@ -20,7 +20,7 @@ def peaks():
 
 
 def growth(warm_up, work, **flags):
-    """Returns how many MiB the peak memory of the client and of each of two workers rises during `work`."""
+    """Returns how many MiB the peak memory of the client and of each worker rises during `work`."""
     report = "print(json.dumps(((peaks() - before) / 1024).tolist()))"
     parts = [f"flags = {flags}", HARNESS, warm_up, "before = peaks()", work, report]
     # By default glibc keeps a few freed chunks for each of gRPC's threads, which adds a random 25 to 45 MiB.

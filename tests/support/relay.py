@@ -33,14 +33,19 @@ class Relay:
 
     def __init__(self, target=None, listener=None):
         self.target = target
+        self._listener = listener or socket.create_server(("127.0.0.1", 0))
+        self.address = "{}:{}".format(*self._listener.getsockname())
+        self._pairs, self._lock, self._threads = set(), threading.Lock(), []
+        self.start_afresh()
+        self._spawn(self._accept)
+
+    def start_afresh(self):
+        """Leaves it with no connections and no faults, and its counts at zero."""
+        self.cut()
         self.delay, self.rate, self.lifetime = 0.0, math.inf, lambda: math.inf
         self.swallows, self.is_down = set(), False
         self.silenced = set()  # The directions in which it has swallowed something.
         self.connections = self.carried = self.swallowed = 0
-        self._listener = listener or socket.create_server(("127.0.0.1", 0))
-        self.address = "{}:{}".format(*self._listener.getsockname())
-        self._pairs, self._lock, self._threads = set(), threading.Lock(), []
-        self._spawn(self._accept)
 
     def cut(self, tell_worker=True):
         """Resets every connection. Without `tell_worker`, the worker's end stays open, as when a route is lost."""
@@ -211,6 +216,7 @@ class RelayedCluster:
                 own_flags.append(f"--advertise={self.peer_relays[-1].address}")
                 python = PYTHONS[index % len(PYTHONS)]
                 self.workers.append(Worker(*flags, *own_flags, python=python, is_remote=transport == "tcp"))
+                self.workers[-1].address = f"127.0.0.1:{self._keep_a_port()}"
             for worker in self.workers:
                 stack.callback(worker.launch().kill)
             for worker, *relays in zip(self.workers, self.relays, self.peer_relays, strict=True):
