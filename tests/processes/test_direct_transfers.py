@@ -234,7 +234,8 @@ def test_closing_the_session_ends_a_transfer_that_is_stuck(far, spy, way):
 
 
 def test_a_timeout_ends_a_transfer_from_a_frozen_worker_and_the_next_one_works(far, spy):
-    with routes_from(far) as (_, moves):
+    with routes_from(far) as (session, moves):
+        await_transports(session, "unix", "unix")  # The move starts threads that stay.
         threads = set(threading.enumerate())
         spy.midway = lambda _: freeze(far.pid)
         try:

@@ -17,6 +17,7 @@ import teletensor as tt
 from teletensor.errors import UnavailableError
 from tests.support.helpers import ROOT, assert_same, describe, eventually, failing, script
 from tests.support.relay import RelayedCluster
+from tests.support.short_limits import lift_limits
 from tests.support.signal_points import Interrupt, at_every_point, interrupt
 
 LARGE = np.arange(140_000.0)  # Just too large for the op stream.
@@ -148,8 +149,9 @@ def test_sigterm_that_lands_on_another_thread_still_stops_a_worker():
         assert worker.process.wait(30) == 0
 
 
-def test_a_worker_may_die_and_return_while_a_handler_waits_under_the_issuers_lock():
+def test_a_worker_may_die_and_return_while_a_handler_waits_under_the_issuers_lock(monkeypatch):
     """The test's own thread plays the handler, since that is the thread on which one runs."""
+    lift_limits(monkeypatch)
     with RelayedCluster(2) as cluster, tt.EagerSession(cluster.unrelayed) as session, ThreadPoolExecutor(1) as pool:
         first, second = session.devices
         issuer, worker = session._connection.issuer, cluster.workers[0]
@@ -170,7 +172,8 @@ def test_a_worker_may_die_and_return_while_a_handler_waits_under_the_issuers_loc
 
 @pytest.mark.parametrize("raises", [False, True], ids=["uses the session", "raises"])
 @pytest.mark.slow
-def test_a_signal_at_any_point_of_reopening(raises):
+def test_a_signal_at_any_point_of_reopening(raises, monkeypatch):
+    lift_limits(monkeypatch)
     with RelayedCluster(1, "--lease=600") as cluster, tt.EagerSession(cluster) as session:
 
         def lose_the_worker():

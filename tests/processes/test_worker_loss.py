@@ -14,12 +14,18 @@ import teletensor as tt
 from teletensor.errors import UnavailableError
 from tests.support.helpers import assert_same, describe, eventually, frozen, tensor_counts
 from tests.support.relay import RelayedCluster
-from tests.support.short_limits import shorten_limits
+from tests.support.short_limits import lift_limits, shorten_limits
 
 
 @pytest.fixture
 def relayed(request):
     with RelayedCluster(2, "--lease=0.5", transports=[getattr(request, "param", "grpc")] * 2) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def lone():
+    with RelayedCluster(1, "--lease=0.5") as cluster:
         yield cluster
 
 
@@ -81,7 +87,8 @@ def test_every_waiter_hears_of_it(relayed, fault, is_real_time, monkeypatch):
         assert_same(safe + 1, 2)
 
 
-def test_a_restarted_worker_serves_the_session_again_and_what_it_lost_says_so(relayed):
+def test_a_restarted_worker_serves_the_session_again_and_what_it_lost_says_so(relayed, monkeypatch):
+    lift_limits(monkeypatch)
     with tt.EagerSession(relayed.unrelayed) as session:
         first, second = session.devices
         old, kept = session.put(1, first), session.put(np.ones(100), second)
@@ -106,21 +113,22 @@ def test_a_restarted_worker_serves_the_session_again_and_what_it_lost_says_so(re
 
 
 @pytest.mark.slow
-def test_a_restart_and_a_lease_that_ran_out_have_their_own_messages(relayed):
-    relay = relayed.relays[0]
-    with tt.EagerSession(relayed):
+def test_a_restart_and_a_lease_that_ran_out_have_their_own_messages(lone, monkeypatch):
+    lift_limits(monkeypatch)  # The relay refuses no connection, so the restart has to fit into the grace period.
+    relay = lone.relays[0]
+    with tt.EagerSession(lone):
         named = tt.Variable(5, shared_name="named")
         relay.is_down = True
         relay.cut()
-        eventually(lambda: not describe(relayed.unrelayed, 0).sessions, "the lease ran out")
+        eventually(lambda: not describe(lone.unrelayed, 0).sessions, "the lease ran out")
         relay.is_down = False
         with pytest.raises(UnavailableError, match=r"lease there ran out, 0\.5 s after"):
             named.numpy()
         named = tt.Variable(0, shared_name="named")
         assert named.item() == 5
 
-        relayed.workers[0].kill()
-        relayed.workers[0].start()
+        lone.workers[0].kill()
+        lone.workers[0].start()
         with pytest.raises(UnavailableError, match="it has restarted"):
             named.numpy()
 
@@ -151,19 +159,20 @@ def test_a_copy_that_failed_for_a_broken_peer_path_is_made_again(relayed):
 
 
 @pytest.mark.slow
-def test_sigterm_wakes_waiters_with_its_reason(relayed):
-    with tt.EagerSession(relayed) as session, ThreadPoolExecutor(1) as pool:
+def test_sigterm_wakes_waiters_with_its_reason(lone):
+    with tt.EagerSession(lone) as session, ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(tt.StagingArea(["int64"]).get)
         eventually(lambda: session.stats().ops == 2, "the get was issued")
-        relayed.workers[0].process.terminate()
+        lone.workers[0].process.terminate()
         with pytest.raises(UnavailableError, match="shutting down"):
             waiting.result()
-        assert relayed.workers[0].process.wait() == 0
+        assert lone.workers[0].process.wait() == 0
 
 
 @pytest.mark.slow
-def test_work_that_is_issued_while_a_worker_comes_back_is_lost_with_it(relayed):
+def test_work_that_is_issued_while_a_worker_comes_back_is_lost_with_it(relayed, monkeypatch):
     """A thread may have found the worker there, and queue a graph run only after another thread began to reopen it."""
+    lift_limits(monkeypatch)
     with tt.EagerSession(relayed.unrelayed) as session, ThreadPoolExecutor(1) as pool:
         first, second = session.devices
         link, graph = first.link, tt.Graph()
