@@ -1,20 +1,14 @@
 """The rows of the report: who does what at which size, the right result, and the ratios that we aim for."""
 
-import functools
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from benchmarks import collectives, dask_arrays, formulas, loops
+from benchmarks import formulas, group_rows, loops
 from benchmarks.contenders import (
     BARE,
     BARE_APART,
     DASK,
-    DISTRIBUTED,
-    GLOO,
     MONARCH,
     NUMEXPR,
     NUMPY,
@@ -22,8 +16,6 @@ from benchmarks.contenders import (
     OURS_16,
     OURS_ALL_CORES,
     OURS_APART,
-    OURS_DASK,
-    OURS_GROUP,
     OURS_GRPC,
     PEERS,
     RAY,
@@ -31,77 +23,18 @@ from benchmarks.contenders import (
     TCP_APART,
     TELE,
     TELE_APART,
-    TELE_GROUP,
     TENSORFLOW,
     TENSORFLOW_ON_OURS,
     TORCH,
     TORCH_CPU,
 )
+from benchmarks.row import Entry, Ratio, Row, against, cost, entries, speed
 from benchmarks.work import BULK_FLOATS, BULK_MAXIMUM, LINK_DELAY, NODES, SIDE
 
 FIRST_TOKENS = [262, 3139, 286, 262, 4141, 2066, 13, 383]
 MIXTURE_BOUND, FINAL_LOSS = -15.80229, 0.0657173  # As NumPy computes them.
 TORCH_TOKENS = {"distilgpt2": FIRST_TOKENS[:4], "SmolLM2": [28, 284, 260, 550]}  # As local torch does.
 TORCH_LOSS = 4.72076
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One turn in each round. `options` go to the contender's method, and `variant` says what they mean."""
-
-    contender: str
-    size: int
-    variant: str = ""
-    options: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def label(self):
-        return f"{self.contender}, {self.variant}" if self.variant else self.contender
-
-
-@dataclass(frozen=True)
-class Ratio:
-    """`compute` takes each label's seconds per unit of size, as an array over the rounds."""
-
-    title: str
-    compute: Callable[[dict[str, np.ndarray]], np.ndarray]
-    at_least: float | None = None
-    at_most: float | None = None
-
-
-@dataclass(frozen=True)
-class Row:
-    name: str
-    title: str
-    unit: str
-    expected: Callable[..., Any]  # Of an entry's size and options.
-    entries: list[Entry]
-    ratios: list[Ratio]
-    tolerance: float = 0
-    is_long: bool = False  # It then has no warm-up, and three rounds at most.
-    is_bulk: bool = False
-
-    def figure(self, seconds_each):
-        if self.unit == "GB/s":
-            return 4 / seconds_each / 1e9
-        return seconds_each * {"us": 1e6, "ms": 1e3, "s": 1, "%": 100}[self.unit]
-
-
-def entries(sizes):
-    return [Entry(contender, size) for contender, size in sizes.items()]
-
-
-def speed(baseline, at_least=None, of=OURS):
-    title = f"Speed against {baseline}" if of == OURS else f"Speed of {of} against {baseline}"
-    return Ratio(title, lambda times: times[baseline] / times[of], at_least)
-
-
-def cost(floor, at_most=None):
-    return Ratio(f"Time against {floor}", lambda times: times[OURS] / times[floor], at_most=at_most)
-
-
-def against(entry, floor, title, at_most):
-    return Ratio(title, lambda times: times[entry.label] / times[floor.label], at_most=at_most)
 
 
 def speed_against_best_peer(at_least=None, which=""):
@@ -254,92 +187,6 @@ def torch_step_row():
     ratios = [*against_local_torch(entered, 1.3), against(far, near, "Time with 20 ms of delay each way", 1.2)]
     title = "An AdamW step of a small transformer, and a read of its loss"
     return Row("torch_step", title, "ms", lambda *_, **__: TORCH_LOSS, [*entered, near, far], ratios, tolerance=1e-3)
-
-
-def on_workers(contender, size, workers):
-    return Entry(contender, size, f"{workers} worker{'s' * (workers > 1)}", {"workers": workers})
-
-
-def summed_ones(count, workers, **_):
-    return float(workers) ** count
-
-
-def all_reduce_row(name, title, count, is_bulk=False):
-    entered, ratios = [], []
-    for workers in 2, 4:
-        *ours, gloo = group = [on_workers(contender, count, workers) for contender in (OURS_GROUP, TELE_GROUP, GLOO)]
-        ratios += [against(entry, gloo, f"Time of {entry.label} against gloo", 1) for entry in ours]
-        if not is_bulk:
-            group.append(Entry(GLOO, count, f"{gloo.variant}, coalesced", gloo.options | {"coalesced": True}))
-            ratios.append(against(ours[0], group[-1], f"Time against {group[-1].label}", None))
-        entered += group
-    return Row(name, title, "ms", summed_ones, entered, ratios, is_bulk=is_bulk)
-
-
-def all_reduce_scale_rows():
-    def over_bound(times, workers=16):
-        return times[on_workers(OURS_GROUP, 1, workers).label] / (2 * (workers - 1) / workers)
-
-    sent, cost = ([on_workers(OURS_GROUP, count, workers) for workers in (4, 16)] for count in (1, 10))
-    bound = Ratio("Bytes on 16 workers against 2(n-1)/n", over_bound, at_most=1)
-    per_copy = Ratio(
-        "Cost per copy on 16 workers against 4",
-        lambda times: (times[cost[1].label] / (16 * 15)) / (times[cost[0].label] / (4 * 3)),
-    )
-    row = functools.partial(Row, is_long=True)
-    return [
-        row("all_reduce_bytes", "The most that a worker sends of a tensor", "%", summed_ones, sent, [bound]),
-        row("all_reduce_client", "The client's processor time per all_reduce", "ms", summed_ones, cost, [per_copy]),
-    ]
-
-
-def data_parallel_row():
-    ours, gloo = ([on_workers(contender, 8, workers) for workers in (1, 2)] for contender in (TELE_GROUP, GLOO))
-    ratios = [
-        Ratio("Speed of two workers against one", lambda times: times[ours[0].label] / times[ours[1].label], 1.6),
-        Ratio("The same for DistributedDataParallel", lambda times: times[gloo[0].label] / times[gloo[1].label]),
-        against(ours[1], gloo[1], "Time on two against DistributedDataParallel", None),
-    ]
-
-    def expected(count, workers):
-        return collectives.local_losses(count)
-
-    title = f"A data-parallel step of a PyTorch model, batch {collectives.BATCH:,}"
-    return Row("data_parallel", title, "ms", expected, ours + gloo, ratios, tolerance=1e-5)
-
-
-def dask_row(name, title, expected):
-    one, two, peer = on_workers(OURS_DASK, 1, 1), on_workers(OURS_DASK, 1, 2), on_workers(DISTRIBUTED, 1, 2)
-    ratios = [
-        Ratio("Speed of two workers against one", lambda times: times[one.label] / times[two.label], 1.7),
-        Ratio("Speed against dask.distributed", lambda times: times[peer.label] / times[two.label], 1.5),
-    ]
-    return Row(name, title, "ms", lambda *_, **__: expected, [one, two, peer], ratios, tolerance=1e-8)
-
-
-def dask_scale_rows():
-    def expected(_, workers, program="gram"):
-        return dask_arrays.GRAM_CORNER if program == "gram" else dask_arrays.STENCIL_FACTOR
-
-    few, many = (on_workers(OURS_DASK, 1, workers) for workers in (2, 16))
-    cost = against(many, few, "Cost on 16 workers against 2", 1.25)
-    sent, ratios = [], []
-    for program in "gram", "stencil":
-        pair = [Entry(OURS_DASK, 1, f"{program}, {n} workers", {"workers": n, "program": program}) for n in (2, 16)]
-        sent += pair
-        ratios.append(against(pair[1], pair[0], f"Bytes of {program} on 16 workers against 2", 1.25))
-    return [
-        Row(
-            "dask_client",
-            "The client's processor time per chunk of dask_gram",
-            "us",
-            expected,
-            [few, many],
-            [cost],
-            1e-8,
-        ),
-        Row("dask_bytes", "The most that a worker sends, of what it holds", "%", expected, sent, ratios, 1e-8),
-    ]
 
 
 STOCK_CLIENT = speed(TENSORFLOW, 1, of=TENSORFLOW_ON_OURS)
@@ -501,11 +348,5 @@ ROWS = [
     ),
     torch_generate_row(),
     torch_step_row(),
-    all_reduce_row("all_reduce", "An all_reduce of 64 MiB", 4, is_bulk=True),
-    all_reduce_row("all_reduce_small", "An all_reduce of 200 small tensors", 10),
-    data_parallel_row(),
-    *all_reduce_scale_rows(),
-    dask_row("dask_gram", "Standardizing the columns of 1 GiB, and their Gram matrix", dask_arrays.GRAM_CORNER),
-    dask_row("dask_stencil", "A five-point stencil on 1 GiB", dask_arrays.STENCIL_FACTOR),
-    *dask_scale_rows(),
+    *group_rows.ROWS,
 ]
