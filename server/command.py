@@ -21,7 +21,7 @@ from teletensor.common.sizes import DEFAULT_MEMORY_PERCENT, MAX_THREADS, parse_s
 from teletensor.common.tls import Tls
 from teletensor.server.devices.device import Device, breakage_of, open_devices
 from teletensor.server.logs import FORMATS, log_to_stderr
-from teletensor.server.memory.process import keep_freed_memory, prepare_to_be_shared, use_threads
+from teletensor.server.memory.process import prepare_to_be_shared, use_threads
 from teletensor.server.services.status import VERSION
 from teletensor.server.sessions.allowed_peers import AllowedPeers
 from teletensor.server.sessions.settings import DEFAULT_CLIENT_TIMEOUT_SECONDS, DEFAULT_LEASE_SECONDS, Settings
@@ -204,10 +204,8 @@ def worker_command(
     """
     log_to_stderr((log_level or ("warning" if supervised else "info")).upper(), log_format)
     exit_if_a_thread_dies()
-    prepare_to_be_shared()
+    prepare_to_be_shared(flags["memory_limit"])
     use_threads(threads)
-    if flags["pytorch"]:
-        keep_freed_memory()
     stop_requests: queue.SimpleQueue[object] = queue.SimpleQueue()  # Unlike an Event, safe in a signal handler.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: stop_requests.put(received))

@@ -78,6 +78,7 @@ class Worker:
 
     def tick(self) -> None:
         """Does what depends on the passing of time. Call it four times a second."""
+        self._sessions.memory.tick()
         for session in self._sessions.all():
             session.context.presence.age_reservations()
 

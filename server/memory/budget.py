@@ -164,6 +164,10 @@ class Memory:
             return self.at_most_in_use() > size
         return excess > 0
 
+    def tick(self) -> None:
+        if self._resident:
+            self._resident.trim_if_quiet(self.at_most_in_use() - self._waste)
+
     def check_view(self, size: int) -> None:
         if size > self.largest_view:
             raise self.refusal(size)

@@ -11,15 +11,14 @@ from teletensor.common.sizes import BLAS_THREAD_VARIABLES, MAX_THREADS, usable_c
 from teletensor.server.devices.numpy.threads import POOL
 
 _SWITCH_SECONDS = 0.0005
-_FIRST_FREED_BYTES = 4 << 20
-_M_ARENA_MAX, _ARENAS = -8, 2
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
-_KEPT_FOR_REUSE = {_M_TRIM_THRESHOLD: 128 << 20, _M_TOP_PAD: 64 << 20, _M_MMAP_THRESHOLD: 32 << 20}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_MIN_REUSED_BYTES, _MAX_REUSED_BYTES = 4 << 20, 256 << 20
+_OLD_GLIBC_MAX_REUSED_BYTES = 32 << 20
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def prepare_to_be_shared() -> None:
+def prepare_to_be_shared(memory_limit: int) -> None:
     """Call it before any thread starts."""
     # An op passes through several threads, and each may wait this long for a busy session to release the GIL.
     sys.setswitchinterval(_SWITCH_SECONDS)
@@ -27,12 +26,20 @@ def prepare_to_be_shared() -> None:
     with contextlib.suppress(ValueError, OSError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    # By default there are eight heaps per core, and each comes to keep the most that any of its threads ever needed.
+    _reuse_freed_memory(min(max(memory_limit // 8, _MIN_REUSED_BYTES), _MAX_REUSED_BYTES))
+
+
+def _reuse_freed_memory(largest: int) -> None:
+    """Keeps freed blocks of up to that size, since faulting in new pages takes as long as a kernel takes to fill them.
+
+    `Resident` gives back what is not reused.
+    """
     if _GLIBC is not None:
-        _GLIBC.mallopt(_M_ARENA_MAX, _ARENAS)
-    # glibc keeps twice the largest block that it has seen freed. Until that is a few MiB, a loop over mid-sized tensors
-    # gives its pages back and faults them in again on every turn, which can double its time.
-    bytes(_FIRST_FREED_BYTES)
+        # Only the main heap can hold large blocks, and each other one would keep the most that it ever needed.
+        _GLIBC.mallopt(_M_ARENA_MAX, 1)
+        for size in (min(largest, _OLD_GLIBC_MAX_REUSED_BYTES), largest):
+            if _GLIBC.mallopt(_M_MMAP_THRESHOLD, size):
+                _GLIBC.mallopt(_M_TRIM_THRESHOLD, 4 * size)
 
 
 def use_threads(count: int | None) -> None:
@@ -49,13 +56,6 @@ def use_threads(count: int | None) -> None:
         threadpool_limits(count)  # For NumPy's BLAS, which is loaded already.
         os.environ.update(dict.fromkeys(BLAS_THREAD_VARIABLES, str(count)))
     POOL.resize(count)
-
-
-def keep_freed_memory() -> None:
-    """A training step frees all its activations at once. Faulting their pages in again costs a tenth of the next."""
-    if _GLIBC is not None:
-        for parameter, value in _KEPT_FOR_REUSE.items():
-            _GLIBC.mallopt(parameter, value)
 
 
 def give_back_free_memory() -> None:

@@ -9,7 +9,7 @@ import pytest
 import teletensor as tt
 from teletensor.errors import UnavailableError
 from tests.support import memory_shapes
-from tests.support.helpers import freeze, frozen
+from tests.support.helpers import eventually, freeze, frozen
 from tests.support.memory_shapes import ones
 
 pytestmark = pytest.mark.slow
@@ -79,3 +79,16 @@ def test_freed_memory_between_live_tensors_goes_back_to_the_system():
         idle = worker.memory_info().rss
         _kept = memory_shapes.fragments(session, session.devices[0], 450, 1, 50)
         assert worker.memory_info().rss - idle < (480 + 300) << 20
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only glibc's heap is trimmed")
+def test_a_quiet_worker_gives_back_the_memory_that_it_kept_for_reuse():
+    with tt.LocalCluster(1, memory_limit="2G", threads=1) as cluster, tt.EagerSession(cluster) as session:
+        worker = psutil.Process(cluster.pids[0])
+        idle = worker.memory_info().rss
+        tensors = [ones(40, session.devices[0]) + 1 for _ in range(6)]
+        session.sync()
+        assert worker.memory_info().rss - idle > 200 << 20
+        del tensors[:-1]
+        session.sync()
+        eventually(lambda: worker.memory_info().rss - idle < (40 + 96 + 16) << 20, "the memory went back")
