@@ -42,6 +42,10 @@ def pytest_configure(config):
     harness.FLAG = config.getoption("--device")
     if config.getoption("--sample"):
         settings.load_profile("sampled")
+        # Hypothesis also draws the constants of the project's modules that are loaded. So any edit, and which tests a
+        # process has run before, would change the examples of a derandomized test. It has no setting for that.
+        with contextlib.suppress(ImportError):
+            importlib.import_module("hypothesis.internal.conjecture.providers").is_local_module_file = lambda _: False
 
 
 def pytest_collection_modifyitems(config, items):
