@@ -2,14 +2,15 @@
 
 import functools
 import operator
-from collections.abc import Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 from dask._task_spec import Alias, DataNode, GraphNode, Task, TaskRef, convert_legacy_graph
 from dask.array import chunk, optimization, slicing
-from dask.core import flatten
-from dask.highlevelgraph import HighLevelGraph
+from dask.core import flatten, toposort
+from dask.highlevelgraph import HighLevelGraph, Layer
 from dask.utils import ensure_dict, typename
 from tlz.functoolz import Compose
 
@@ -29,7 +30,7 @@ _PURE_PACKAGES = frozenset({"_operator", "builtins", "dask", "numpy", "teletenso
 
 def has_tensors(graph: Any) -> bool:
     layers = graph.layers.values() if isinstance(graph, HighLevelGraph) else ()
-    return any((layer.collection_annotations or {}).get("chunk_type") in _TENSOR_TYPES for layer in layers)
+    return any(_chunk_type(layer) in _TENSOR_TYPES for layer in layers)
 
 
 def optimize(graph: Any, keys: Any, **options: Any) -> Any:
@@ -40,15 +41,52 @@ def optimize(graph: Any, keys: Any, **options: Any) -> Any:
     if not has_tensors(graph):
         return optimization.optimize(graph, keys, **options)
     tasks: dict[Key, GraphNode] = convert_legacy_graph(ensure_dict(graph.cull(set(flatten([keys])))))
-    for name, layer in graph.layers.items():
-        notes = layer.collection_annotations or {}
-        if notes.get("chunk_type") == _META_TYPE and not graph.dependencies[name]:
-            numblocks = tuple(map(len, notes["chunks"]))
-            for index in np.ndindex(numblocks):
-                task = tasks.get(key := (name, *index))
-                if isinstance(task, Task) and not isinstance(task.func, Source):
-                    tasks[key] = _as_source(key, task, position_of(index, numblocks))
+    for name in _first_layers(graph):
+        numblocks = tuple(map(len, graph.layers[name].collection_annotations["chunks"]))
+        for index in np.ndindex(numblocks):
+            task = tasks.get(key := (name, *index))
+            if isinstance(task, Task) and not isinstance(task.func, Source):
+                tasks[key] = _as_source(key, task, position_of(index, numblocks))
+    for key, position in positions_of([key for key, task in tasks.items() if _is_made_like_a_meta(task)]).items():
+        tasks[key] = _as_source(key, tasks[key], position)
     return tasks
+
+
+def _first_layers(graph: HighLevelGraph) -> Iterator[str]:
+    """The layers of tensors that are made from nothing, or only from NumPy's chunks."""
+    with_tensors: set[str] = set()
+    for name in toposort(graph.dependencies, dependencies=graph.dependencies):
+        if not with_tensors.isdisjoint(graph.dependencies[name]):
+            with_tensors.add(name)
+        elif (kind := _chunk_type(graph.layers[name])) in _TENSOR_TYPES:
+            with_tensors.add(name)
+            if kind == _META_TYPE:
+                yield name
+
+
+def _chunk_type(layer: Layer) -> str | None:
+    return (layer.collection_annotations or {}).get("chunk_type")
+
+
+def positions_of(keys: Iterable[Key]) -> dict[Key, float]:
+    """Where each chunk's middle lies among those of the same array that are given."""
+    arrays = defaultdict(list)
+    for key in keys:
+        if isinstance(key, tuple) and index_of(key):
+            arrays[key[0]].append(key)
+    return {key: (at + 0.5) / len(chunks) for chunks in arrays.values() for at, key in enumerate(sorted(chunks))}
+
+
+def index_of(key: Key) -> tuple[int, ...]:
+    """A chunk's key is the name of its array and its index. Other keys have no index."""
+    return key[1:] if isinstance(key, tuple) and all(isinstance(at, int) for at in key[1:]) else ()
+
+
+def _is_made_like_a_meta(node: GraphNode) -> bool:
+    """As the zeros of `da.diag` are, amid chunks that are computed from others."""
+    if not isinstance(node, Task) or node.dependencies:
+        return False
+    return any(isinstance(it.value if isinstance(it, DataNode) else it, TensorMeta) for it in node.args)
 
 
 def _as_source(key: Key, task: Task, position: float) -> Task:

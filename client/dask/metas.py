@@ -62,6 +62,9 @@ class TensorMeta(np.lib.mixins.NDArrayOperatorsMixin):
     def __repr__(self) -> str:
         return f"<TensorMeta {self.array.dtype}{list(self.array.shape)}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _wrapped, (self.array,)  # Pickle would not find the class in the module that it claims.
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(self.array, dtype, copy=copy)
 

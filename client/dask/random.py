@@ -17,25 +17,31 @@ _PACKAGE = "teletensor_dask"
 
 
 class _Draws:
-    def __init__(self, generator: Any) -> None:
-        self._generator = generator
+    def __init__(self, generator: Any, seed: Any) -> None:
+        self._generator, self._seed = generator, seed
 
     def __getattr__(self, name: str) -> Any:
         method = getattr(self._generator, name)
 
         def drawn(*args: Any, **kwargs: Any) -> Any:
-            if (device := TASK_DEVICE.get()) is None:
-                return TensorMeta(method(*args, **kwargs))
-            return device.session.put(draw(self._generator, name, *args, **kwargs), device)
+            if (device := TASK_DEVICE.get()) is not None:
+                return device.session.put(draw(self._generator, name, *args, **kwargs), device)
+            # A choice from a NumPy array has NumPy's chunks. Dask takes the meta of any other from an unseeded draw.
+            is_chunk = name == "choice" and self._seed is not None
+            return method(*args, **kwargs) if is_chunk else TensorMeta(method(*args, **kwargs))
 
         return drawn
+
+    def shuffle(self, order: Any, axis: int) -> None:
+        """For `Generator.permutation`, on the client. This draw alone advances the user's bit generator."""
+        np.random.Generator(self._seed).shuffle(order, axis)
 
 
 class RandomState(_Draws):
     __module__ = _PACKAGE
 
     def __init__(self, seed: Any = None) -> None:
-        super().__init__(SingleUseRandomState(seed))
+        super().__init__(SingleUseRandomState(seed), seed)
 
 
 class PCG64(np.random.PCG64):
@@ -46,7 +52,7 @@ def _default_rng(bits: Any = None) -> _Draws:
     plain = np.random.PCG64()
     if bits is not None:
         plain.state = bits.state | {"bit_generator": "PCG64"}
-    return _Draws(SingleUseGenerator(plain))
+    return _Draws(SingleUseGenerator(plain), bits)
 
 
 sys.modules[_PACKAGE] = _package = types.ModuleType(_PACKAGE)

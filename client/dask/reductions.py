@@ -29,8 +29,10 @@ class Partials(tuple[Any, ...]):
     __slots__ = ()
 
 
-def _arg_chunk(extreme: Any, find: Any, x: Any, axes: Sequence[int], offsets: Any) -> dict[str, Any]:
+def _arg_chunk(extreme: Any, find: Any, x: Any, axes: Sequence[int], offsets: Any) -> Any:
     """Dask's own packs values and positions into a structured array, which a tensor cannot be."""
+    if any(x.shape[at] == 0 for at in axes):
+        return x  # The tree leaves it out.
     axis = None if len(axes) == x.ndim else axes[0]
     values, positions = extreme(x, axis=axis, keepdims=True), _find(find, x, axis)
     if axis is not None:
@@ -41,7 +43,9 @@ def _arg_chunk(extreme: Any, find: Any, x: Any, axes: Sequence[int], offsets: An
     return {"vals": values, "arg": flat}
 
 
-def _arg_combine(find: Any, data: dict[str, Any], axis: Sequence[int], keepdims: bool) -> dict[str, Any]:
+def _arg_combine(find: Any, data: Any, axis: Sequence[int], keepdims: bool) -> Any:
+    if not isinstance(data, dict):  # All of its chunks are empty.
+        return data
     values, positions = data["vals"], data["arg"]
     shape = tuple(1 if at in axis else size for at, size in enumerate(values.shape) if keepdims or at not in axis)
     along = axis[0] if len(axis) == 1 else 0
@@ -53,7 +57,9 @@ def _arg_combine(find: Any, data: dict[str, Any], axis: Sequence[int], keepdims:
     return {"vals": values, "arg": positions}
 
 
-def _arg_aggregate(find: Any, data: dict[str, Any], axis: Sequence[int], keepdims: bool) -> Any:
+def _arg_aggregate(find: Any, data: Any, axis: Sequence[int], keepdims: bool) -> Any:
+    if not isinstance(data, dict):
+        raise InvalidArgumentError("An empty array has no position of an extreme.")
     best = _arg_combine(find, data, axis, keepdims)
     if find in _NAN_FILLERS and np.isnan(best["vals"]).any():
         raise InvalidArgumentError("All-NaN slice encountered")
@@ -68,23 +74,29 @@ def _find(find: Any, x: Any, axis: int | None) -> Any:
     return find(x, axis=axis, keepdims=True)
 
 
+def _moment_combine(parts: Any, **options: Any) -> Any:
+    """A part without elements has a mean of NaN, which must not spread. A NaN of the data is in its moments too."""
+    return reductions.moment_combine(parts, **options | {"sum": np.nansum})
+
+
 _NAN_FILLERS = {reductions._nanargmax: (np.argmax, -np.inf), reductions._nanargmin: (np.argmin, np.inf)}
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     reductions.arg_chunk: _arg_chunk,
     reductions.arg_combine: _arg_combine,
     reductions.arg_agg: _arg_aggregate,
     reductions.nanarg_agg: _arg_aggregate,
+    reductions.moment_combine: _moment_combine,
 }
 _OWN_COMBINERS = (
     *(np.sum, np.prod, np.min, np.max, np.any, np.all, routines._chunk_sum, _arg_combine),
     *(reductions.chunk_min, reductions.chunk_max, reductions._nanmin_skip, reductions._nanmax_skip),
-    *(reductions.mean_combine, reductions.moment_combine),
+    *(reductions.mean_combine, _moment_combine),
 )
 # For the function of a node, the one that joins partial results into another. Other reductions keep Dask's tree.
 _COMBINERS: dict[Any, Callable[..., Any]] = {
     **{function: function for function in _OWN_COMBINERS},
     reductions.mean_agg: reductions.mean_combine,
-    reductions.moment_agg: reductions.moment_combine,
+    reductions.moment_agg: _moment_combine,
     _arg_aggregate: _arg_combine,
 }
 

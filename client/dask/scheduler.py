@@ -21,11 +21,12 @@ from dask.local import nested_get
 from dask.order import order
 from dask.utils import ensure_dict
 
-from teletensor.client.dask import reductions
+from teletensor.client.dask import graphs, reductions
 from teletensor.client.dask.graphs import Key, held_tensors, indexed_key, is_repeatable, source_of, tensors_in
 from teletensor.client.dask.holdings import FAN_OUT, Holdings
 from teletensor.client.dask.metas import running_on
 from teletensor.client.dask.sources import upload
+from teletensor.client.dask.substitutes import substituted
 from teletensor.client.dask.workers import chosen_devices, device_at, is_lost, living
 from teletensor.client.dispatch.handles import Device
 from teletensor.client.ndarray.tensor import Tensor
@@ -77,6 +78,7 @@ class _Run:
         self.holdings = Holdings()
         self._wanted = set(wanted)
         self._tasks, self._dependents = _needed(tasks, wanted)
+        self._tasks = {key: substituted(task) for key, task in self._tasks.items()}
         self._tasks |= reductions.rewritten(self._tasks, self._dependents, self._wanted)
         self._rank: dict[Key, int] = order(self._tasks)
         self._uses = {key: len(dependents) for key, dependents in self._dependents.items()}
@@ -123,7 +125,7 @@ class _Run:
                 homes[key] = tensor.device
         groups = dict.fromkeys(source.devices for source in sources.values() if source.devices)
         named = dict.fromkeys(
-            [*(it for group in groups for it in group), *(homes[it] for it in sorted(homes, key=_index_of))]
+            [*(it for group in groups for it in group), *(homes[it] for it in sorted(homes, key=graphs.index_of))]
         )
         # One tensor beside a large new array is no reason to put all of that on its device.
         is_spread = len(homes) > 1 or bool(groups)
@@ -162,11 +164,7 @@ class _Run:
 
     @functools.cached_property
     def _positions(self) -> dict[Key, float]:
-        arrays = defaultdict(list)
-        for key in self._tasks:
-            if isinstance(key, tuple) and _index_of(key):
-                arrays[key[0]].append(key)
-        return {key: (at + 0.5) / len(keys) for keys in arrays.values() for at, key in enumerate(sorted(keys))}
+        return graphs.positions_of(self._tasks)
 
     def _value(self, key: Key) -> Any:
         """Also runs what the task needs and is not held: tasks without tensors, and those whose values were dropped."""
@@ -224,11 +222,6 @@ def _needed(tasks: Mapping[Key, GraphNode], wanted: Sequence[Key]) -> tuple[dict
                 stack.append(needed)
             dependents[needed].append(key)
     return {key: tasks[key] for key in dependents}, dependents
-
-
-def _index_of(key: Key) -> tuple[int, ...]:
-    """A chunk's key is the name of its array and its index. Other keys have no index."""
-    return key[1:] if isinstance(key, tuple) and all(isinstance(at, int) for at in key[1:]) else ()
 
 
 def _check_kept(key: Key, tensor: Tensor) -> None:

@@ -11,7 +11,8 @@ import warnings
 from types import FrameType
 
 _LINE_BITS = 24
-_LIBRARIES = ("teletensor", "numpy", "torch")  # NumPy's and torch's functions call ours on the user's behalf.
+# These call our functions on the user's behalf. Dask composes its tasks with toolz.
+_LIBRARIES = ("teletensor", "numpy", "torch", "dask", "toolz", "xarray")
 _ARRAY_LIBRARIES = ("teletensor", "numpy", "scipy", "sklearn", "joblib")
 
 _lock = threading.RLock()

@@ -72,6 +72,21 @@ WIDE = [
     "da.argwhere(ties > 1)",
     "da.full_like(tiles, 3)",
     "rows + da.ones((30, 6), chunks=10)",
+    "da.nanvar(gaps, 0, split_every=2)",
+    "da.nanstd(gaps.rechunk((5, 6)))",
+    "da.nanquantile(gaps, [0.2, 0.5], 1)",
+    "da.digitize(rows, np.arange(2))",
+    "da.searchsorted(ties[:3, 0].cumsum(0), ties)",
+    "da.unique(ties)",
+    "da.concatenate(da.unique(ties[:, 0], True, True, True), allow_unknown_chunksizes=True)",
+    "da.histogramdd(rows[:, :2], 3, [(-1, 1)] * 2)[0]",
+    "da.diag(tiles[:, 0], -2)",
+    "da.diag(tiles[:, 0])[:10, 20:]",
+    "da.linalg.lstsq(rows, rows[:, 0] ** 2)[0]",
+    "da.linalg.solve(tiles.T @ tiles, tiles[0], assume_a='pos')",
+    "labelled(gaps).idxmax('place')",
+    "labelled(gaps).polyfit('place', 2).polyfit_coefficients",
+    "labelled(gaps).polyfit('place', 3, full=True).polyfit_residuals",
     "labelled(gaps).groupby('phase') - labelled(gaps).groupby('phase').mean()",
     "labelled(gaps).rolling(time=3).mean()",
     "labelled(gaps).weighted(labelled(rows) ** 2).mean('place')",
@@ -79,7 +94,8 @@ WIDE = [
 
 
 def labelled(x):
-    return pytest.importorskip("xarray").DataArray(x, {"phase": ("time", np.arange(30) % 3)}, ("time", "place"))
+    coordinates = {"phase": ("time", np.arange(30) % 3), "place": np.arange(6.0)}
+    return pytest.importorskip("xarray").DataArray(x, coordinates, ("time", "place"))
 
 
 @pytest.fixture
@@ -118,6 +134,29 @@ def test_of_equal_extremes_the_first_wins_across_chunks(session):
     assert ttd.from_array(values, 2).argmax().compute().item() == values.argmax()
 
 
+@pytest.mark.parametrize("name", ["std", "max", "argmax"])
+def test_empty_chunks_do_not_change_a_reduction(session, name):
+    x = ttd.from_array(VALUES, ((0, 0, 7, 0, 23, 0), 6))
+    assert_same(getattr(x, name)().compute(), getattr(VALUES, name)(), rtol=1e-9)
+    assert_same(getattr(x, name)(0, split_every=2).compute(), getattr(VALUES, name)(0), rtol=1e-9)
+
+
+def test_percentiles_are_merged_from_a_few_numbers_of_each_chunk(session):
+    expected = da.percentile(da.from_array(VALUES.ravel(), 90), [10, 50]).compute(scheduler="sync")
+    np.testing.assert_allclose(da.percentile(ttd.from_array(VALUES.ravel(), 90), [10, 50]).compute(), expected)
+    assert session.stats().bytes_received < VALUES.nbytes / 10
+
+
+def test_a_nan_still_spoils_a_variance(session):
+    assert np.isnan(ttd.from_array([np.nan, 1, 2, 3, 4, 5], 1).var().compute().item())
+
+
+def test_a_workers_error_names_the_line_that_computes(session):
+    factor = da.linalg.cholesky(-ttd.from_array(np.eye(2), 2))
+    with pytest.raises(np.linalg.LinAlgError, match=r"issued at \S*test_dask.py:"):
+        factor.compute()
+
+
 def test_chunks_lie_in_runs_and_stay_spread(session):
     x = ttd.from_array(VALUES, (5, 6))
     assert homes(x) == homes(x.persist() - x.mean(0)) == homes(da.ones_like(x)) == [0, 0, 1, 1, 2, 2]
@@ -142,15 +181,38 @@ def test_only_one_partial_result_of_each_worker_and_the_halos_move(session):
         "da.random.default_rng(1).normal(3, size=(3, 9000), chunks=(1, -1))",
         "da.random.RandomState(1).randint(9, size=(3, 9000), chunks=(1, -1))",
         "da.random.default_rng(1).choice(9, size=6, chunks=2)",
+        "da.random.default_rng(1).choice(2, size=6, p=[0.3, 0.7], chunks=2)",
+        "da.random.default_rng(1).normal(da.from_array(VALUES[0], 2), chunks=2)",
     ],
 )
 def test_dasks_own_functions_make_chunks_on_the_workers(session, text):
-    with dask.config.set({"array.backend": "teletensor"}):
-        ours = eval(text)
+    with dask.config.set(scheduler="sync"):
+        expected = eval(text).compute()
+        with dask.config.set({"array.backend": "teletensor"}):
+            ours = eval(text)
     assert set(homes(ours)) == {0, 1, 2}
     assert session.stats().bytes_received == 0
     assert session.stats().bytes_sent < 20_000
-    np.testing.assert_array_equal(ours.to_backend("numpy").compute(), eval(text).compute(scheduler="sync"), strict=True)
+    np.testing.assert_array_equal(ours.to_backend("numpy").compute(), expected, strict=True)
+
+
+def test_permutations_and_choices_from_a_list_are_those_of_numpys_chunks(session):
+    def draws():
+        rng = da.random.default_rng(0)
+        orders = [rng.permutation(da.arange(6, chunks=3)) for _ in range(2)]
+        return [it.to_backend("numpy") for it in (*orders, rng.choice([3, 5, 7], 6, chunks=3))]
+
+    with dask.config.set({"array.backend": "teletensor"}):
+        ours = draws()
+    for actual, expected in zip(dask.compute(*ours), dask.compute(*draws(), scheduler="sync"), strict=True):
+        assert type(actual) is np.ndarray
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def test_an_array_that_names_no_device_can_be_pickled(session):
+    with dask.config.set({"array.backend": "teletensor"}):
+        x = da.ones(6, chunks=2)
+    assert homes(pickle.loads(pickle.dumps(x))) == [0, 1, 2]
 
 
 def test_an_array_is_taken_as_it_is_and_freed_when_it_is_dropped(session):

@@ -1,0 +1,103 @@
+"""Our versions of those functions in Dask's tasks that would download a chunk, or read its elements one by one."""
+
+import functools
+import operator
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+from dask._task_spec import Task
+
+from teletensor.client.dask.sources import upload
+from teletensor.client.ndarray.tensor import Tensor
+from teletensor.common import dtypes
+
+
+def _solve_triangular(a: Any, b: Any, lower: bool = False) -> Any:
+    """Dask's own calls SciPy. An upper triangle needs no pivoting, so the general solver only substitutes back."""
+    if lower:
+        return _solve_triangular(a[::-1, ::-1], b[::-1])[::-1]
+    return np.linalg.solve(np.triu(a), b)
+
+
+def _unique(x: Any, indices: Any, counts: Any, return_inverse: bool = False) -> dict[str, Any]:
+    """Dask's own packs these fields into a structured array, which a tensor cannot be."""
+    if indices is None and counts is None:
+        fields = {"values": np.unique(x)}
+    else:
+        values, first, inverse = np.unique(x, return_index=True, return_inverse=True)
+        fields = {"values": values}
+        if indices is not None:
+            fields["indices"] = upload(indices)[first]
+        if counts is not None:
+            fields["counts"] = np.zeros_like(first)
+            np.add.at(fields["counts"], inverse, counts)
+    if return_inverse:
+        fields["inverse"] = np.arange(len(fields["values"]), like=x)
+    return fields
+
+
+def _histogram(sample: Any, bins: Any, bounds: Any, weights: Any) -> Any:
+    """Dask's own adds the axis for the chunks by putting the counts in a tuple."""
+    return np.histogramdd(sample, bins, bounds, weights=weights)[0][None]
+
+
+def _look_up(index: Any, labels: Any) -> Any:
+    """As in xarray's `idxmax`. Labels that a tensor cannot hold, such as dates, are looked up on the client."""
+    return (upload(labels) if labels.dtype in dtypes.ALL else labels)[index]
+
+
+def _apply_along_axis(x: Any, *, func1d: Any, func1d_axis: int, func1d_args: Any, func1d_kwargs: Any) -> Any:
+    if _name_of(func1d) != "xarray.core.nputils._nanpolyfit_1d":
+        return np.apply_along_axis(func1d, func1d_axis, x, *func1d_args, **func1d_kwargs)
+    fits = _fit_lines(np.moveaxis(x, func1d_axis, -1), *func1d_args, **func1d_kwargs)
+    return np.moveaxis(fits, -1, func1d_axis)
+
+
+def _fit_lines(lines: Any, design: Any, rcond: float) -> Any:
+    """xarray's `polyfit` for all lines at once: the coefficients of each, and then its squared residual.
+
+    A NaN is left out by zeroing its row. As in `lstsq`, only an overdetermined fit of full rank has a residual.
+    """
+    is_known = ~np.isnan(lines)[..., None]
+    values, count, unknowns = np.where(is_known, lines[..., None], 0), is_known.sum(-2), design.shape[1]
+    u, s, vh = np.linalg.svd(masked := is_known * design, full_matrices=False)
+    is_kept = s > rcond * s[..., :1]
+    solution = vh.mT @ (u.mT @ values / np.where(is_kept, s, np.inf)[..., None])
+    residual = (abs(masked @ solution - values) ** 2).sum(-2)
+    has_residual = (is_kept.sum(-1, keepdims=True) == unknowns) & (count > unknowns)
+    return np.concatenate([np.where(count > 0, solution[..., 0], np.nan), np.where(has_residual, residual, np.nan)], -1)
+
+
+# By name, since most are private: a release of Dask without one of them only loses its substitute.
+_SUBSTITUTES: dict[str | None, Callable[..., Any]] = {
+    "dask.array.core._numpy_vindex": _look_up,
+    "dask.array.linalg._solve_triangular_lower": functools.partial(_solve_triangular, lower=True),
+    "dask.array.reductions._custom_nanquantile": np.nanquantile,
+    "dask.array.routines._block_histogramdd_multiarg": lambda *args: _histogram(args[:-3], *args[-3:]),
+    "dask.array.routines._block_histogramdd_rect": _histogram,
+    "dask.array.routines._inner_apply_along_axis": _apply_along_axis,
+    "dask.array.routines._unique_internal": _unique,
+    "dask.array.utils.solve_triangular_safe": _solve_triangular,
+}
+
+
+def substituted(node: Any) -> Any:
+    """The same node if neither it nor a task among its arguments calls such a function."""
+    if type(node) is not Task:
+        return node
+    function, args = node.func, tuple(map(substituted, node.args))
+    if ours := _SUBSTITUTES.get(_name_of(function)):
+        function = functools.partial(_for_tensors, ours, function)
+    elif all(map(operator.is_, args, node.args)):
+        return node
+    return Task(node.key, function, *args, **node.kwargs)
+
+
+def _for_tensors(ours: Callable[..., Any], theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return (ours if any(isinstance(it, Tensor) for it in args) else theirs)(*args, **kwargs)
+
+
+def _name_of(function: Any) -> str | None:
+    return f"{function.__module__}.{function.__name__}" if isinstance(function, FunctionType) else None
