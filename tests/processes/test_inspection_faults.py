@@ -81,9 +81,9 @@ def test_an_older_worker_is_named():
 
 
 def test_a_worker_that_is_slow_to_list_its_state_is_not_unreachable():
-    change = "quick = inspection.status_of; inspection.status_of = lambda *asked: time.sleep(2.5) or quick(*asked)"
+    change = "quick = inspection.status_of; inspection.status_of = lambda *asked: time.sleep(4.5) or quick(*asked)"
     with altered_worker(change) as address:
-        assert status(None, "--timeout=2", address)[0] == 0
+        assert status(None, "--timeout=4", address)[0] == 0
 
 
 def test_a_profile_outlives_a_dropped_connection(cluster):

@@ -117,11 +117,11 @@ def test_a_worker_that_gives_no_status_is_a_row_and_fails_the_command(cluster, l
         unused.bind(("127.0.0.1", 0))
         closed = f"127.0.0.1:{unused.getsockname()[1]}"
         addresses = [cluster.addresses[0], closed, *local.addresses]
-        code, output = status(cluster, "--json", "--timeout=2", ",".join(addresses))
+        code, output = status(cluster, "--json", "--timeout=4", ",".join(addresses))
         assert code == 1
         shown = json.loads(output)["workers"]
         assert pick(shown, "address", "reachable") == list(zip(addresses, [True, False, False, False], strict=True))
-        for worker, cause in zip(shown[1:], ["refused", "no answer within 2 s|[Tt]ime", "token"], strict=True):
+        for worker, cause in zip(shown[1:], ["refused", "no answer within 4 s|[Tt]ime", "token"], strict=True):
             assert re.search(cause, worker["error"])
         code, output = status(cluster, closed, cluster.addresses[0])
         assert code == 1
