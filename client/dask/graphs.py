@@ -47,8 +47,8 @@ def optimize(graph: Any, keys: Any, **options: Any) -> Any:
             task = tasks.get(key := (name, *index))
             if isinstance(task, Task) and not isinstance(task.func, Source):
                 tasks[key] = _as_source(key, task, position_of(index, numblocks))
-    for key, position in positions_of([key for key, task in tasks.items() if _is_made_like_a_meta(task)]).items():
-        tasks[key] = _as_source(key, tasks[key], position)
+    for made, position in positions_of(key for key, task in tasks.items() if _is_made_like_a_meta(task)).items():
+        tasks[made] = _as_source(made, tasks[made], position)
     return tasks
 
 

@@ -31,8 +31,8 @@ class Partials(tuple[Any, ...]):
 
 def _arg_chunk(extreme: Any, find: Any, x: Any, axes: Sequence[int], offsets: Any) -> Any:
     """Dask's own packs values and positions into a structured array, which a tensor cannot be."""
-    if any(x.shape[at] == 0 for at in axes):
-        return x  # The tree leaves it out.
+    if _has_nothing_along(axes, x):
+        return x
     axis = None if len(axes) == x.ndim else axes[0]
     values, positions = extreme(x, axis=axis, keepdims=True), _find(find, x, axis)
     if axis is not None:
@@ -74,23 +74,36 @@ def _find(find: Any, x: Any, axis: int | None) -> Any:
     return find(x, axis=axis, keepdims=True)
 
 
+def _extreme(function: Any, x: Any, axis: Sequence[int], keepdims: bool) -> Any:
+    """Dask's own gives an empty chunk a shape that cannot be joined with the results of the others."""
+    if _has_nothing_along(axis, x):
+        return x
+    return (function if x.size else np.max)(x, axis=axis, keepdims=keepdims)
+
+
+def _has_nothing_along(axes: Sequence[int], part: Any) -> bool:
+    """Such a chunk has no extreme. It stands for its own result, which the tree leaves out."""
+    return any(size == 0 and at in axes for at, size in enumerate(getattr(part, "shape", ())))
+
+
 def _moment_combine(parts: Any, **options: Any) -> Any:
     """A part without elements has a mean of NaN, which must not spread. A NaN of the data is in its moments too."""
     return reductions.moment_combine(parts, **options | {"sum": np.nansum})
 
 
 _NAN_FILLERS = {reductions._nanargmax: (np.argmax, -np.inf), reductions._nanargmin: (np.argmin, np.inf)}
+_EXTREMES = (reductions.chunk_min, reductions.chunk_max, reductions._nanmin_skip, reductions._nanmax_skip)
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     reductions.arg_chunk: _arg_chunk,
     reductions.arg_combine: _arg_combine,
     reductions.arg_agg: _arg_aggregate,
     reductions.nanarg_agg: _arg_aggregate,
     reductions.moment_combine: _moment_combine,
+    **{function: functools.partial(_extreme, function) for function in _EXTREMES},
 }
 _OWN_COMBINERS = (
     *(np.sum, np.prod, np.min, np.max, np.any, np.all, routines._chunk_sum, _arg_combine),
-    *(reductions.chunk_min, reductions.chunk_max, reductions._nanmin_skip, reductions._nanmax_skip),
-    *(reductions.mean_combine, _moment_combine),
+    *(reductions.mean_combine, _moment_combine, _extreme),
 )
 # For the function of a node, the one that joins partial results into another. Other reductions keep Dask's tree.
 _COMBINERS: dict[Any, Callable[..., Any]] = {
@@ -110,9 +123,9 @@ class TreeNode:
     is_root: bool = True
 
     def __call__(self, nest: Any) -> Any:
-        parts = list(_flattened(nest))
-        parts = [part for part in parts if getattr(part, "size", 1)] or parts[:1]  # Empty chunks have no extremes.
-        if self.concatenates and len(axes := self.function.keywords["axis"]) > 1:
+        parts, axes = list(_flattened(nest)), self.function.keywords["axis"]
+        parts = [part for part in parts if not _has_nothing_along(axes, part)] or parts[:1]
+        if self.concatenates and len(axes) > 1:
             # The chunk function of `da.reduction` may leave any shape, and a flat list can only join equal ones.
             shapes = {tuple(part.shape[at] for at in axes) for part in parts if hasattr(part, "shape")}
             parts = [self._apply(self._combiner, [part]) for part in parts] if len(shapes) > 1 else parts
@@ -150,9 +163,15 @@ def rewritten(tasks: dict[Any, GraphNode], dependents: dict[Any, list[Any]], wan
         is_inner = key not in wanted and all(dependent in nodes for dependent in dependents[key])
         changed[key] = Task(key, TreeNode(node.function, node.concatenates, not is_inner), *tasks[key].args)
     for key, task in tasks.items():
-        if isinstance(task, Task) and getattr(task.func, "func", None) is reductions.arg_chunk:
-            changed[key] = Task(key, _replaced(task.func), *task.args)
+        if key not in nodes and isinstance(task, Task) and _is_replaced_step(task.func):
+            changed[key] = Task(key, _replaced(functools.partial(task.func)), *task.args, **task.kwargs)
     return changed
+
+
+def _is_replaced_step(function: Any) -> bool:
+    """Whether it is one of the first steps of a reduction, on each chunk, that we have our own version of."""
+    plain = getattr(function, "func", function)
+    return any(plain is it for it in (reductions.arg_chunk, *_EXTREMES))
 
 
 def _tree_node(task: GraphNode) -> TreeNode | None:

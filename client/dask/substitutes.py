@@ -22,17 +22,20 @@ def _solve_triangular(a: Any, b: Any, lower: bool = False) -> Any:
 
 
 def _unique(x: Any, indices: Any, counts: Any, return_inverse: bool = False) -> dict[str, Any]:
-    """Dask's own packs these fields into a structured array, which a tensor cannot be."""
+    """Dask's own packs these fields into a structured array, which a tensor cannot be.
+
+    For a chunk, Dask may pass NumPy's `arange` as the indices and `ones` as the counts. Neither is worth uploading.
+    """
     if indices is None and counts is None:
         fields = {"values": np.unique(x)}
     else:
-        values, first, inverse = np.unique(x, return_index=True, return_inverse=True)
+        values, first, inverse, repeats = np.unique(x, return_index=True, return_inverse=True, return_counts=True)
         fields = {"values": values}
         if indices is not None:
-            fields["indices"] = upload(indices)[first]
+            fields["indices"] = indices[first] if isinstance(indices, Tensor) else first + indices[:1]
         if counts is not None:
-            fields["counts"] = np.zeros_like(first)
-            np.add.at(fields["counts"], inverse, counts)
+            is_weighted = isinstance(counts, Tensor)
+            fields["counts"] = np.bincount(inverse, counts).astype(np.intp) if is_weighted else repeats
     if return_inverse:
         fields["inverse"] = np.arange(len(fields["values"]), like=x)
     return fields

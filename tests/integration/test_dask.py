@@ -134,11 +134,12 @@ def test_of_equal_extremes_the_first_wins_across_chunks(session):
     assert ttd.from_array(values, 2).argmax().compute().item() == values.argmax()
 
 
-@pytest.mark.parametrize("name", ["std", "max", "argmax"])
+@pytest.mark.parametrize("name", ["std", "max", "nanmin", "argmax"])
 def test_empty_chunks_do_not_change_a_reduction(session, name):
     x = ttd.from_array(VALUES, ((0, 0, 7, 0, 23, 0), 6))
-    assert_same(getattr(x, name)().compute(), getattr(VALUES, name)(), rtol=1e-9)
-    assert_same(getattr(x, name)(0, split_every=2).compute(), getattr(VALUES, name)(0), rtol=1e-9)
+    for axis, split_every in (None, None), (0, 2), (1, None):
+        actual = getattr(da, name)(x, axis, split_every=split_every).compute()
+        assert_same(actual, getattr(np, name)(VALUES, axis), rtol=1e-9)
 
 
 def test_percentiles_are_merged_from_a_few_numbers_of_each_chunk(session):
