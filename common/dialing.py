@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import grpc
@@ -31,6 +32,7 @@ _UNREADABLE = "Exception deserializing response!"
 # The last of each is Windows' wording.
 _SILENCE = re.compile("timeout|timed out|deadline exceeded|did not properly respond", re.IGNORECASE)
 _REFUSAL = re.compile("connection refused|actively refused", re.IGNORECASE)
+_ONE_WAY = "bytes came from the worker, but none reached it"
 _TOO_LARGE = re.compile(r"status: 413\b")
 _TLS_FAILURE = re.compile(r"CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|verification check failed|not in peer cert")
 
@@ -62,6 +64,8 @@ class Channel:
         address: A new one takes effect when the connection next opens.
         route: The direct connection to the same worker.
         witnesses: The calls, on either channel of a `pair`, that show the worker to be alive while they last.
+        tries: The calls that are under way on this channel.
+        one_way: The last connection that was dropped because it carried only the worker's bytes.
     """
 
     def __init__(self, dialer: Dialer, address: Address) -> None:
@@ -69,6 +73,9 @@ class Channel:
         self.route = Route(dialer.may_dial)
         self.address = address
         self.witnesses: set[RetryingCall] = set()
+        self.tries: set[RetryingCall] = set()
+        self.one_way: grpc.Channel | None = None
+        self._for_transfers: Channel | None = None
         self._lock = threading.Lock()
         self._open: grpc.Channel | None = None
         self._targets: dict[Address, str] = {}
@@ -80,7 +87,7 @@ class Channel:
     def pair(cls, dialer: Dialer, address: Address) -> tuple[Self, Self]:
         """One for a stream, and one for transfers."""
         first, second = cls(dialer, address), cls(dialer, address)
-        second.witnesses = first.witnesses
+        second.witnesses, first._for_transfers = first.witnesses, second
         return first, second
 
     def resolve(self, lookup: Lookup, seconds: float) -> float:
@@ -112,8 +119,18 @@ class Channel:
     def heartbeat(self, channel: grpc.Channel, request: HeartbeatRequest) -> threading.Event:
         """For `make_call`: gives the connection heartbeats, if it has none. Returns `Listener.has_begun`."""
         if self._heartbeat is None or self._heartbeat.was_cut:
-            self._heartbeat = heartbeats.Listener(channel, request, self._heartbeat_metadata)
+            monitor = self.monitor(channel, lambda: self.tries)
+            self._heartbeat = heartbeats.Listener(channel, request, self._heartbeat_metadata, monitor)
         return self._heartbeat.has_begun
+
+    def monitor(self, channel: grpc.Channel, is_waiting: Callable[[], object]) -> heartbeats.Monitor:
+        def drop() -> None:
+            self.one_way = channel
+            self.discard(channel)
+            if self._for_transfers:  # It may have the same fault, which would cost the next transfer as long again.
+                self._for_transfers.discard_if_idle()
+
+        return heartbeats.Monitor(partial(heartbeats.probe, channel, self.dialer.metadata), is_waiting, drop)
 
     def discard(self, channel: grpc.Channel | None) -> None:
         with self._lock:
@@ -121,6 +138,10 @@ class Channel:
                 return
             self._open = self._heartbeat = None
         channel.close()
+
+    def discard_if_idle(self) -> None:
+        if not self.tries:
+            self.discard(self._open)
 
     def close(self) -> None:
         with self._lock:
@@ -142,6 +163,7 @@ class RetryingCall:
         self._is_cancelled = False
         self._why_cancelled = ""
         self._current: Any = None
+        self._connection: grpc.Channel  # That of the latest try.
 
     def run(self, start: Callable[[grpc.Channel], Any], finish: Callable[[Any], T] = lambda call: call.result()) -> T:
         """Returns the result of the first try that keeps its connection, or raises `CallFailed`."""
@@ -160,8 +182,9 @@ class RetryingCall:
         if not self._is_cancelled:
             seconds = self.channel.resolve(self._current, seconds)
         if not self._is_cancelled:
-            self._current, channel = self.channel.start(start, seconds)
+            self._current, self._connection = self.channel.start(start, seconds)
             try:
+                self.channel.tries.add(self)
                 if self._is_cancelled:
                     self._current.cancel()
                 return finish(self._current)
@@ -170,8 +193,9 @@ class RetryingCall:
                     raise ConnectionDropped(Symptom.BROKEN, "its channel was closed") from None
             except grpc.RpcError as error:
                 if not self._is_cancelled:
-                    raise self._diagnose(error.with_traceback(None), channel) from None
+                    raise self._diagnose(error.with_traceback(None), self._connection) from None
             finally:
+                self.channel.tries.discard(self)
                 self.channel.witnesses.discard(self)
                 call, self._current = self._current, None
                 call.cancel()
@@ -203,6 +227,10 @@ class RetryingCall:
         """
         self.channel.witnesses.add(self)
 
+    def monitor(self, is_waiting: Callable[[], object]) -> heartbeats.Monitor:
+        """For a try that brings heartbeats. If the monitor drops the connection, the try fails like any other."""
+        return self.channel.monitor(self._connection, is_waiting)
+
     def cancel(self, reason: str = "the call was cancelled") -> None:
         self._why_cancelled = self._why_cancelled or reason
         self._is_cancelled = True
@@ -227,4 +255,4 @@ class RetryingCall:
             return ConnectionDropped(Symptom.SILENT, details, is_crowded_out=is_alive)
         if is_alive:
             self.note_contact()
-        return ConnectionDropped(Symptom.BROKEN, details)
+        return ConnectionDropped(Symptom.BROKEN, _ONE_WAY if channel is self.channel.one_way else details)

@@ -105,7 +105,7 @@ class Open(google.protobuf.message.Message):
     connection, or on this call to leave that connection. Each time the session is taken up there as on a new stream.
     """
     wants_heartbeats: builtins.bool
-    """Asks for an empty reply on gRPC after each half second without another."""
+    """Asks for a reply on gRPC each half second that holds only `heartbeat`."""
     last_on_grpc: builtins.int
     """On the direct connection: the last batch that was sent on gRPC. The worker moves over once that has arrived."""
     def __init__(
@@ -546,6 +546,7 @@ class SessionReply(google.protobuf.message.Message):
     COPIED_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
     NOTICE_FIELD_NUMBER: builtins.int
+    HEARTBEAT_FIELD_NUMBER: builtins.int
     settled: builtins.int
     """Acknowledges the batches up to this number: each of their ops has ended, or waits on a staging area, directly or
     through its inputs. A client bounds what it sends beyond this.
@@ -568,6 +569,8 @@ class SessionReply(google.protobuf.message.Message):
 
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def heartbeat(self) -> global___Heartbeat: ...
     def __init__(
         self,
         *,
@@ -579,9 +582,10 @@ class SessionReply(google.protobuf.message.Message):
         copied: collections.abc.Iterable[builtins.int] | None = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         notice: builtins.int = ...,
+        heartbeat: global___Heartbeat | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["opened", b"opened"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["answers", b"answers", "copied", b"copied", "failures", b"failures", "finished", b"finished", "notice", b"notice", "opened", b"opened", "settled", b"settled", "warnings", b"warnings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["heartbeat", b"heartbeat", "opened", b"opened"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["answers", b"answers", "copied", b"copied", "failures", b"failures", "finished", b"finished", "heartbeat", b"heartbeat", "notice", b"notice", "opened", b"opened", "settled", b"settled", "warnings", b"warnings"]) -> None: ...
 
 global___SessionReply = SessionReply
 
@@ -864,6 +868,7 @@ class ExchangeReply(google.protobuf.message.Message):
     ANSWERS_FIELD_NUMBER: builtins.int
     STALLED_FIELD_NUMBER: builtins.int
     DIRECT_FIELD_NUMBER: builtins.int
+    HEARTBEAT_FIELD_NUMBER: builtins.int
     @property
     def answers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Answer]: ...
     @property
@@ -874,17 +879,44 @@ class ExchangeReply(google.protobuf.message.Message):
     def direct(self) -> global___DirectOffer:
         """It withdraws the call's earlier offer."""
 
+    @property
+    def heartbeat(self) -> global___Heartbeat: ...
     def __init__(
         self,
         *,
         answers: collections.abc.Iterable[global___Answer] | None = ...,
         stalled: collections.abc.Iterable[builtins.int] | None = ...,
         direct: global___DirectOffer | None = ...,
+        heartbeat: global___Heartbeat | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["direct", b"direct"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["answers", b"answers", "direct", b"direct", "stalled", b"stalled"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["direct", b"direct", "heartbeat", b"heartbeat"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["answers", b"answers", "direct", b"direct", "heartbeat", b"heartbeat", "stalled", b"stalled"]) -> None: ...
 
 global___ExchangeReply = ExchangeReply
+
+@typing.final
+class Heartbeat(google.protobuf.message.Message):
+    """Lets a caller tell a slow link from one that has stopped carrying its bytes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SECONDS_FIELD_NUMBER: builtins.int
+    BYTES_RECEIVED_FIELD_NUMBER: builtins.int
+    seconds: builtins.float
+    """Since the call began, when the worker sent this."""
+    bytes_received: builtins.int
+    """On this call's TCP connection, plus those on the stream's direct connection, or for a `Heartbeat` call those of the
+    uploads under way. So only a change means something. It is 0 if the worker cannot tell.
+    """
+    def __init__(
+        self,
+        *,
+        seconds: builtins.float = ...,
+        bytes_received: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes_received", b"bytes_received", "seconds", b"seconds"]) -> None: ...
+
+global___Heartbeat = Heartbeat
 
 @typing.final
 class HeartbeatRequest(google.protobuf.message.Message):
@@ -909,9 +941,16 @@ global___HeartbeatRequest = HeartbeatRequest
 class HeartbeatReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    HEARTBEAT_FIELD_NUMBER: builtins.int
+    @property
+    def heartbeat(self) -> global___Heartbeat: ...
     def __init__(
         self,
+        *,
+        heartbeat: global___Heartbeat | None = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing.Literal["heartbeat", b"heartbeat"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["heartbeat", b"heartbeat"]) -> None: ...
 
 global___HeartbeatReply = HeartbeatReply
 

@@ -141,6 +141,10 @@ class Outgoing:
             self._hurry.put(None)
 
     @property
+    def has_unsettled(self) -> bool:
+        return bool(self._unsettled)
+
+    @property
     def is_standing_by(self) -> bool:
         return time.monotonic() < self._standby_until
 

@@ -19,7 +19,7 @@ from teletensor.common.direct.route import Route
 from teletensor.common.direct.sockets import Socket, SocketGroup
 from teletensor.protos import worker_pb2 as pb
 
-# After this many, the worker has had the repeated reads for a while, and has had nothing to answer.
+# After this many, the worker has had the repeated reads for a while, and no answer is stuck.
 _HEARTBEATS_OF_A_WORKING_CALL = 3
 
 
@@ -42,10 +42,11 @@ class SessionCall:
             yield from requests or ()
 
     def receive(self, replies: Iterator[pb.SessionReply]) -> None:
-        heartbeats, heartbeat = 0, pb.SessionReply()
+        heartbeats, monitor = 0, self._call.monitor(self._stream.is_waiting)
         for reply in replies:
             self._watchdog.has_heard = True
-            if not reply.settled and reply == heartbeat:
+            if not reply.settled and reply.HasField("heartbeat"):
+                monitor.note(reply.heartbeat)
                 heartbeats += 1
                 if heartbeats == _HEARTBEATS_OF_A_WORKING_CALL:
                     self._stream.note_progress()

@@ -234,6 +234,10 @@ class Stream:
         self.opened = self.opened or opened
         self._wake(answers=())
 
+    def is_waiting(self) -> bool:
+        """Whether a caller waits for the worker, or the worker has not acknowledged some batch."""
+        return bool(self._boxes) or self.outgoing.has_unsettled
+
     def note_progress(self) -> None:
         """The worker's replies get through."""
         self._unanswered = _NO_STALL

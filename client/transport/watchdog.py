@@ -25,8 +25,6 @@ QUIET_TICKS, PROBE_TICKS = 4, 13
 _CONNECT_SECONDS = 2.5
 # Together with the 2 s before a ping, a connection that does not work fails well within `PROBE_TICKS`.
 _SHORT_LIMITS = (("grpc.keepalive_timeout_ms", 2000), ("grpc.http2.ping_timeout_ms", 2000))
-# As metadata, a timeout binds only the worker. A real deadline would also end the call at this end.
-_EXPIRES = ("grpc-timeout", "100m")
 _VERDICT = "it is frozen or unreachable: the proxy in front of it answers, but nothing comes from the worker"
 
 
@@ -60,8 +58,7 @@ class Watchdog:
                         self._probe.try_once(self._start_probe, self._await_probe, _CONNECT_SECONDS)
 
     def _start_probe(self, channel: grpc.Channel) -> Any:
-        method: Any = channel.unary_stream(heartbeats.METHOD)
-        return method(b"", metadata=(*self._probe.metadata, _EXPIRES))
+        return heartbeats.probe(channel, self._probe.metadata)
 
     def _await_probe(self, call: Any) -> None:
         has_ended = threading.Event()

@@ -20,6 +20,7 @@ from teletensor.common.specs import TensorSpec
 from teletensor.common.transport import PROTOCOL_VERSIONS, SERVICE
 from teletensor.protos import worker_pb2 as pb
 from teletensor.server.execution.entries import Pending
+from teletensor.server.services.inflow import Connection, Inflow, UploadConnections
 from teletensor.server.services.listener import Listener
 from teletensor.server.services.rpc import as_status, parsed
 from teletensor.server.services.streams import ExchangeCall, SessionCall
@@ -37,6 +38,7 @@ class WorkerService:
         self._peer_address = str(settings.advertise or "")
         self._sessions = sessions
         self._listener = listener
+        self._uploading = UploadConnections()
 
     def handler(self) -> grpc.GenericRpcHandler:
         """Unlike the generated handler, this leaves chunks serialized, and passes requests as bytes to `parsed`."""
@@ -75,7 +77,7 @@ class WorkerService:
                 pytorch_devices=session.context.pytorch_devices,
             )
             may_move = first.open.wants_direct and session.is_resumable
-            call = SessionCall(session, opened, self._listener if may_move else None)
+            call = SessionCall(session, opened, self._listener if may_move else None, _connection_of(context))
             detach = session.attach(call.end)
             session.streams.add(context)
             if not context.add_callback(detach):
@@ -99,8 +101,9 @@ class WorkerService:
         with as_status(context):
             first = next(requests, b"")
             header = parsed(pb.UploadRequest, first).header
-            uploads = self._sessions.find_for_transfer(header.session_id, context).uploads
-            assembly = uploads.open(header.upload_id, codec.decode_header(header.tensor), header.overtakes)
+            session = self._sessions.find_for_transfer(header.session_id, context)
+            self._uploading.add(session, context, _connection_of(context))
+            assembly = session.uploads.open(header.upload_id, codec.decode_header(header.tensor), header.overtakes)
             offset = header.offset
             try:
                 for chunk in itertools.chain([first], requests):
@@ -109,7 +112,7 @@ class WorkerService:
                     assembly.result()
             except BaseException:
                 if not header.resumable:
-                    uploads.discard(header.upload_id)
+                    session.uploads.discard(header.upload_id)
                 raise
         return pb.UploadReply(received=assembly.filled)
 
@@ -127,17 +130,19 @@ class WorkerService:
                 return
             if request.HasField("upload"):
                 header = request.upload
-                uploads = self._sessions.find_for_transfer(header.session_id, context).uploads
-                assembly = uploads.open(header.upload_id, codec.decode_header(header.tensor), header.overtakes)
+                session = self._sessions.find_for_transfer(header.session_id, context)
+                assembly = session.uploads.open(header.upload_id, codec.decode_header(header.tensor), header.overtakes)
                 assembly.check_resumable_at(header.offset)
                 sockets = BulkSockets(header.offset, assembly.array.nbytes)
                 move = partial(sockets.receive, assembly, reports=True)
+                count = partial(self._uploading.add, session, context)
+                yield from _transfer(self._listener, sockets, move, context, count)
             else:
                 session = self._sessions.find_for_transfer(request.download.session_id, context)
                 value, spec = _downloaded(session, request.download)
                 sockets = BulkSockets(request.download.offset, spec.nbytes)
                 move = partial(sockets.send, value, spec.dtype)
-            yield from _transfer(self._listener, sockets, move, context)
+                yield from _transfer(self._listener, sockets, move, context)
 
     def Lane(self, message: bytes, context: grpc.ServicerContext) -> Iterator[pb.LaneOffer]:
         with as_status(context):
@@ -152,7 +157,7 @@ class WorkerService:
             if not _is_task_of(session, first.task):
                 raise errors.FailedPreconditionError(f"that address leads to {session.context.task.task_name}")
             session.streams.add(context)
-            call = ExchangeCall(session, self._listener)
+            call = ExchangeCall(session, self._listener, _connection_of(context))
             forget = session.on_ending(call.end)
             try:
                 if context.add_callback(call.end):
@@ -166,10 +171,11 @@ class WorkerService:
             request = parsed(pb.HeartbeatRequest, message)
             session = self._sessions.find_for_transfer(request.session_id, context)
         has_ended = threading.Event()
+        inflow = Inflow(_connection_of(context), None if request.for_peer else self._uploading.of(session))
         with contextlib.nullcontext() if request.for_peer else session.lease.paused():
             if context.add_callback(has_ended.set):
                 while not has_ended.is_set():
-                    yield pb.HeartbeatReply().SerializeToString()
+                    yield pb.HeartbeatReply(heartbeat=inflow.heartbeat()).SerializeToString()
                     has_ended.wait(heartbeats.SECONDS)
 
     def Describe(self, message: bytes, context: grpc.ServicerContext) -> pb.Description:
@@ -187,12 +193,17 @@ class WorkerService:
 
 
 def _transfer(
-    listener: Listener, sockets: BulkSockets, move: Callable[[], None], context: grpc.ServicerContext
+    listener: Listener,
+    sockets: BulkSockets,
+    move: Callable[[], None],
+    context: grpc.ServicerContext,
+    on_connection: Callable[[Connection], None] = lambda _: None,
 ) -> Iterator[pb.TransferOffer]:
     arrivals: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
     def admit(index: int, sock: Socket) -> None:
         sockets.adopt(index, sock)
+        on_connection(Connection.of_socket(sock))
         arrivals.put(True)
 
     def end() -> None:
@@ -233,6 +244,10 @@ def _downloaded(session: Session, request: pb.DownloadRequest) -> tuple[HostArra
 def _client_of(context: grpc.ServicerContext) -> str:
     """gRPC gives a URI, such as "ipv6:%5B::1%5D:51234"."""
     return unquote(context.peer().partition(":")[2])
+
+
+def _connection_of(context: grpc.ServicerContext) -> Connection:
+    return Connection.of_client(_client_of(context))
 
 
 def _is_task_of(session: Session, task: str) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Generic, TypeVar
@@ -15,6 +16,7 @@ from teletensor.common.direct.frames import FramedSocket
 from teletensor.common.direct.sockets import Socket
 from teletensor.common.errors import Error
 from teletensor.protos import worker_pb2 as pb
+from teletensor.server.services.inflow import Connection, Inflow
 from teletensor.server.services.listener import Invitation, Listener
 from teletensor.server.services.rpc import parsed
 from teletensor.server.sessions.replies import PeerReplies
@@ -26,9 +28,10 @@ Reply = TypeVar("Reply", pb.SessionReply, pb.ExchangeReply)
 class _StreamingCall(Generic[Reply]):
     """It has at most one offer or direct socket at a time. Without a listener it has none."""
 
-    def __init__(self, session: Session, listener: Listener | None) -> None:
+    def __init__(self, session: Session, listener: Listener | None, connection: Connection) -> None:
         self._session = session
         self._listener = listener
+        self._inflow = Inflow(connection)
         self._lock = threading.Lock()
         self._invitation: Invitation | None = None
         self._has_ended = False
@@ -42,14 +45,17 @@ class _StreamingCall(Generic[Reply]):
             self._withdraw()
         self._wakes.put(False)
 
-    def _replies(self, take: Callable[[], Reply | None], heartbeat: Reply | None) -> Iterator[Reply]:
-        is_open = True
+    def _replies(self, take: Callable[[], Reply | None], kind: type[Reply], wants_heartbeats: bool) -> Iterator[Reply]:
+        is_open, beat_at = True, time.monotonic() + heartbeats.SECONDS
         while is_open:
+            if (seconds := beat_at - time.monotonic()) <= 0 and wants_heartbeats:
+                yield kind(heartbeat=self._inflow.heartbeat())
+                beat_at = time.monotonic() + heartbeats.SECONDS
+                continue
             try:
-                is_open = self._wakes.get(timeout=None if heartbeat is None else heartbeats.SECONDS)
+                is_open = self._wakes.get(timeout=seconds if wants_heartbeats else None)
             except queue.Empty:
-                assert heartbeat is not None
-                yield heartbeat
+                continue
             yield from iter(take, None)
 
     def _offer(self, admit: Callable[[Socket], None]) -> pb.DirectOffer | None:
@@ -69,8 +75,8 @@ class _StreamingCall(Generic[Reply]):
 class SessionCall(_StreamingCall[pb.SessionReply]):
     """Batches count on either connection. Replies go to the one on which the client last sent `open`."""
 
-    def __init__(self, session: Session, opened: pb.Opened, listener: Listener | None) -> None:
-        super().__init__(session, listener)
+    def __init__(self, session: Session, opened: pb.Opened, listener: Listener | None, connection: Connection) -> None:
+        super().__init__(session, listener, connection)
         self._opened = opened
         self._take: Callable[[], pb.SessionReply | None] = lambda: None
         self._move: tuple[pb.SessionRequest, FramedSocket] | None = None  # It awaits batches that are on gRPC.
@@ -78,7 +84,7 @@ class SessionCall(_StreamingCall[pb.SessionReply]):
     def serve(self, first: pb.SessionRequest, requests: Iterator[pb.SessionRequest]) -> Iterator[pb.SessionReply]:
         self._resume_on_grpc(first)
         threading.Thread(target=self._receive, args=(first, requests), name="teletensor-receive", daemon=True).start()
-        return self._replies(lambda: self._take(), pb.SessionReply() if first.open.wants_heartbeats else None)
+        return self._replies(lambda: self._take(), pb.SessionReply, first.open.wants_heartbeats)
 
     def _receive(self, first: pb.SessionRequest, requests: Iterator[pb.SessionRequest]) -> None:
         session = self._session
@@ -141,6 +147,7 @@ class SessionCall(_StreamingCall[pb.SessionReply]):
             if error is not None:
                 self._session.crash(error)
 
+        self._inflow.beside = {Connection.of_socket(sock)}
         direct = FramedSocket(sock, on_frame, on_end, is_caller=False)
         self._session.poller.add(direct)
 
@@ -148,8 +155,8 @@ class SessionCall(_StreamingCall[pb.SessionReply]):
 class ExchangeCall(_StreamingCall[pb.ExchangeReply]):
     """A peer's reads are answered on the connection that they came by. A bad message ends only that connection."""
 
-    def __init__(self, session: Session, listener: Listener | None) -> None:
-        super().__init__(session, listener)
+    def __init__(self, session: Session, listener: Listener | None, connection: Connection) -> None:
+        super().__init__(session, listener, connection)
         self._answers = PeerReplies(session.count_sent, self._wake)
         self._offered: pb.ExchangeReply | None = None
 
@@ -157,8 +164,7 @@ class ExchangeCall(_StreamingCall[pb.ExchangeReply]):
         with self._lock:
             accepted = pb.ExchangeReply(direct=self._offer(self._admit) if first.wants_direct else None)
         threading.Thread(target=self._receive, args=(first, requests), name="teletensor-exchange", daemon=True).start()
-        heartbeat = pb.ExchangeReply() if first.wants_heartbeats else None
-        return itertools.chain([accepted], self._replies(self._take, heartbeat))
+        return itertools.chain([accepted], self._replies(self._take, pb.ExchangeReply, first.wants_heartbeats))
 
     def _receive(self, first: pb.ExchangeRequest, requests: Iterator[pb.ExchangeRequest]) -> None:
         try:

@@ -182,7 +182,7 @@ class _PeerLink:
             yield ExchangeRequest(reads=reads, wants_direct=len(reads) < len(keys))
 
     def _receive(self, replies: Iterator[ExchangeReply]) -> None:
-        sockets = SocketGroup()
+        sockets, monitor = SocketGroup(), self._call.monitor(lambda: self._waiting or self._bulk_channel.tries)
         try:
             for index, reply in enumerate(replies):
                 if index:  # An answer, or a heartbeat, which shows that no answer is stuck.
@@ -190,6 +190,8 @@ class _PeerLink:
                 else:
                     self._call.note_contact()
                     self._call.bear_witness()
+                if reply.HasField("heartbeat"):
+                    monitor.note(reply.heartbeat)
                 if reply.HasField("direct") and self._consumer.dialer.asks_for_direct:
                     sockets.cut()
                     sockets = SocketGroup()

@@ -4,6 +4,7 @@ import math
 import random
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 
 import teletensor as tt
 from teletensor.client.transport import watchdog
-from teletensor.common.direct import bulk, frames, poller, route, sockets
+from teletensor.common.direct import bulk, frames, handshake, poller, route, sockets
 from tests.support.helpers import assert_same, await_transports, describe, eventually, failing, frozen, transports_of
 from tests.support.relay import RelayedCluster
 from tests.support.signal_points import at_every_point, interrupt
@@ -68,14 +69,16 @@ def test_tensors_bypass_grpc_only_where_both_ends_have_the_direct_connection(rel
 
 
 @pytest.mark.parametrize("fault", ["closed", "filtered"])
-def test_without_the_port_a_session_stays_on_grpc_and_moves_once_it_opens(relayed, fault):
-    relay = relayed.direct_relays[0]
+def test_without_the_port_a_session_stays_on_grpc_and_moves_once_it_opens(relayed, fault, monkeypatch):
+    relay, began, dial, transfer_dials = relayed.direct_relays[0], time.monotonic(), route.Route.dial, []
+    monkeypatch.setattr(route.Route, "dial", lambda *arguments: transfer_dials.append(1) or dial(*arguments))
     relay.is_down, relay.swallows, relay.swallowed = fault == "closed", {"requests"}, 0
     with tt.EagerSession(relayed) as session:
         eventually(lambda: relay.is_down or relay.swallowed, "the client dialed")
         assert_same(session.put(LARGE) + 1, LARGE + 1)
         assert transports_of(session)[0] == "grpc"
-        assert relay.swallowed <= 32, "only the first dial has waited, in the background"
+        assert not transfer_dials, "only a dial in the background has waited"
+        assert relay.swallowed <= 32 * (1 + (time.monotonic() - began) // handshake.SECONDS), "one at a time"
         relay.is_down, relay.swallows = False, set()
         relay.cut()
         await_transports(session, *TRANSPORTS)
@@ -120,8 +123,8 @@ def test_a_transfer_whose_sockets_go_silent_ends_in_chunks(relayed, session, mon
         relay.swallows = {"requests"}
         try:
             return move(group, *arguments)
-        finally:
-            eventually(lambda: relay.swallowed >= LARGE.nbytes, "all was lost")
+        finally:  # The sender may have given up before it had sent all.
+            eventually(lambda: relay.swallowed > 4096, "more than pings was lost")
             relay.swallows = set()
 
     monkeypatch.setattr(route, "REST_SECONDS", 60)

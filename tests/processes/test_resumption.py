@@ -1,5 +1,6 @@
 """Dropped connections heal, and every op applies exactly once."""
 
+import contextlib
 import itertools
 import math
 import random
@@ -11,8 +12,10 @@ import pytest
 
 import teletensor as tt
 from teletensor.common import outages
+from teletensor.common.direct import sockets
 from tests.support.helpers import assert_same, describe, eventually, failing, frozen, tensor_counts
-from tests.support.relay import RelayedCluster
+from tests.support.relay import Relay, RelayedCluster
+from tests.support.short_limits import lift_limits
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +56,8 @@ def test_updates_puts_and_gets_apply_once_while_the_connection_keeps_breaking(re
 
 @pytest.mark.parametrize("tell_worker", [True, False], ids=["reset", "half open"])
 @pytest.mark.slow
-def test_a_lost_request_or_reply_is_made_good(relayed, tell_worker, container):
+def test_a_lost_request_or_reply_is_made_good(relayed, tell_worker, container, monkeypatch):
+    lift_limits(monkeypatch)
     relay = relayed.relays[0]
     with tt.EagerSession(relayed) as session, ThreadPoolExecutor(1) as pool:
         counter = tt.Variable(0, container=container, shared_name="counter")
@@ -117,16 +121,48 @@ def test_a_session_opens_although_the_reply_to_its_first_try_is_lost(relayed):
 
 
 @pytest.mark.slow
-def test_a_connection_that_goes_silent_is_replaced(relayed):
-    with tt.EagerSession(relayed) as session:
-        x = session.put(1)
-        session.sync()
-        relayed.relays[0].silenced.clear()
-        relayed.relays[0].swallows = {"requests", "replies"}
-        y = x + 1
-        eventually(lambda: len(relayed.relays[0].silenced) == 2, "the op and a heartbeat were lost")
-        relayed.relays[0].swallows = set()
-        assert_same(y, 2)
+@pytest.mark.skipif(not sockets.place(), reason="needs Linux's many loopback addresses")
+def test_a_connection_that_goes_silent_is_replaced(monkeypatch):
+    """One way or both. Each case takes 8 s, so all run at once. The workers would wait for an hour."""
+    lift_limits(monkeypatch)
+    array = np.ones(1 << 18)
+    with contextlib.ExitStack() as stack:
+        pool = stack.enter_context(ThreadPoolExecutor(16))
+        cluster = stack.enter_context(
+            RelayedCluster(2, "--client-timeout=3600", "--lease=3600", transports=["tcp", "grpc"])
+        )
+        both_ways, transfers = (stack.enter_context(Relay(cluster.workers[1].address)) for _ in range(2))
+
+        def prepared(addresses, source, target, size):
+            """Returns work whose connections are all open."""
+            session = stack.enter_context(tt.EagerSession(addresses, token=cluster.token))
+
+            def work():
+                return (
+                    session.put(array[:size], session.devices[source]).to_device(session.devices[target]).sum().item()
+                )
+
+            assert work() == size
+            return work, size
+
+        # The first worker has the direct connection, and the second has not. Large values go beside the streams.
+        cases = [prepared([both_ways.address], 0, 0, 1)]
+        for size in 1, array.size:
+            cases += [prepared([address], 0, 0, size) for address in cluster.addresses]
+            cases += [prepared(cluster.unrelayed.addresses, source, 1 - source, size) for source in (0, 1)]
+        cases.append(prepared([transfers.address], 0, 0, array.size))
+
+        both_ways.silence("requests", "replies")
+        transfers.rate = 1 << 20
+        for relay in cluster.all_relays:
+            relay.silence("requests")
+        carried = transfers.carried
+        runs = [pool.submit(work) for work, _ in cases]
+        eventually(lambda: transfers.carried > carried + (1 << 16), "the upload began")
+        transfers.silence("requests")
+        transfers.rate = math.inf
+        assert [run.result(timeout=200) for run in runs] == [size for _, size in cases]
+        assert all(relay.swallowed for relay in (*cluster.relays, *cluster.peer_relays, both_ways))
 
 
 @pytest.mark.slow

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from teletensor.common import outages
+from teletensor.common import heartbeats, outages
 from teletensor.common.direct import route, sockets
 from teletensor.common.transport import SILENCE_SECONDS
 from teletensor.errors import UnavailableError
 from tests.support.helpers import await_transports, eventually
 from tests.support.relay import TOKEN, RelayedCluster
+from tests.support.short_limits import lift_limits
 from tests.support.tunnel import Tunnel
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not sockets.place(), reason="needs Linux's many loopback addresses")]
@@ -23,8 +24,15 @@ SMALL, LARGE = np.ones(400_000, "uint8"), np.ones(3_000_000, "uint8")
 
 @pytest.fixture(scope="module")
 def far():
-    with RelayedCluster(2, transports=["tcp", "grpc"]) as cluster:
+    with RelayedCluster(2, "--lease=600", transports=["tcp", "grpc"]) as cluster:
         yield cluster
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """A stall of the machine may cost a connection, but loses no worker, and puts off no dial for long."""
+    lift_limits(monkeypatch)
+    monkeypatch.setattr(route, "REST_SECONDS", 1)
 
 
 def forward_direct_port(far, tunnel, host):
@@ -48,6 +56,7 @@ def test_data_that_waits_in_a_tunnel_for_longer_than_a_ping_may_goes_once(far, m
             return tunnel.sent["requests"] < 1.02 * total.result()
 
     monkeypatch.setattr(route, "CHUNKED_BYTES_PER_SECOND", 0)
+    monkeypatch.setattr(heartbeats, "QUIET_BEATS", 1)  # So a wrong verdict would come well within the wait.
     cases = [(transport, arrays) for transport in ("grpc", "tcp") for arrays in ([LARGE], [SMALL] * 8)]
     with ThreadPoolExecutor(len(cases)) as pool:
         # If the machine stalls for seconds, heartbeats stop, and a connection is rightly replaced.

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import os
 import signal
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -27,6 +27,23 @@ def relayed(request):
 def lone():
     with RelayedCluster(1, "--lease=0.5") as cluster:
         yield cluster
+
+
+@contextlib.contextmanager
+def ticking():
+    """Yields a growing list of the seconds that have passed. A stall of this process counts as one tick."""
+    ticks, has_ended = [], threading.Event()
+
+    def tick():
+        while not has_ended.wait(0.1):
+            ticks.append(0.1)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(tick)
+        try:
+            yield ticks
+        finally:
+            has_ended.set()
 
 
 def waits_on_first_worker(session):
@@ -60,12 +77,12 @@ def waits_on_first_worker(session):
 )
 def test_every_waiter_hears_of_it(relayed, fault, is_real_time, monkeypatch):
     if not is_real_time:
-        shorten_limits(monkeypatch)
+        shorten_limits(monkeypatch, relayed.addresses[0])
     cause, limit = ("refuses connections", 1) if fault == "kill" else ("frozen or unreachable", 10)
     cluster = relayed.unrelayed if fault == "kill" else relayed
     with tt.EagerSession(cluster) as session, ThreadPoolExecutor(8) as pool, contextlib.ExitStack() as stack:
         safe, waits = session.put(1, session.devices[1]), waits_on_first_worker(session)
-        start = time.monotonic()
+        ticks = stack.enter_context(ticking())
         if fault in ("kill", "freeze"):
             stack.enter_context(frozen(relayed.workers[0].pid))
         paths = relayed.relays, relayed.peer_relays, relayed.direct_relays, relayed.direct_peer_relays
@@ -82,7 +99,7 @@ def test_every_waiter_hears_of_it(relayed, fault, is_real_time, monkeypatch):
                 future.result()
             messages.append(str(raised.value))
         # The unit tests have the exact limits. This shows that no longer timeout in gRPC is what ended the waits.
-        assert time.monotonic() - start < limit + 5
+        assert sum(ticks) < limit + 5
         assert cause in messages[0]
         assert_same(safe + 1, 2)
 
@@ -135,14 +152,17 @@ def test_a_restart_and_a_lease_that_ran_out_have_their_own_messages(lone, monkey
 
 @pytest.mark.slow
 def test_a_worker_that_thaws_after_it_was_given_up_starts_afresh(monkeypatch):
-    shorten_limits(monkeypatch)
-    with RelayedCluster(1, "--lease=600") as cluster, tt.EagerSession(cluster.unrelayed) as session:
-        old = session.put(np.ones(1000))
-        session.sync()
-        with frozen(cluster.workers[0].pid), pytest.raises(UnavailableError, match="unknown"):
-            (old + 1).numpy()
-        assert_same(session.put(1) + 1, 2)
-        assert (describe(cluster.unrelayed, 0).sessions, session.stats().workers[0].bytes) == (1, 0)
+    with RelayedCluster(1, "--lease=600") as cluster:
+        shorten_limits(monkeypatch, cluster.workers[0].address)
+        with tt.EagerSession(cluster.unrelayed) as session:
+            old = session.put(np.ones(1000))
+            session.sync()
+            with frozen(cluster.workers[0].pid), pytest.raises(UnavailableError, match="unknown"):
+                (old + 1).numpy()
+            monkeypatch.undo()
+            describe(cluster.unrelayed, 0)  # It has woken, so the session's one quick try will reach it.
+            assert_same(session.put(1) + 1, 2)
+            assert (describe(cluster.unrelayed, 0).sessions, session.stats().workers[0].bytes) == (1, 0)
 
 
 @pytest.mark.slow

@@ -44,7 +44,6 @@ class Relay:
         self.cut()
         self.delay, self.rate, self.lifetime = 0.0, math.inf, lambda: math.inf
         self.swallows, self.is_down = set(), False
-        self.silenced = set()  # The directions in which it has swallowed something.
         self.connections = self.carried = self.swallowed = 0
 
     def cut(self, tell_worker=True):
@@ -54,6 +53,13 @@ class Relay:
                 near.hides_end = not tell_worker
                 for end in (near, far) if tell_worker else (near,):
                     end.reset()
+
+    def silence(self, *directions):
+        """The connections that are open now drop "requests" or "replies" from here on. New ones work."""
+        with self._lock:
+            for near, far in self._pairs:
+                for direction in directions:
+                    {"requests": near, "replies": far}[direction].is_silenced = True
 
     def end_half_open(self):
         """Resets the worker's end of the connections that `cut(tell_worker=False)` left open."""
@@ -116,13 +122,11 @@ class Relay:
         far.close()
 
     def _read(self, source, in_flight, kind):
-        is_silent = False
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
-                is_silent |= kind in self.swallows
-                if is_silent:
+                if kind in self.swallows or source.is_silenced:
+                    source.is_silenced = True
                     self.swallowed += len(data)
-                    self.silenced.add(kind)
                 else:
                     self.carried += len(data)
                     in_flight.put((time.monotonic() + self.delay, data))
@@ -142,7 +146,7 @@ class Relay:
 
 
 class _End(socket.socket):
-    hides_end = False
+    hides_end = is_silenced = False
 
     def reset(self):
         with contextlib.suppress(OSError):
