@@ -6,6 +6,7 @@ import socket
 import threading
 
 from teletensor.common.addresses import Address
+from teletensor.common.queues import get_within
 
 
 class Lookup:
@@ -27,7 +28,7 @@ class Lookup:
         except RuntimeError:  # The process is out of threads.
             self._resolve()
         try:
-            outcome = self._outcome.get(timeout=seconds)
+            outcome = get_within(self._outcome, seconds)
         except queue.Empty:
             outcome = self._failure("no answer came in time")
         if isinstance(outcome, OSError):

@@ -17,6 +17,7 @@ import click
 from teletensor.common.addresses import Address, parse_address
 from teletensor.common.errors import Error, InvalidArgumentError
 from teletensor.common.flags import DEFAULT_ADDRESS, FILE, IGNORES_ENVIRONMENT, flag, parsed_by, seconds, token_flag
+from teletensor.common.queues import get_within
 from teletensor.common.sizes import DEFAULT_MEMORY_PERCENT, MAX_THREADS, parse_size
 from teletensor.common.tls import Tls
 from teletensor.server.devices.device import Device, breakage_of, open_devices
@@ -258,7 +259,7 @@ def _serve(worker: Worker, devices: Sequence[Device], stop_requests: "queue.Simp
     while not (breakage := breakage_of(devices)):
         # The kernel may deliver a signal to another thread. Its handler then runs only once this thread wakes.
         with contextlib.suppress(queue.Empty):
-            stop_requests.get(timeout=_TICK_SECONDS)
+            get_within(stop_requests, _TICK_SECONDS)
             return 0
         worker.tick()
     log.error("Exiting, to be restarted: %s", breakage, extra={"event": "device_broken"})

@@ -7,6 +7,7 @@ import time
 from typing import TypeVar
 
 from teletensor.common.errors import DeadlineExceededError, InvalidArgumentError
+from teletensor.common.queues import get_within
 
 T = TypeVar("T")
 
@@ -34,7 +35,7 @@ class Deadline:
         while True:
             left = math.inf if self._end is None else self._end - time.monotonic()
             try:
-                return box.get(timeout=_WAKE_SECONDS if left > _WAKE_SECONDS else max(left, 0))
+                return get_within(box, _WAKE_SECONDS if left > _WAKE_SECONDS else max(left, 0))
             except queue.Empty:
                 if left <= _WAKE_SECONDS:
                     raise self.exceeded(waiting_for) from None

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from teletensor.client.support.interrupts import uninterrupted
+from teletensor.common.queues import get_within
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -130,7 +131,7 @@ def _printable(label: str) -> str:
 
 def _arrives(box: "queue.SimpleQueue[None]", seconds: float) -> bool:
     try:
-        box.get(timeout=seconds)
+        get_within(box, seconds)
     except queue.Empty:
         return False
     return True

@@ -20,6 +20,7 @@ from teletensor.common import codec, dtypes
 from teletensor.common.errors import InvalidArgumentError, UnavailableError
 from teletensor.common.failure import Failure
 from teletensor.common.outages import CallFailed
+from teletensor.common.queues import get_within
 from teletensor.common.transport import INLINE_BYTES
 from teletensor.protos import worker_pb2 as pb
 
@@ -104,7 +105,7 @@ class Executor:
     def _start_ready(self, seconds: float) -> None:
         ready = self.schedule.ready
         try:
-            task = ready.get(timeout=min(seconds, _RELEASE_SECONDS) if self.server.garbage else seconds)
+            task = get_within(ready, min(seconds, _RELEASE_SECONDS) if self.server.garbage else seconds)
         except queue.Empty:
             self._request.flush()
             return

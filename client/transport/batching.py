@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+from teletensor.common.queues import get_within
 from teletensor.protos.worker_pb2 import Item, SessionRequest
 
 BATCH_BYTES = 2 << 20
@@ -81,7 +82,7 @@ class Pacer:
         turn = self._booked_until = max(self._booked_until, now) + _INTERVAL_SECONDS
         if (delay := max(turn - self._credit - now, at_least())) > 0:
             with contextlib.suppress(queue.Empty):
-                box.get(timeout=delay)
+                get_within(box, delay)
         self._senders.discard(box)
 
     def hurry(self, awaited: "Outgoing") -> None:
@@ -246,7 +247,7 @@ class Outgoing:
         while sequence != self._sequence and self.is_standing_by and not self._is_behind:
             sequence = self._sequence
             with contextlib.suppress(queue.Empty):
-                self._naps.get(timeout=_NAP_SECONDS)
+                get_within(self._naps, _NAP_SECONDS)
                 break
         self._pacer.standing_by.discard(self)
 
@@ -272,7 +273,7 @@ class Outgoing:
         self._is_lingering = True
         if len(self._unsettled) >= _BUSY_BATCHES and not self._is_awaited:
             with contextlib.suppress(queue.Empty):
-                self._hurry.get(timeout=_LINGER_SECONDS)
+                get_within(self._hurry, _LINGER_SECONDS)
         self._is_lingering = False
 
     def _drain(self) -> None:

@@ -15,6 +15,7 @@ from functools import partial
 from teletensor.common.direct.frames import FramedSocket
 from teletensor.common.direct.polling import POLLIN, POLLOUT, new_poll
 from teletensor.common.direct.sockets import Bell
+from teletensor.common.queues import get_within
 
 # A caller drops a socket that stays silent for this many checks. The worker may only be busy, which gRPC can tell.
 CHECK_SECONDS, SILENT_CHECKS = 1.5, 4
@@ -241,5 +242,5 @@ class Poller:
             if seconds <= 0:
                 break
             with contextlib.suppress(queue.Empty):
-                self._naps.get(timeout=seconds)
+                get_within(self._naps, seconds)
         self._is_napping = False

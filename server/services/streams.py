@@ -15,6 +15,7 @@ from teletensor.common import heartbeats
 from teletensor.common.direct.frames import FramedSocket
 from teletensor.common.direct.sockets import Socket
 from teletensor.common.errors import Error
+from teletensor.common.queues import get_within
 from teletensor.protos import worker_pb2 as pb
 from teletensor.server.services.inflow import Connection, Inflow
 from teletensor.server.services.listener import Invitation, Listener
@@ -53,7 +54,7 @@ class _StreamingCall(Generic[Reply]):
                 beat_at = time.monotonic() + heartbeats.SECONDS
                 continue
             try:
-                is_open = self._wakes.get(timeout=seconds if wants_heartbeats else None)
+                is_open = get_within(self._wakes, seconds if wants_heartbeats else None)
             except queue.Empty:
                 continue
             yield from iter(take, None)

@@ -127,7 +127,7 @@ def test_a_signal_that_lands_on_another_thread_still_ends_a_wait(worker):
         main = threading.get_ident()
 
         def signal_this_thread():
-            eventually(lambda: sys._current_frames()[main].f_code.co_name == "take", "the wait began")
+            eventually(lambda: sys._current_frames()[main].f_code.co_name == "get_within", "the wait began")
             signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
 
         previous = signal.signal(signal.SIGUSR1, lambda *_: interrupt())

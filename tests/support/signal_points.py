@@ -7,7 +7,14 @@ import itertools
 import signal
 import sys
 
-TRANSPORT = ("client/transport/", "support/progress.py", "support/deadline.py", "support/waits.py", "common/dialing.py")
+TRANSPORT = (
+    "client/transport/",
+    "support/progress.py",
+    "support/deadline.py",
+    "common/queues.py",
+    "support/waits.py",
+    "common/dialing.py",
+)
 
 
 class Interrupt(KeyboardInterrupt):
