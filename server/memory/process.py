@@ -34,9 +34,11 @@ def _reuse_freed_memory(largest: int) -> None:
 
     `Resident` gives back what is not reused.
     """
-    if _GLIBC is not None:
-        # Only the main heap can hold large blocks, and each other one would keep the most that it ever needed.
-        _GLIBC.mallopt(_M_ARENA_MAX, 1)
+    if _GLIBC is None:
+        return
+    # Only the main heap can hold large blocks, and each other one would keep the most that it ever needed.
+    _GLIBC.mallopt(_M_ARENA_MAX, 1)
+    if "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         for size in (min(largest, _OLD_GLIBC_MAX_REUSED_BYTES), largest):
             if _GLIBC.mallopt(_M_MMAP_THRESHOLD, size):
                 _GLIBC.mallopt(_M_TRIM_THRESHOLD, 4 * size)
