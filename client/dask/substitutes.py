@@ -1,17 +1,50 @@
-"""Our versions of those functions in Dask's tasks that would download a chunk, or read its elements one by one."""
+"""Our versions of those functions in Dask's tasks that would download a chunk, or copy it more often than they need."""
 
 import functools
+import itertools
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 from dask._task_spec import Task
+from dask.array.core import concatenate_shaped
 
+from teletensor.client.dask.graphs import tensors_in
 from teletensor.client.dask.sources import upload
 from teletensor.client.ndarray.tensor import Tensor
+from teletensor.client.tensor.results import sealed
 from teletensor.common import dtypes
+
+_BYTES_PER_OP = 128 << 10  # A copy of this much takes as long as an op does.
+
+
+def _assemble(pieces: Sequence[Any], grid: Sequence[int]) -> Any:
+    """Dask's own joins tensors one axis at a time, which copies a chunk with halos once for each axis."""
+    if sum(count > 1 for count in grid) < 2 or not (edges := _edges_of(pieces, grid)):
+        return concatenate_shaped(pieces, grid)
+    places = list(itertools.product(*[list(itertools.starmap(slice, itertools.pairwise(row))) for row in edges]))
+    largest = max(range(len(pieces)), key=lambda at: pieces[at].size)
+    margins = [(span.start, row[-1] - span.stop) for span, row in zip(places[largest], edges, strict=True)]
+    whole = np.pad(pieces[largest], margins)
+    for at, piece in enumerate(pieces):
+        if at != largest:
+            whole[places[at]] = piece
+    return sealed(whole)
+
+
+def _edges_of(pieces: Sequence[Any], grid: Sequence[int]) -> list[list[int]] | None:
+    """For each axis, the borders between the pieces. None unless they are large tensors that fit together."""
+    if not all(isinstance(it, Tensor) and it.known_shape is not None and it.ndim == len(grid) for it in pieces):
+        return None
+    if len({it.dtype for it in pieces}) > 1 or sum(it.nbytes for it in pieces) < len(pieces) * _BYTES_PER_OP:
+        return None
+    steps = [math.prod(grid[axis + 1 :]) for axis in range(len(grid))]
+    sizes = [[pieces[at * steps[axis]].shape[axis] for at in range(count)] for axis, count in enumerate(grid)]
+    fit = [it.shape for it in pieces] == list(itertools.product(*sizes))
+    return [[0, *itertools.accumulate(row)] for row in sizes] if fit else None
 
 
 def _solve_triangular(a: Any, b: Any, lower: bool = False) -> Any:
@@ -76,6 +109,7 @@ def _fit_lines(lines: Any, design: Any, rcond: float) -> Any:
 # By name, since most are private: a release of Dask without one of them only loses its substitute.
 _SUBSTITUTES: dict[str | None, Callable[..., Any]] = {
     "dask.array.core._numpy_vindex": _look_up,
+    "dask.array.core.concatenate_shaped": _assemble,
     "dask.array.linalg._solve_triangular_lower": functools.partial(_solve_triangular, lower=True),
     "dask.array.reductions._custom_nanquantile": np.nanquantile,
     "dask.array.routines._block_histogramdd_multiarg": lambda *args: _histogram(args[:-3], *args[-3:]),
@@ -99,7 +133,7 @@ def substituted(node: Any) -> Any:
 
 
 def _for_tensors(ours: Callable[..., Any], theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return (ours if any(isinstance(it, Tensor) for it in args) else theirs)(*args, **kwargs)
+    return (ours if next(tensors_in(args), None) is not None else theirs)(*args, **kwargs)
 
 
 def _name_of(function: Any) -> str | None:
