@@ -7,16 +7,22 @@ whose failures would surface later, and would be lost with their worker. So a me
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from teletensor.client.dispatch.handles import Device
 from teletensor.client.ndarray.numpy_dispatch import array_function
 from teletensor.client.support import trees
+from teletensor.common.errors import InvalidTypeError
 
 # The device of the task that is running, if any.
 TASK_DEVICE: ContextVar[Device | None] = ContextVar("teletensor_task_device", default=None)
+
+NOT_PICKLABLE = (
+    "An array of teletensor.dask lives in its session and cannot be pickled. If a Dask cluster is the default "
+    "scheduler, compute with scheduler=teletensor.dask.get."
+)
 
 _MAKE_LIKE = (np.empty_like, np.full_like, np.ones_like, np.zeros_like)
 
@@ -62,8 +68,15 @@ class TensorMeta(np.lib.mixins.NDArrayOperatorsMixin):
     def __repr__(self) -> str:
         return f"<TensorMeta {self.array.dtype}{list(self.array.shape)}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _wrapped, (self.array,)  # Pickle would not find the class in the module that it claims.
+    def __reduce__(self) -> NoReturn:
+        """Or a Dask cluster would accept the graph, and then wait for ever for tasks that it cannot hand out."""
+        raise InvalidTypeError(NOT_PICKLABLE)
+
+    def __copy__(self) -> "TensorMeta":
+        return TensorMeta(self.array)
+
+    def __deepcopy__(self, _: Any) -> "TensorMeta":
+        return TensorMeta(self.array.copy())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(self.array, dtype, copy=copy)

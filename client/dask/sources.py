@@ -16,7 +16,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 from dask.utils import parse_bytes
 
-from teletensor.client.dask.metas import TASK_DEVICE, TensorMeta, running_on
+from teletensor.client.dask.metas import NOT_PICKLABLE, TASK_DEVICE, TensorMeta, running_on
 from teletensor.client.dask.workers import chosen_devices, device_at, free_bytes, living, position_of
 from teletensor.client.dispatch.handles import Device
 from teletensor.client.ndarray.tensor import Tensor
@@ -58,10 +58,7 @@ class Source:
         return uuid.uuid4().hex
 
     def __reduce__(self) -> NoReturn:
-        raise InvalidTypeError(
-            "An array of teletensor.dask lives in its session and cannot be pickled. If a Dask cluster is the default "
-            "scheduler, compute with scheduler=teletensor.dask.get."
-        )
+        raise InvalidTypeError(NOT_PICKLABLE)
 
 
 def from_array(x: Any, chunks: Any = "auto", devices: Any = None) -> da.Array:

@@ -1,5 +1,6 @@
 """Dask arrays of tensors, against the same programs on Dask arrays of NumPy's."""
 
+import copy
 import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -210,10 +211,23 @@ def test_permutations_and_choices_from_a_list_are_those_of_numpys_chunks(session
         np.testing.assert_array_equal(actual, expected, strict=True)
 
 
-def test_an_array_that_names_no_device_can_be_pickled(session):
+def test_an_array_of_the_back_end_can_be_copied_but_not_sent_to_a_dask_cluster(session):
     with dask.config.set({"array.backend": "teletensor"}):
         x = da.ones(6, chunks=2)
-    assert homes(pickle.loads(pickle.dumps(x))) == [0, 1, 2]
+    assert homes(copy.deepcopy(x)) == [0, 1, 2]
+    with pytest.raises(TypeError, match=r"scheduler=teletensor\.dask\.get"):
+        pickle.dumps(x + 1)
+
+
+@pytest.mark.parametrize("shape", [(11, 12), (5, 6, 7)])
+def test_large_pieces_are_assembled_in_one_copy(session, monkeypatch, shape):
+    monkeypatch.setattr("teletensor.client.dask.substitutes._BYTES_PER_OP", 0)
+    values, chunks = np.arange(np.prod(shape)).reshape(shape), shape[0] // 2 + 1
+    x, local = ttd.from_array(values, chunks).persist(), da.from_array(values, chunks)
+    for program in lambda it: da.overlap.overlap(it, 1, "periodic"), lambda it: it.rechunk(chunks + 1):
+        assert_same(program(x).compute(), program(local).compute(scheduler="sync"))
+    assert homes(da.overlap.overlap(x, 1, "none")) == homes(x)
+    assert_same(x.compute(), values)
 
 
 def test_an_array_is_taken_as_it_is_and_freed_when_it_is_dropped(session):
