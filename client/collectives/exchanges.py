@@ -9,6 +9,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from teletensor.client.collectives.backends import Backend
 from teletensor.client.collectives.packing import pack, unpack
 from teletensor.client.collectives.reductions import Reduction
@@ -18,6 +20,8 @@ Row: TypeAlias = Sequence[Any]
 
 
 def all_reduce(backend: Backend, rows: Sequence[Row], devices: Sequence[Device], reduction: Reduction) -> list[Row]:
+    if len(devices) == 2 and reduction.ufunc is np.add:
+        return _add_on_both(backend, rows, devices, reduction)
     vectors = [_vector_of(backend, row) for row in rows]
     shares = reduce_scatter(backend, [[x] for x in vectors], _owners(devices, vectors[0]), 0, reduction)
     return [unpack(backend, whole, rows[0]) for (whole,) in all_gather(backend, shares, devices, 0)]
@@ -56,6 +60,20 @@ def all_gather(backend: Backend, rows: Sequence[Row], devices: Sequence[Device],
         pieces = [unpack(backend, packed, row) for packed, row in zip(packs, rows, strict=True)]
         with backend.on(device):
             results.append([backend.join(column, axis % column[0].ndim) for column in zip(*pieces, strict=True)])
+    return results
+
+
+def _add_on_both(backend: Backend, rows: Sequence[Row], devices: Sequence[Device], reduction: Reduction) -> list[Row]:
+    """Two devices swap their parts whole, which sends as many bytes in one hop, and leaves nothing to join.
+
+    They need no owner, since all hardware rounds a single addition alike.
+    """
+    results: list[Row] = []
+    for device, parts in zip(
+        devices, _deliver(backend, [[pack(backend, row) for row in rows]] * 2, devices), strict=True
+    ):
+        with backend.on(device):
+            results.append(unpack(backend, reduction.of(backend, parts), rows[0]))
     return results
 
 

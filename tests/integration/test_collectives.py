@@ -39,7 +39,9 @@ def sent(session):
     return [worker.peer_bytes_sent for worker in session.stats().workers]
 
 
-@pytest.mark.parametrize(("op", "count"), [*((op, 3) for op in UFUNCS), ("sum", 2), ("mean", 1)])
+@pytest.mark.parametrize(
+    ("op", "count"), [*((op, 3) for op in UFUNCS), ("sum", 2), ("mean", 2), ("max", 2), ("mean", 1)]
+)
 def test_all_reduce_gives_every_device_the_bits_of_a_sum_in_order(session, op, count):
     for shapes in [(), (0, 2), (5,), (2, 3, 4)], [(7, 2)], [()], [(0,)]:
         parts = nests(count, shapes)
