@@ -47,6 +47,10 @@ class DeviceArray:
         """Downloads these bytes of the content in row-major order. Each piece lasts until the next."""
         raise NotImplementedError
 
+    def on_host(self) -> HostArray | None:
+        """Its own memory, if that is the host's and nothing can move it."""
+        return None
+
     def to_host(self) -> HostArray:
         array = np.empty(self.shape, self.dtype)
         content, filled = array.reshape(-1).view(np.uint8), 0

@@ -58,9 +58,9 @@ def download(call: RetryingCall, request: DownloadRequest, array: HostArray, met
     while assembly.filled < array.nbytes:
         if route.suits(array.nbytes - assembly.filled):
             request.offset = assembly.filled
-            _directly(
-                call, beats, TransferRequest(download=request), BulkSockets(request.offset, array.nbytes), receive
-            )
+            sockets = BulkSockets(request.offset, array.nbytes)
+            if not _directly(call, beats, TransferRequest(download=request), sockets, receive) and sockets.is_local:
+                assembly.filled = request.offset  # The worker has not confirmed that its pages stayed the same.
         if assembly.filled < array.nbytes:
             call.run(start, finish)
 

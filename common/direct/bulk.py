@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 from typing import Self
 
 from teletensor.common import chunks
+from teletensor.common.direct import zero_copy
 from teletensor.common.direct.route import Route
-from teletensor.common.direct.sockets import NO_SIGPIPE, TIMEOUTS, WAIT_FOR_ALL, Socket, SocketGroup
+from teletensor.common.direct.sockets import NO_SIGPIPE, TCP_FAMILIES, TIMEOUTS, WAIT_FOR_ALL, Socket, SocketGroup
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.protos.worker_pb2 import TransferOffer
 
@@ -46,6 +47,11 @@ class BulkSockets(SocketGroup):
         for sock in list(self._parts.values()):
             sock.close()
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it has Unix sockets, on which a worker may send without a copy."""
+        return any(sock.family not in TCP_FAMILIES for sock in self._parts.values())
+
     def adopt(self, index: int, sock: Socket) -> None:
         sock.limit_waits(_WAIT_SECONDS)
         self._parts[index] = sock  # First, so that either `__exit__` closes the socket, or this raises.
@@ -60,8 +66,13 @@ class BulkSockets(SocketGroup):
 
     def send(self, array: HostArray, dtype: DType, meter: chunks.Meter = lambda _: None) -> None:
         """Returns once the other end has hung up, since a cut would lose what TCP still has in flight."""
+        # A caller's array is the user's, who may change it after an interruption.
+        pages = None if self._is_caller else zero_copy.pages_of(array, dtype, self._parts.values())
 
         def mover(sock: Socket, begin: int, end: int) -> Iterator[int]:
+            if pages is not None:
+                yield from zero_copy.send(sock, pages, begin, end)
+                return
             for piece in chunks.pieces(array, dtype, begin, end):
                 while piece:
                     try:
@@ -78,6 +89,8 @@ class BulkSockets(SocketGroup):
             raise ConnectionError("the connection broke")
         while self._take_reports():
             self._note_step(0, 0)
+        if pages is not None and any(map(zero_copy.has_unread, self._parts.values())):
+            raise ConnectionError("the connection was cut before all was read")
 
     def receive(self, assembly: chunks.Assembly, meter: chunks.Meter = lambda _: None, reports: bool = False) -> None:
         """If a socket breaks, `assembly.filled` is the offset from which to continue."""

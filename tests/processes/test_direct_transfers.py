@@ -14,7 +14,7 @@ import trustme
 import teletensor as tt
 from teletensor.common import transfers
 from teletensor.common.addresses import parse_address
-from teletensor.common.direct import bulk, route, sockets
+from teletensor.common.direct import bulk, route, sockets, zero_copy
 from teletensor.errors import DeadlineExceededError, FailedPreconditionError, ResourceExhaustedError, UnavailableError
 from teletensor.server import worker as server
 from teletensor.server.devices.device import open_devices
@@ -122,6 +122,39 @@ def test_chunks_finish_what_a_broken_socket_began(far, spy, way, part):
         assert (spy.asked, spy.used) == (1, 1)
         assert session.stats().workers[0].peer_bytes_sent == 2 * VALUE.nbytes * (way == "peer")
         comes_to_rest(far)
+
+
+@pytest.mark.parametrize("case", ["shared", "changed", "another user", "forbidden"])
+def test_shared_pages_count_only_if_the_worker_has_kept_them_unchanged(monkeypatch, case):
+    spans, send = [], zero_copy.send
+    if not zero_copy._is_supported():
+        pytest.skip("this system forbids vmsplice")
+
+    def watched_send(sock, array, begin, end):
+        spans.append(end - begin)
+        return send(sock, -array if case == "changed" else array, begin, end)
+
+    monkeypatch.setattr(zero_copy, "send", watched_send)
+    if case == "changed":  # As if the worker had given the transfer up, and reused the memory.
+        monkeypatch.setattr(zero_copy, "has_unread", lambda _: True)
+    elif case == "another user":
+        monkeypatch.setattr(zero_copy, "os", SimpleNamespace(geteuid=lambda: os.geteuid() + 1))
+    elif case == "forbidden":
+        monkeypatch.setattr(zero_copy, "_is_supported", bool)
+    with worker_here() as near, tt.EagerSession([str(near.address)], token=TOKEN) as session:
+        await_transports(session, "unix")
+        assert_same(tt.array_api.arange(VALUE.size)[3:], np.arange(3, VALUE.size))
+    assert sum(spans) == (VALUE.nbytes - 24) * (case in ("shared", "changed"))
+
+
+def test_a_sender_whose_pages_can_still_be_read_does_not_confirm_them():
+    array, (ours, theirs) = np.arange(1000), socket.socketpair()
+    with theirs, bulk.BulkSockets(0, array.nbytes) as group:
+        group.adopt(0, sockets.Socket(fileno=ours.detach()))
+        theirs.shutdown(socket.SHUT_WR)  # To the sender, this looks like its own cut.
+        with pytest.raises(ConnectionError) if zero_copy._is_supported() else contextlib.nullcontext():
+            group.send(array, array.dtype)
+        assert theirs.recv(array.nbytes, socket.MSG_WAITALL) == array.tobytes()
 
 
 def test_the_direct_connection_is_tried_again_after_a_rest(far, spy, monkeypatch):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from teletensor.common import dtypes
 from teletensor.common.device_arrays import Allocation, DeviceArray
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.ops.registry import Namespace
@@ -64,6 +65,11 @@ class TorchArray(DeviceArray):
     def pieces(self, begin: int, end: int) -> Iterator[memoryview]:
         pieces: Iterator[memoryview] = self.xp.transfers.download(self.tensor, begin, end)
         return pieces
+
+    def on_host(self) -> HostArray | None:
+        tensor = self.tensor
+        is_fixed = tensor.is_cpu and self.dtype == dtypes.UINT8 and not self._storage.resizable()
+        return tensor.numpy() if is_fixed else None
 
     @property
     def mT(self) -> "TorchArray":

@@ -44,6 +44,9 @@ class Transfers:
         if not array.size:
             return tensor
         content, filled = tensor.view(-1).view(torch.uint8), 0
+        if array.flags.carray and not self._is_cuda:  # The CPU needs no pinned memory. Torch takes only such arrays.
+            content.copy_(torch.from_numpy(array.reshape(-1).view("uint8")))
+            return tensor
         for piece in chunks.pieces(array, array.dtype):
             if self._queued >= MAX_QUEUED_BYTES:
                 self.synchronize()

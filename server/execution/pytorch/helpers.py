@@ -18,12 +18,18 @@ T = TypeVar("T")
 
 def export(tensor: torch.Tensor, as_bytes: bool, copy: bool) -> torch.Tensor:
     dense = tensor.resolve_conj().resolve_neg().to(memory_format=torch.contiguous_format, copy=copy).contiguous()
-    return bytes_in(dense) if as_bytes else dense
+    if not as_bytes:
+        return dense
+    content = bytes_in(dense)
+    if copy and content.is_cpu:
+        content.numpy()  # Torch will now refuse to resize its memory, so a transfer can send that as it is.
+    return content
 
 
 def adopt(content: Any, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
     tensor = _checked(content, TorchArray).tensor
-    tensor = tensor if content.is_exclusive else tensor.clone(memory_format=torch.contiguous_format)
+    can_take = content.is_exclusive and tensor.untyped_storage().resizable()
+    tensor = tensor if can_take else tensor.clone(memory_format=torch.contiguous_format)
     return tensor.view(dtype).view(shape) if tensor.numel() else tensor.new_empty(shape, dtype=dtype)
 
 
