@@ -5,6 +5,7 @@ import functools
 from benchmarks import collectives, dask_arrays
 from benchmarks.contenders import DISTRIBUTED, GLOO, OURS_DASK, OURS_GROUP, TELE_GROUP
 from benchmarks.row import Entry, Ratio, Row, against
+from benchmarks.work import BULK_FLOATS
 
 
 def on_workers(contender, size, workers):
@@ -24,7 +25,7 @@ def all_reduce_row(name, title, count, is_bulk=False):
             group.append(Entry(GLOO, count, f"{gloo.variant}, coalesced", gloo.options | {"coalesced": True}))
             ratios.append(against(ours[0], group[-1], f"Time against {group[-1].label}", None))
         entered += group
-    return Row(name, title, "ms", summed_ones, entered, ratios, is_bulk=is_bulk)
+    return Row(name, title, "ms", summed_ones, entered, ratios, spare_floats=2 * BULK_FLOATS * is_bulk)
 
 
 def all_reduce_scale_rows():
@@ -65,7 +66,7 @@ def dask_row(name, title, expected):
         Ratio("Speed of two workers against one", lambda times: times[one.label] / times[two.label], 1.7),
         Ratio("Speed against dask.distributed", lambda times: times[peer.label] / times[two.label], 1.5),
     ]
-    return Row(name, title, "ms", lambda *_, **__: expected, [one, two, peer], ratios, tolerance=1e-8)
+    return Row(name, title, "ms", lambda *_, **__: expected, [one, two, peer], ratios, 1e-8, spare_floats=8 * BULK_FLOATS)
 
 
 def dask_scale_rows():

@@ -43,7 +43,7 @@ class Row:
     ratios: list[Ratio]
     tolerance: float = 0
     is_long: bool = False  # It then has no warm-up, and three rounds at most.
-    is_bulk: bool = False
+    spare_floats: int = 0  # See `Clock`.
 
     def figure(self, seconds_each):
         if self.unit == "GB/s":

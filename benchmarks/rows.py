@@ -57,7 +57,7 @@ def bulk_row(name, title):
         speed(TCP_APART, 0.8, of=OURS_APART),
         *(speed(peer, 1, of=OURS_APART) for peer in (TORCH, DASK)),
     ]
-    return Row(name, title, "GB/s", lambda _: BULK_MAXIMUM, entered, ratios, is_bulk=True)
+    return Row(name, title, "GB/s", lambda _: BULK_MAXIMUM, entered, ratios, spare_floats=2 * BULK_FLOATS)
 
 
 def two_workers_row():
@@ -91,7 +91,7 @@ def formula_row():
         return formulas.expected(formula)
 
     title = "A formula of three arrays of 128 MiB"
-    return Row("formula", title, "ms", expected, entered, ratios, tolerance=1e-12, is_bulk=True)
+    return Row("formula", title, "ms", expected, entered, ratios, tolerance=1e-12, spare_floats=2 * BULK_FLOATS)
 
 
 def overlap_row(name, title, contender, products, floats):
@@ -110,7 +110,7 @@ def overlap_row(name, title, contender, products, floats):
         Ratio("Time of both against the sum of each alone", relative_to(np.add)),
         Ratio("Time of both against the longer alone", relative_to(np.maximum)),
     ]
-    return Row(name, title, "ms", expected, [compute, transfer, both], ratios, is_bulk=True)
+    return Row(name, title, "ms", expected, [compute, transfer, both], ratios, spare_floats=2 * BULK_FLOATS)
 
 
 def scale_row(name, title):

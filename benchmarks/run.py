@@ -19,7 +19,6 @@ from benchmarks import network, report
 from benchmarks.contenders import CONTENDERS, DISTRIBUTED, GLOO, PEERS, TENSORFLOW_ON_OURS
 from benchmarks.player import Player
 from benchmarks.rows import ROWS
-from benchmarks.work import BULK_FLOATS
 
 # For every contender, and its workers.
 ENVIRONMENT = {
@@ -67,8 +66,7 @@ class Run:
     def _take_turn(self, row, entry):
         if entry.contender not in self.players:
             self.players[entry.contender] = Player(CONTENDERS[entry.contender])
-        spare_floats = 2 * BULK_FLOATS if row.is_bulk else 0
-        seconds, result = self.players[entry.contender].take_turn(row.name, entry.size, entry.options, spare_floats)
+        seconds, result = self.players[entry.contender].take_turn(row.name, entry.size, entry.options, row.spare_floats)
         expected = row.expected(entry.size, **entry.options)
         if not (np.size(result) and np.allclose(result, expected, rtol=row.tolerance, atol=0)):
             raise ValueError(f"the result is {result}, not {expected}")
