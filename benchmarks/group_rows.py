@@ -66,7 +66,9 @@ def dask_row(name, title, expected):
         Ratio("Speed of two workers against one", lambda times: times[one.label] / times[two.label], 1.7),
         Ratio("Speed against dask.distributed", lambda times: times[peer.label] / times[two.label], 1.5),
     ]
-    return Row(name, title, "ms", lambda *_, **__: expected, [one, two, peer], ratios, 1e-8, spare_floats=8 * BULK_FLOATS)
+    return Row(
+        name, title, "ms", lambda *_, **__: expected, [one, two, peer], ratios, 1e-8, spare_floats=8 * BULK_FLOATS
+    )
 
 
 def dask_scale_rows():

@@ -77,6 +77,25 @@ def plain_cutter(accesses: Sequence[Access | None], shape: Shape, order: Order, 
     return bind
 
 
+def tiling_cutter(cutter: Cutter, rows: Sequence[int], length: int) -> Cutter:
+    """Repeats these values down blocks of up to `length` rows. NumPy is several times slower if it broadcasts them."""
+
+    def bind(arrays: Sequence[Any]) -> Callable[[Index], list[Any]]:
+        plain = cutter(arrays)
+        first = plain((slice(1),))
+        tiles = [(value, first[value].repeat(length, 0)) for value in rows]
+
+        def cut(index: Index) -> list[Any]:
+            values, count = plain(index), index[0].stop - index[0].start
+            for value, tile in tiles:
+                values[value] = tile[:count]
+            return values
+
+        return cut
+
+    return bind
+
+
 def stencil_strides(reads: Sequence[Access], shape: Shape, order: Order) -> Shape | None:
     """The strides that all these views share, if those leave short rows with small gaps between them."""
     layouts = [access.layout for access in reads if access.shape]

@@ -26,6 +26,7 @@ REDUCED_BLOCK = 1 << 18  # A reduction has more Python around each call.
 _LEAST_BLOCK_BYTES, _MOST_BLOCK_BYTES = 256 << 10, 512 << 10
 _LONE_BLOCK_BYTES = 2 << 20  # For one call that makes no temporary, and so has nothing to keep in the cache.
 _ENOUGH_BLOCKS = 16
+_SHORT_ROW = 1024
 _SHARED_BYTES = 3 << 20  # A simple ufunc takes about as long over this much as a helper needs to repay its waking.
 _KERNEL_TEMPORARIES = 4
 _SIMPLE = frozenset(
@@ -121,8 +122,11 @@ class Formula:
             self._cutter = cutters.stencil_cutter(values, written, shape, order, strides)
         else:
             self._cutter = cutters.plain_cutter(values, shape, order, len(grid.outer) + 1)
+        rows = [] if order or strides else _short_rows(values, steps, shape, grid)
+        if rows:
+            self._cutter = cutters.tiling_cutter(self._cutter, rows, -(-grid.length // grid.cuts))
         self._program, temporaries = _compile(values, steps, ending)
-        self.scratch = temporaries * nbytes // grid.blocks
+        self.scratch = (temporaries + len(rows)) * nbytes // grid.blocks
 
     def empty(self, dtype: DType) -> HostArray:
         """An array for a result."""
@@ -165,6 +169,16 @@ def _grid_for(shape: Shape, width: int, steps: list[Step], ending: Ending | None
     is_lone = not others and (first.stage.is_ufunc or first.stage.cost == 1)
     size = min(math.prod(shape) * width // _ENOUGH_BLOCKS, _LONE_BLOCK_BYTES if is_lone else _MOST_BLOCK_BYTES)
     return grid_of(shape, max(max(size, _LEAST_BLOCK_BYTES) // width, MIN_BLOCK))
+
+
+def _short_rows(values: list[Access | None], steps: list[Step], shape: Shape, grid: Grid) -> list[int]:
+    """The values like the mean in `x - x.mean(0)`, if only ufuncs read them whose bits do not depend on the layout."""
+    if grid.outer or grid.cuts < _ENOUGH_BLOCKS or not 1 < math.prod(shape[1:]) <= _SHORT_ROW:
+        return []
+    others = [step for step in steps if step.stage.kernel not in _SIMPLE or step.stage.dtype.kind == "c"]
+    excluded = {value for step in others for value in step.inputs}
+    rows = (value for value, access in enumerate(values) if access and access.shape in (shape[1:], (1, *shape[1:])))
+    return [value for value in rows if value not in excluded]
 
 
 def _storing_without_gaps(

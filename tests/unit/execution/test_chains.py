@@ -354,6 +354,16 @@ def test_a_sum_is_right_along_any_axes(shape, axes, dtype):
     np.testing.assert_allclose(program.send().value(total), expected, 1e-3 if dtype == "float16" else 2e-5, strict=True)
 
 
+@pytest.mark.parametrize(("shape", "row"), [((200_003, 3), (3,)), ((40_001, 4, 5), (1, 4, 5)), ((40_001, 4, 5), (5,))])
+def test_a_short_row_broadcasts_down_blocks_of_uneven_lengths(shape, row):
+    random, program = np.random.default_rng(0), Program()
+    x, shift, scale = random.random(shape), random.random(row), random.random(row).astype("float32")
+    shifted = program.op("Sub", program.put(x), program.put(shift))
+    factor = program.op("Cast", program.put(scale), DstT="float64")
+    result = program.op("RealDiv", shifted, factor, release=[shifted])
+    np.testing.assert_array_equal(program.send().value(result), (x - shift) / scale, strict=True)
+
+
 @pytest.mark.parametrize("axes", [[0], [0, 1]])
 def test_a_variance_stores_no_deviations(axes):
     x, program = np.random.default_rng(0).random((2048, 1024)) + 1e3, Program()
