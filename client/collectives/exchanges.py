@@ -20,11 +20,13 @@ Row: TypeAlias = Sequence[Any]
 
 
 def all_reduce(backend: Backend, rows: Sequence[Row], devices: Sequence[Device], reduction: Reduction) -> list[Row]:
-    if len(devices) == 2 and reduction.ufunc is np.add:
-        return _add_on_both(backend, rows, devices, reduction)
     vectors = [_vector_of(backend, row) for row in rows]
-    shares = reduce_scatter(backend, [[x] for x in vectors], _owners(devices, vectors[0]), 0, reduction)
-    return [unpack(backend, whole, rows[0]) for (whole,) in all_gather(backend, shares, devices, 0)]
+    if len(devices) == 2 and reduction.ufunc is np.add:
+        wholes = _add_on_both(backend, vectors, devices, reduction)
+    else:
+        shares = reduce_scatter(backend, [[x] for x in vectors], _owners(devices, vectors[0]), 0, reduction)
+        wholes = [whole for (whole,) in all_gather(backend, shares, devices, 0)]
+    return [unpack(backend, whole, rows[0]) for whole in wholes]
 
 
 def broadcast(backend: Backend, row: Row, devices: Sequence[Device]) -> list[Row]:
@@ -63,18 +65,16 @@ def all_gather(backend: Backend, rows: Sequence[Row], devices: Sequence[Device],
     return results
 
 
-def _add_on_both(backend: Backend, rows: Sequence[Row], devices: Sequence[Device], reduction: Reduction) -> list[Row]:
+def _add_on_both(backend: Backend, vectors: Row, devices: Sequence[Device], reduction: Reduction) -> list[Any]:
     """Two devices swap their parts whole, which sends as many bytes in one hop, and leaves nothing to join.
 
     They need no owner, since all hardware rounds a single addition alike.
     """
-    results: list[Row] = []
-    for device, parts in zip(
-        devices, _deliver(backend, [[pack(backend, row) for row in rows]] * 2, devices), strict=True
-    ):
+    totals = []
+    for device, parts in zip(devices, _deliver(backend, [vectors] * 2, devices), strict=True):
         with backend.on(device):
-            results.append(unpack(backend, reduction.of(backend, parts), rows[0]))
-    return results
+            totals.append(reduction.of(backend, parts))
+    return totals
 
 
 def _deliver(backend: Backend, wanted: Sequence[Row], devices: Sequence[Device]) -> list[Row]:

@@ -101,6 +101,10 @@ def test_a_scalar_stays_a_value_and_an_array_without_axes_stays_an_array(session
             alias = copy
             copy += 1
             assert alias.item() == expected
+    for total in tt.all_reduce([session.put(np.array(1.0), device) for device in session.devices[:2]]):
+        alias = total
+        total += 1
+        assert alias.item() == 3
 
 
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])

@@ -43,6 +43,11 @@ def test_values_and_two_orders_of_gradients_are_those_of_the_cpu(tele, collectiv
     torch.testing.assert_close(run(collective, DEVICES), run(locally, ["cpu", "cpu"]))
 
 
+def test_all_devices_get_the_same_strides(tele):
+    totals = tt.all_reduce([torch.ones(2, 3, device=device).T for device in DEVICES])
+    assert [total.stride() for total in totals] == [(2, 1)] * 2
+
+
 def test_writes_before_and_after_the_call_stay_on_their_side_of_it(tele):
     for size in 4, 1 << 19:
         parts = [[torch.ones(size, device=device), torch.ones(2, 2, device=device).T] for device in DEVICES]
