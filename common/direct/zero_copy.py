@@ -32,7 +32,7 @@ def pages_of(value: HostArray | DeviceArray, dtype: DType, sockets: Iterable[soc
     """The memory to `send`, or None if this value cannot go to these sockets without a copy."""
     array = value.on_host() if isinstance(value, DeviceArray) else value
     is_plain = array is not None and array.flags.c_contiguous and array.dtype == dtype
-    return array if is_plain and _is_supported() and all(map(_leads_to_same_user, sockets)) else None
+    return array if is_plain and _is_supported() and all(map(_is_trusted, sockets)) else None
 
 
 def send(sock: socket.socket, array: HostArray, begin: int, end: int) -> Iterator[int]:
@@ -61,11 +61,14 @@ def has_unread(sock: socket.socket) -> bool:
     return any(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)))
 
 
-def _leads_to_same_user(sock: socket.socket) -> bool:
+def _is_trusted(sock: socket.socket) -> bool:
+    """Whether it leads to a process of this user, in this container."""
     if sock.family in TCP_FAMILIES:
         return False
     process, user, _ = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-    return bool(process) and user == os.geteuid()  # A process that is hidden from this one has the id 0.
+    with contextlib.suppress(OSError):  # The process may be hidden from this one.
+        return bool(user == os.geteuid()) and os.path.samefile(f"/proc/{process}/ns/pid", "/proc/self/ns/pid")
+    return False
 
 
 def _vmsplice(pipe: int, address: int, size: int) -> int:
