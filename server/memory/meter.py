@@ -16,7 +16,7 @@ from teletensor.server.devices.numpy.allocator import approving_context
 from teletensor.server.devices.numpy.buffers import host_bytes, owners_of
 from teletensor.server.devices.numpy.threads import POOL
 from teletensor.server.memory.budget import LARGE_BYTES, TENSOR_OVERHEAD, Allowance, Memory
-from teletensor.server.memory.process import mapped_bytes
+from teletensor.server.memory.process import allocated_bytes
 
 T = TypeVar("T")
 
@@ -148,10 +148,10 @@ class Meter:
         return True
 
     def _release_temporaries(self) -> None:
-        """NumPy does not report freed temporaries, but the live ones cannot exceed what the process has grown by."""
-        mapped = mapped_bytes()  # Where that is unknown, temporaries count one by one.
+        """NumPy does not report freed temporaries, but the live ones cannot exceed what the heap has grown by."""
+        in_use = allocated_bytes()  # Where that is unknown, temporaries count one by one.
         if self._baseline is None:
-            self._baseline = mapped - self._claimed if mapped else 0
-        alive = min(max(mapped - self._baseline, 0), self._claimed)
+            self._baseline = in_use - self._claimed if in_use else 0
+        alive = min(max(in_use - self._baseline, 0), self._claimed)
         self._memory.release(self._claimed - alive)
         self._claimed = alive

@@ -18,6 +18,15 @@ _OLD_GLIBC_MAX_REUSED_BYTES = 32 << 20
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
+class _HeapStatistics(ctypes.Structure):
+    """`struct mallinfo2`. `uordblks` is what is in use in the heaps, and `hblkhd` what is mapped block by block."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
+    )
+
+
 def prepare_to_be_shared(memory_limit: int) -> None:
     """Call it before any thread starts."""
     # An op passes through several threads, and each may wait this long for a busy session to release the GIL.
@@ -71,9 +80,13 @@ def anonymous_bytes() -> int:
     return resident - shared
 
 
-def mapped_bytes() -> int:
-    """The private memory, touched or not, or 0 where the system does not say."""
-    return _pages(6)[5]
+def allocated_bytes() -> int:
+    """The memory that `malloc` has handed out, touched or not, or 0 where the system does not say."""
+    if (mallinfo := getattr(_GLIBC, "mallinfo2", None)) is None:
+        return _pages(6)[5]  # All private memory. Without this function, the heap reuses only small blocks.
+    mallinfo.restype = _HeapStatistics
+    heap = mallinfo()
+    return int(heap.uordblks + heap.hblkhd)
 
 
 def _pages(count: int) -> list[int]:

@@ -1,5 +1,6 @@
 """One budget for a whole worker. The tests share two small workers, and each leaves them empty."""
 
+import ctypes
 import re
 import sys
 import threading
@@ -12,6 +13,7 @@ import teletensor as tt
 from teletensor import array_api as xp
 from teletensor.common.sizes import parse_size, show_size, total_memory
 from teletensor.errors import InvalidArgumentError, ResourceExhaustedError
+from tests.support.helpers import script
 
 MIB = 1 << 20
 LIMIT = 64 * MIB
@@ -322,6 +324,30 @@ def test_temporaries_count_while_they_are_alive_and_no_longer(session):
     halves = xp.ones(7 * MIB, dtype="float16")
     with refused():  # 14 MiB, its 28 in float32, and as much again for the result before it is rounded.
         execute("Softmax", halves).numpy()
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="only a recent glibc counts its heap")
+def test_temporaries_count_even_if_they_take_the_place_of_freed_tensors():
+    code = """
+        from teletensor.server.memory import budget, meter, process
+        process.prepare_to_be_shared(memory_limit=64 << 20)
+        last = [np.empty(6 << 20, "int8") for _ in range(20)][-1]
+        memory, alive = budget.Memory(64 << 20), []
+        try:
+            kernel = lambda: alive.extend(np.empty(6 << 20, "int8") for _ in range(19))
+            meter.Meter(memory, memory.allowance()).run(kernel, (), meter.Demand())
+        except tt.errors.ResourceExhaustedError:
+            print(len(alive))
+    """
+    with script(code) as child:
+        assert child.stdout.read() == "10\n"
+
+
+def test_a_row_is_subtracted_in_place_on_a_full_worker(session):
+    x, row = xp.ones((MIB, 4)), session.put(np.arange(4.0))
+    _held = fill_up()
+    x -= row
+    assert x[-1].tolist() == [1, 0, -1, -2]
 
 
 def test_a_graph_counts_its_intermediates_only_while_it_needs_them(session):

@@ -83,7 +83,10 @@ def tiling_cutter(cutter: Cutter, rows: Sequence[int], length: int) -> Cutter:
     def bind(arrays: Sequence[Any]) -> Callable[[Index], list[Any]]:
         plain = cutter(arrays)
         first = plain((slice(1),))
-        tiles = [(value, first[value].repeat(length, 0)) for value in rows]
+        try:
+            tiles = [(value, first[value].repeat(length, 0)) for value in rows]
+        except MemoryError:  # A write in place must work on a full worker.
+            return plain
 
         def cut(index: Index) -> list[Any]:
             values, count = plain(index), index[0].stop - index[0].start
