@@ -17,7 +17,7 @@ import click
 from teletensor.common.addresses import Address, parse_address
 from teletensor.common.errors import Error, InvalidArgumentError
 from teletensor.common.flags import DEFAULT_ADDRESS, FILE, IGNORES_ENVIRONMENT, flag, parsed_by, seconds, token_flag
-from teletensor.common.queues import get_within
+from teletensor.common.queues import Inbox
 from teletensor.common.sizes import DEFAULT_MEMORY_PERCENT, MAX_THREADS, parse_size
 from teletensor.common.tls import Tls
 from teletensor.server.devices.device import Device, breakage_of, open_devices
@@ -207,7 +207,7 @@ def worker_command(
     exit_if_a_thread_dies()
     prepare_to_be_shared(flags["memory_limit"])
     use_threads(threads)
-    stop_requests: queue.SimpleQueue[object] = queue.SimpleQueue()  # Unlike an Event, safe in a signal handler.
+    stop_requests: Inbox[object] = Inbox()  # Unlike an Event, safe in a signal handler.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: stop_requests.put(received))
     try:
@@ -254,12 +254,12 @@ def worker_command(
     run_then_exit(partial(_serve, worker, settings.devices, stop_requests), worker.stop)
 
 
-def _serve(worker: Worker, devices: Sequence[Device], stop_requests: "queue.SimpleQueue[object]") -> int:
+def _serve(worker: Worker, devices: Sequence[Device], stop_requests: Inbox[object]) -> int:
     """Waits until it is time to stop, and returns the exit status."""
     while not (breakage := breakage_of(devices)):
         # The kernel may deliver a signal to another thread. Its handler then runs only once this thread wakes.
         with contextlib.suppress(queue.Empty):
-            get_within(stop_requests, _TICK_SECONDS)
+            stop_requests.get_within(_TICK_SECONDS)
             return 0
         worker.tick()
     log.error("Exiting, to be restarted: %s", breakage, extra={"event": "device_broken"})

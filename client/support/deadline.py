@@ -7,7 +7,7 @@ import time
 from typing import TypeVar
 
 from teletensor.common.errors import DeadlineExceededError, InvalidArgumentError
-from teletensor.common.queues import get_within
+from teletensor.common.queues import Inbox
 
 T = TypeVar("T")
 
@@ -30,12 +30,11 @@ class Deadline:
         """The time that remains, or `seconds` if that is less."""
         return seconds if self._end is None else min(max(self._end - time.monotonic(), 0.0), seconds)
 
-    def take(self, box: "queue.SimpleQueue[T]", waiting_for: object) -> T:
-        """Waits for an item. Callers wait on a `SimpleQueue` because it has no lock that Ctrl-C could leave held."""
+    def take(self, box: Inbox[T], waiting_for: object) -> T:
         while True:
             left = math.inf if self._end is None else self._end - time.monotonic()
             try:
-                return get_within(box, _WAKE_SECONDS if left > _WAKE_SECONDS else max(left, 0))
+                return box.get_within(_WAKE_SECONDS if left > _WAKE_SECONDS else max(left, 0))
             except queue.Empty:
                 if left <= _WAKE_SECONDS:
                     raise self.exceeded(waiting_for) from None

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from teletensor.client.support.interrupts import uninterrupted
-from teletensor.common.queues import get_within
+from teletensor.common.queues import Inbox, get_within
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -46,7 +46,7 @@ def show(label: str, total: int, work: Callable[[Transfer], T]) -> T:
     if not _stderr_is_terminal():
         return work(transfer)
     ended: queue.SimpleQueue[None] = queue.SimpleQueue()
-    erased: queue.SimpleQueue[None] = queue.SimpleQueue()
+    erased: Inbox[None] = Inbox()
 
     def watch() -> None:
         try:
@@ -61,7 +61,8 @@ def show(label: str, total: int, work: Callable[[Transfer], T]) -> T:
         return work(transfer)
     finally:
         ended.put(None)
-        _arrives(erased, _ERASE_SECONDS)
+        with contextlib.suppress(queue.Empty):
+            erased.get_within(_ERASE_SECONDS)
 
 
 def _draw_until(ended: "queue.SimpleQueue[None]", transfer: Transfer) -> None:

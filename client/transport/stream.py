@@ -3,7 +3,7 @@
 - Batches are numbered and kept until they are settled, so each applies exactly once however often a connection drops.
   Reads are asked again, and the worker repeats the notices that did not arrive.
 - Once `failure` is set, the stream never works again.
-- Callers and the stream's threads meet in `SimpleQueue`s and in single dict and set operations, so a signal handler may
+- Callers and the stream's threads meet in simple queues and in single dict and set operations, so a signal handler may
   raise, or wait for a worker, wherever it interrupts a caller.
 - On the direct connection a caller spends the first moments of a wait doing the I/O itself. Only then does it share
   locks with those threads, and it defers signals meanwhile.
@@ -30,6 +30,7 @@ from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.errors import UnavailableError
 from teletensor.common.failure import Failure
 from teletensor.common.outages import CallFailed, ConnectionDropped, Stall
+from teletensor.common.queues import Inbox
 from teletensor.protos import worker_pb2 as pb
 
 T = TypeVar("T")
@@ -110,7 +111,7 @@ class Stream:
         self._failures = failures
         # Each waiting caller has a box, which gets the stream's failure, and the answers to the reads listed here.
         # With None in place of reads, every reply wakes the caller.
-        self._boxes: dict[queue.SimpleQueue[Any], Collection[int] | None] = {}
+        self._boxes: dict[Inbox[Any], Collection[int] | None] = {}
         # What callers leave to the supervisor: a function to call, or the seconds of the farewell that ends it.
         self._chores: queue.SimpleQueue[Callable[[], None] | float] = queue.SimpleQueue()
         self._unanswered = _NO_STALL  # The connections that have brought waiting reads no closer.
@@ -122,7 +123,7 @@ class Stream:
 
     def read_all(self, reads: Sequence[int], deadline: Deadline) -> list[pb.Answer]:
         """Waits until these handles have values, and raises the first failure. A negated key omits the content."""
-        box: queue.SimpleQueue[pb.Answer | Failure] = queue.SimpleQueue()
+        box: Inbox[pb.Answer | Failure] = Inbox()
         answers: dict[int, pb.Answer] = {}
         try:
             self._boxes[box] = wanted = set(reads)
@@ -150,7 +151,7 @@ class Stream:
         if self.failure is not None:  # The supervisor has ended, and would never take a chore.
             raise CallFailed(self.failure.message)
         call = RetryingCall(channel)
-        box: queue.SimpleQueue[T | Exception | Failure] = queue.SimpleQueue()
+        box: Inbox[T | Exception | Failure] = Inbox()
 
         def run() -> None:
             try:
@@ -184,7 +185,7 @@ class Stream:
 
     def wait_until(self, condition: Callable[[], object], deadline: Deadline) -> None:
         """Returns once the condition holds or the stream has failed. It is checked after each reply."""
-        box: queue.SimpleQueue[Failure | None] = queue.SimpleQueue()
+        box: Inbox[Failure | None] = Inbox()
         try:
             self._boxes[box] = None
             if not condition():

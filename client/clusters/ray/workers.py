@@ -26,6 +26,7 @@ from teletensor.common.errors import (
     ResourceExhaustedError,
     UnavailableError,
 )
+from teletensor.common.queues import Inbox
 
 log = logging.getLogger("teletensor")
 
@@ -41,7 +42,7 @@ class RayWorkers:
         self._spec = spec
         self._actors: list[Any] = []
         self._restarts: queue.SimpleQueue[_Answer | None] = queue.SimpleQueue()
-        self._waiters: set[queue.SimpleQueue[_Answer]] = set()
+        self._waiters: set[Inbox[_Answer]] = set()
         self._closing = threading.RLock()
         self._follower = threading.Thread(target=self._follow, name="teletensor-ray", daemon=True)
         try:
@@ -66,7 +67,7 @@ class RayWorkers:
         return DRIVER.is_running(self)
 
     def wait(self, deadline: Deadline) -> None:
-        answers: queue.SimpleQueue[_Answer] = queue.SimpleQueue()
+        answers: Inbox[_Answer] = Inbox()
         try:
             with self._closing:
                 if not self.is_open:
