@@ -15,7 +15,7 @@ from teletensor.server.devices.numpy.strides import strided
 # Takes the arrays of a run. The function that it returns gives each value's part of a block, or None for a temporary.
 Cutter: TypeAlias = Callable[[Sequence[Any]], Callable[[Index], list[Any]]]
 
-_SHORT_ROW = 1024
+SHORT_ROW = 1024  # On shorter rows, NumPy spends much of its time between them.
 _MOST_GAPS = 0.4
 
 
@@ -102,7 +102,7 @@ def tiling_cutter(cutter: Cutter, rows: Sequence[int], length: int) -> Cutter:
 def stencil_strides(reads: Sequence[Access], shape: Shape, order: Order) -> Shape | None:
     """The strides that all these views share, if those leave short rows with small gaps between them."""
     layouts = [access.layout for access in reads if access.shape]
-    if len(shape) < 2 or shape[-1] >= _SHORT_ROW or not layouts or (first := layouts[0]) is None:
+    if len(shape) < 2 or shape[-1] >= SHORT_ROW or not layouts or (first := layouts[0]) is None:
         return None
     if any(layout is None or layout[:2] != first[:2] for layout in layouts) or len(first.shape) != len(shape):
         return None

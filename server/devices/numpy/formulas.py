@@ -26,7 +26,6 @@ REDUCED_BLOCK = 1 << 18  # A reduction has more Python around each call.
 _LEAST_BLOCK_BYTES, _MOST_BLOCK_BYTES = 256 << 10, 512 << 10
 _LONE_BLOCK_BYTES = 2 << 20  # For one call that makes no temporary, and so has nothing to keep in the cache.
 _ENOUGH_BLOCKS = 16
-_SHORT_ROW = 1024
 _SHARED_BYTES = 3 << 20  # A simple ufunc takes about as long over this much as a helper needs to repay its waking.
 _KERNEL_TEMPORARIES = 4
 _SIMPLE = frozenset(
@@ -173,7 +172,7 @@ def _grid_for(shape: Shape, width: int, steps: list[Step], ending: Ending | None
 
 def _short_rows(values: list[Access | None], steps: list[Step], shape: Shape, grid: Grid) -> list[int]:
     """The values like the mean in `x - x.mean(0)`, if only ufuncs read them whose bits do not depend on the layout."""
-    if grid.outer or grid.cuts < _ENOUGH_BLOCKS or not 1 < math.prod(shape[1:]) <= _SHORT_ROW:
+    if grid.outer or grid.cuts < _ENOUGH_BLOCKS or not 1 < math.prod(shape[1:]) <= cutters.SHORT_ROW:
         return []
     others = [step for step in steps if step.stage.kernel not in _SIMPLE or step.stage.dtype.kind == "c"]
     excluded = {value for step in others for value in step.inputs}
