@@ -13,7 +13,7 @@ from typing import Self
 from teletensor.common import chunks
 from teletensor.common.direct import zero_copy
 from teletensor.common.direct.route import Route
-from teletensor.common.direct.sockets import NO_SIGPIPE, TCP_FAMILIES, TIMEOUTS, WAIT_FOR_ALL, Socket, SocketGroup
+from teletensor.common.direct.sockets import NO_SIGPIPE, TIMEOUTS, WAIT_FOR_ALL, Socket, SocketGroup
 from teletensor.common.dtypes import DType, HostArray
 from teletensor.protos.worker_pb2 import TransferOffer
 
@@ -50,7 +50,7 @@ class BulkSockets(SocketGroup):
     @property
     def is_local(self) -> bool:
         """Whether it has Unix sockets, on which a worker may send without a copy."""
-        return any(sock.family not in TCP_FAMILIES for sock in self._parts.values())
+        return any(sock.kind == "unix" for sock in self._parts.values())
 
     def adopt(self, index: int, sock: Socket) -> None:
         sock.limit_waits(_WAIT_SECONDS)
