@@ -3,6 +3,7 @@
 Each element is reduced on one device, its owner, and the others get copies. So all have the same bits, whatever their
 hardware. Pieces go straight to their owners. A ring would send as many bytes in as many copies, but it takes n - 1 hops
 in place of one, and the order of its sums depends on where an element lies in its pack.
+Only a sum on two devices has no owner.
 """
 
 import itertools
