@@ -9,6 +9,7 @@ import runpy
 import signal
 import subprocess
 import tempfile
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from logging.handlers import QueueHandler
 
@@ -76,6 +77,12 @@ def await_log(caplog):
 
     yield wait
     log.removeHandler(handler)
+
+
+def ray_script(code, **options):
+    """Only what the script itself prints reaches its stdout. Ray may print a notice to `sys.stdout` at any time."""
+    prologue = "import functools, sys; print = functools.partial(print, file=sys.stdout); sys.stdout = sys.stderr\n"
+    return script(prologue + textwrap.dedent(code), **options)
 
 
 def flag_of(pid, name):
@@ -206,7 +213,7 @@ def test_what_a_worker_or_ray_refuses_is_named(ray, options, cause):
 
 def test_workers_on_a_shared_ray_die_with_their_owner(ray, nodes):
     code = "cluster = tt.RayCluster(1); print(*cluster.pids); input()"
-    with script(code, env=environment(RAY_ADDRESS=nodes.address)) as owner:
+    with ray_script(code, env=environment(RAY_ADDRESS=nodes.address)) as owner:
         pid = int(owner.stdout.readline())
         owner.kill()
     eventually(lambda: is_gone(pid), "the orphan stopped")
@@ -225,7 +232,7 @@ def test_a_cluster_ends_with_a_ray_that_the_program_shuts_down(ray, nodes):
                 print(error)
         print(ray.is_initialized())
     """
-    with script(code, env=environment(RAY_ADDRESS=nodes.address)) as owner:
+    with ray_script(code, env=environment(RAY_ADDRESS=nodes.address)) as owner:
         pid = int(owner.stdout.readline())
         eventually(lambda: is_gone(pid), "the worker stopped")
         assert owner.communicate("\n")[0] == "The cluster is closed, or Ray has been shut down.\nFalse\n"
@@ -233,7 +240,7 @@ def test_a_cluster_ends_with_a_ray_that_the_program_shuts_down(ray, nodes):
 
 def test_the_page_in_the_docs_runs_and_closing_ends_the_ray_that_it_started():
     code = code_of("docs/clusters.md") + "import psutil; print('Left:', psutil.Process().children(recursive=True))"
-    with script(code) as child:
+    with ray_script(code) as child:
         assert child.communicate()[0].endswith("Left: []\n")
 
 
@@ -250,7 +257,7 @@ def test_a_ray_that_is_not_there_is_an_error():
             except tt.errors.Error as error:
                 print(type(error).__name__, error)
     """
-    with script(code) as child:
+    with ray_script(code) as child:
         refused, unanswered = child.communicate()[0].splitlines()
     assert refused.startswith("UnavailableError Cannot start or reach Ray")
     assert unanswered.startswith("DeadlineExceededError Timed out after 0.5 s, waiting for Ray to start or answer")
@@ -274,7 +281,7 @@ def test_a_script_that_never_closes_finishes_its_work_and_leaves_no_ray_behind()
             x = x @ x / 1000
         session.execute("Assert", x.max() < 0, [42])
     """
-    with script(code, stderr=subprocess.PIPE) as child:
+    with ray_script(code, stderr=subprocess.PIPE) as child:
         pids, complaints = child.communicate()
     assert "assertion failed: [42]" in complaints
     assert len(pids.split()) > 3
