@@ -442,6 +442,27 @@ def test_what_differs_on_each_call_still_does_and_is_warned_of(session, match, r
     assert len({*results, f(x).item(), f(x).item()}) == 3
 
 
+def test_a_clock_that_the_garbage_collector_reads_is_not_the_functions(session, traces):
+    class Timed:
+        def __del__(self):
+            time.time()
+
+    def f(x):
+        cycle = Timed()
+        cycle.itself = cycle
+        del cycle
+        gc.collect(1)
+        return x + (time.time() if x.ndim else 1)  # Only a function that names a clock is watched.
+
+    gc.callbacks.append(callback := lambda *_: time.perf_counter())
+    try:
+        traced = tt.function(f)
+        assert [traced(session.put(number)).item() for number in range(2)] == [1, 2]
+    finally:
+        gc.callbacks.remove(callback)
+    assert len(traces) == 1
+
+
 def test_a_draw_from_numpys_stream_on_a_worker_makes_a_plain_call(session):
     rng = teletensor.numpy.random.default_rng(0)
     f = tt.function(lambda: rng.normal(size=2))

@@ -1,5 +1,6 @@
 """Finds out whether a trace took in something that is different each time: a random draw, the time, an iterator."""
 
+import gc
 import io
 import itertools
 import operator
@@ -83,19 +84,31 @@ class Impurity:
     def _note_call(self, frame: types.FrameType, event: str, function: Any) -> None:
         if event != "c_call" or not is_tracing():
             return
-        name = function.__name__
+        name, caller, called = function.__name__, frame, None
         if name == "urandom" or (name == "seed" and _module_in(frame) == "random" and frame.f_locals.get("a") is None):
             while frame.f_back and is_library(module := _module_in(frame)) and package_of(module) != "teletensor":
                 frame = frame.f_back
             if not is_library(_module_in(frame)):
-                self._called = _DRAW.format("the system's entropy")
+                called = _DRAW.format("the system's entropy")
         elif function in (open, np.fromfile):
             while frame.f_back and is_library(module := _module_in(frame)) and package_of(module) not in _HOUSEKEEPING:
                 frame = frame.f_back
             if not is_library(_module_in(frame)):
-                self._called = f"opens a file at {frame.f_code.co_filename}:{frame.f_lineno}. {_PASS}"
+                called = f"opens a file at {frame.f_code.co_filename}:{frame.f_lineno}. {_PASS}"
         elif not is_library(_module_in(frame)) and (_is_clock(function) or function is input):
-            self._called = f"calls {function.__qualname__}() at {frame.f_code.co_filename}:{frame.f_lineno}. {_PASS}"
+            called = f"calls {function.__qualname__}() at {frame.f_code.co_filename}:{frame.f_lineno}. {_PASS}"
+        if called and not _is_collecting(caller):
+            self._called = called
+
+
+def _is_collecting(frame: types.FrameType | None) -> bool:
+    """The garbage collector runs callbacks and finalizers in the middle of any function, and they are no part of it."""
+    callbacks = [getattr(callback, "__code__", None) for callback in gc.callbacks]
+    while frame is not None and frame.f_code is not Impurity.watch.__code__:
+        if frame.f_code in callbacks or frame.f_code.co_name == "__del__":
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _state_reader(place: Place) -> Callable[[], object] | None:
