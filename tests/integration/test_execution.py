@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from teletensor.client.transport import batching, link
+from teletensor.client.transport import batching, connection, link
 from tests.support.helpers import assert_same, describe, eventually, failing, tensor_counts, transports_of
 
 
@@ -84,7 +84,7 @@ def test_an_input_may_be_dropped_right_after_its_use_elsewhere(session, size):
     assert tensor_counts(session) == [0, 40, 0]
 
 
-@pytest.mark.parametrize("steps", [300, pytest.param(12_500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [300, pytest.param(12_500, marks=[pytest.mark.slow, pytest.mark.unsampled])])
 def test_threads_share_a_session_while_finalizers_fire_anywhere(session, steps):
     def work(number):
         total = session.put(0, session.devices[number % 3])
@@ -134,7 +134,8 @@ def test_sessions_are_apart(connect):
     assert tensor_counts(sessions[0]) == [0, 1, 0]
 
 
-def test_closing_frees_everything(cluster):
+def test_closing_frees_everything(cluster, monkeypatch):
+    monkeypatch.setattr(connection, "_FAREWELL_SECONDS", 60)  # For a worker that stalls.
     session = tt.EagerSession(cluster)
     tensor = session.put(np.ones(1000)) + 1
     session.close()

@@ -153,6 +153,7 @@ def test_prepared_ops_run_from_packed_records(start):
     release = struct.pack("<Hq", 0, 2 << 16)
     prepare = operation_pb2.PreparedOperation(slot=7, operation=pattern)
     stream.send(const(1, tensor(1, 2)), Item(prepare=prepare), Item(packed=records + release))
+    next(reply for reply in stream.replies if reply.finished)  # Or else the reads may overtake the release.
     assert stream.floats(3) == [15, 30]
     assert stream.read(2).failure.code == INVALID_ARGUMENT
 
