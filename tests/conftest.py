@@ -8,12 +8,11 @@ import socket
 import threading
 from types import SimpleNamespace
 
-import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
 import teletensor as tt
-from tests.support.helpers import describe, eventually, tensor_counts
+from tests.support.helpers import child_pids, describe, eventually, tensor_counts
 from tests.support.ops import harness
 from tests.support.sweeps import unsampled
 
@@ -40,6 +39,10 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     harness.FLAG = config.getoption("--device")
+    # Hypothesis times each garbage collection for its deadlines, which are off. A KeyboardInterrupt that a test raises
+    # would be lost if it landed in that callback.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("hypothesis.internal.conjecture.junkdrawer")._gc_initialized = True
     if config.getoption("--sample"):
         settings.load_profile("sampled")
         # Hypothesis also draws the constants of the project's modules that are loaded. So any edit, and which tests a
@@ -114,15 +117,16 @@ def no_direct(request):
 @pytest.fixture(autouse=True)
 def no_leaks(request):
     """Fails a test that leaves a thread or a process behind, or a session on the shared workers."""
-    threads, children = set(threading.enumerate()), set(psutil.Process().children())
+    threads, children = set(threading.enumerate()), child_pids()
     cluster = request.getfixturevalue("cluster") if "cluster" in request.fixturenames else None
     yield
     for thread in set(threading.enumerate()) - threads:
-        thread.join(10)
-        assert not thread.is_alive(), f"leaked {thread}"
-    assert set(psutil.Process().children()) <= children, "leaked a process"
+        # `join` would raise for a thread that is still starting.
+        eventually(lambda thread=thread: thread not in threading.enumerate(), f"{thread} ended")
+    assert child_pids() <= children, "leaked a process"
     if cluster is not None:
-        eventually(lambda: not any(describe(cluster, index).sessions for index in range(3)), "all sessions ended")
+        used = range(1 if request.node.get_closest_marker("one_worker") else 3)
+        eventually(lambda: not any(describe(cluster, index).sessions for index in used), "all sessions ended")
 
 
 @pytest.fixture
@@ -132,18 +136,21 @@ def container():
 
 
 @pytest.fixture
-def connect(cluster, container):
+def connect(request, cluster):
     """Opens sessions on the shared workers, and fails a test whose tensors outlive it."""
-    sessions = []
+    sessions, default = [], cluster
+    container = request.getfixturevalue("container") if "container" in request.fixturenames else None
+    if request.node.get_closest_marker("one_worker"):
+        default = SimpleNamespace(addresses=cluster.addresses[:1], token=cluster.token)
 
-    def open_session(workers=cluster, **options):
+    def open_session(workers=default, **options):
         sessions.append(stack.enter_context(tt.EagerSession(workers, **options)))
         return sessions[-1]
 
     with contextlib.ExitStack() as stack:
         yield open_session
         for session in sessions:
-            for resource in session.list_resources():
+            for resource in session.list_resources() if container else ():
                 if resource.container == container:
                     session.delete_resource(resource)
             if any(tensor_counts(session)):

@@ -23,6 +23,8 @@ import teletensor.numpy
 from teletensor.client.transforms.tracing import Trace
 from tests.support.helpers import assert_same, tensor_counts
 
+pytestmark = pytest.mark.one_worker
+
 PRELUDE = """
 import argparse, collections, contextlib, contextvars, dataclasses, enum, functools, logging, math, operator, os
 import threading, time, types, weakref

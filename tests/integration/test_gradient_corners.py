@@ -10,6 +10,8 @@ from teletensor.common import dtypes
 from teletensor.errors import UnimplementedError
 from teletensor.server.devices.numpy import NUMPY
 
+pytestmark = pytest.mark.one_worker
+
 
 def op(name, *inputs, **attrs):
     return inputs[0].device.session.execute(name, *inputs, **attrs)[0]

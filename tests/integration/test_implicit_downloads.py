@@ -7,6 +7,8 @@ import pytest
 
 import teletensor as tt
 
+pytestmark = pytest.mark.one_worker
+
 
 @pytest.fixture
 def large(session):

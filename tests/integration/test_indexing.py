@@ -7,6 +7,8 @@ import teletensor as tt
 from tests.support.helpers import assert_same
 from tests.support.indices import BAD_INDICES, GRID, INDICES, ROWS, assert_index_is_refused, at, remote
 
+pytestmark = pytest.mark.one_worker
+
 
 @pytest.mark.parametrize("index", INDICES, ids=range(len(INDICES)))
 def test_reading_and_assigning(session, index):

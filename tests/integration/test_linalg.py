@@ -6,6 +6,8 @@ import teletensor.array_api as xp
 from tests.support.helpers import assert_same
 from tests.support.ops.harness import is_numpy
 
+pytestmark = pytest.mark.one_worker
+
 RANDOM = np.random.default_rng(0)
 TALL = RANDOM.normal(size=(2, 5, 3))
 SQUARE = RANDOM.normal(size=(2, 3, 3)) + 3 * np.eye(3)

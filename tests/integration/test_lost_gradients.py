@@ -14,6 +14,8 @@ import pytest
 import teletensor as tt
 from teletensor import array_api as xp
 
+pytestmark = pytest.mark.one_worker
+
 POINT = np.array([3.0, 0.5])
 
 

@@ -11,6 +11,8 @@ from tests.support.comparing import compare_all, lines
 from tests.support.expressions import DTYPES
 from tests.support.helpers import assert_same
 
+pytestmark = pytest.mark.one_worker
+
 METHODS = lines("""
     t.sum(1, None, None, True) ; t.prod(0) ; t.mean((0, 1))
     m.mean(0, "complex128") ; t.var(1, None, None, 1) ; t.std()

@@ -13,6 +13,8 @@ from tests.support.finite_differences import check
 from tests.support.helpers import assert_same
 from tests.support.sweeps import sweep
 
+pytestmark = pytest.mark.one_worker
+
 REDUCTIONS = lines("""
     np.sum(m, where=mask) ; m.sum(0, None, None, True, 2, m != 0) ; np.prod(t, (0, 2), initial=2, where=mask)
     np.max(e, initial=1) ; m.min(1, initial=1, where=mask) ; v[v != v].max(initial=0) ; np.sum(m, initial=s)

@@ -14,6 +14,8 @@ import teletensor.numpy as tnp
 from teletensor.common.ops.families.numpy_random import METHODS, pack_state
 from tests.support.comparing import assert_alike, lines
 
+pytestmark = pytest.mark.one_worker
+
 SHARED = lines("""
     r.random(n) ; r.random() ; r.standard_normal((n, 1)) ; r.normal(1, 2, 3) ; r.normal() ; r.normal(v, 2, (n, 3))
     r.standard_cauchy(n) ; r.standard_exponential(n) ; r.gumbel(size=n) ; r.laplace(scale=v) ; r.logistic(1, size=n)

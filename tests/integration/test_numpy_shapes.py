@@ -15,6 +15,8 @@ from tests.support import finite_differences
 from tests.support.comparing import assert_alike, compare_all, lines, samples
 from tests.support.helpers import assert_same
 
+pytestmark = pytest.mark.one_worker
+
 CREATING = lines("""
     np.zeros(3, like=m) ; np.ones((2, 3), dtype, "F", like=m) ; np.full((2, 4), h, None, "F", like=m)
     np.tri(3, like=m) ; np.full((2, 4), [s, 1, 0, s], like=m) ; np.arange(1, 7, 2, dtype=float, like=m)
@@ -177,7 +179,8 @@ def test_grids_and_concatenators(session):
         assert_alike(eval(expression, vars(grids) | tensors), eval(expression, vars(np) | arrays), True, 1e-12)
 
 
-def test_like_gives_a_tensor_on_that_device(session):
+def test_like_gives_a_tensor_on_that_device(connect, cluster):
+    session = connect(cluster, implicit_downloads="error")
     here, there = (session.put([1.0], device) for device in session.devices[:2])
     for made in np.zeros(3, like=there), np.array([1], like=there), np.asarray(here, like=there), np.eye(2, like=there):
         assert made.device is there.device

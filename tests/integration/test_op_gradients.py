@@ -17,6 +17,8 @@ from tests.support.ops.calls import SOURCES
 from tests.support.ops.harness import Call, Resource, arrays, evaluate, variable_of
 from tests.support.sweeps import slow_except
 
+pytestmark = pytest.mark.one_worker
+
 WITHOUT_GRADIENT = {
     # What is drawn does not tell how it depends on the input.
     "ArrayNumpyRandom",

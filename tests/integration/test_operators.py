@@ -13,6 +13,8 @@ from tests.support.comparing import promoted_as_float16
 from tests.support.helpers import assert_same
 from tests.support.sweeps import slow_except
 
+pytestmark = pytest.mark.one_worker
+
 BINARY = "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift lt le gt ge eq ne".split()  # noqa: SIM905
 QUICK = ("add", "truediv", "pow", "and_", "lt")
 MIXED = [np.dtype(name) for name in ("bool", "uint8", "int32", "int64", "uint64", "bfloat16", "float32", "complex64")]
@@ -110,7 +112,8 @@ def test_reshape_transpose_and_astype(session):
     assert_same(tensor[0, 0, :1].reshape(()), local[0, 0, 0])
 
 
-def test_in_place_operators_keep_identity_dtype_and_device(session):
+def test_in_place_operators_keep_identity_dtype_and_device(connect, cluster):
+    session = connect(cluster)
     tensor = alias = session.put(np.float32([1, 2]))
     earlier = tensor + 0
     with session.device(session.devices[1]):

@@ -11,6 +11,8 @@ from teletensor.client.transforms.tracing import Trace
 from tests.support.comparing import lines
 from tests.support.helpers import assert_same
 
+pytestmark = pytest.mark.one_worker
+
 SCALARS = lines("""
     v.sum() ; v[1] ; m[0, 1] ; m[::-1][0, 1] ; v @ v ; v.max() ; v.argmax() ; v.std() ; s + 1 ; -s ; np.sin(s) ; s[()]
     v[v.argmax()] ; m[v.argmin(), 1] ; v[v > 1].sum() ; v[v > 1][0] ; v[v > 1].sum(0) ; v[v > 1] @ v[v > 1]

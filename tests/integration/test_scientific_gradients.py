@@ -9,7 +9,7 @@ from teletensor.array_api import fft, linalg, special
 from teletensor.common.ops.families.special import FUNCTIONS, KNOWN_PARTIALS, TAKE_COMPLEX
 from tests.support.helpers import assert_same
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.one_worker]
 
 
 def check(session, f, x, label=""):

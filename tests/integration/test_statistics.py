@@ -7,6 +7,8 @@ import pytest
 import teletensor.array_api as xp
 from tests.support.helpers import assert_same
 
+pytestmark = pytest.mark.one_worker
+
 RANDOM = np.random.default_rng(0)
 CLEAN = RANDOM.normal(size=(3, 4, 5)) * 10
 GAPPY = np.where(RANDOM.random(CLEAN.shape) < 0.2, np.nan, CLEAN)

@@ -15,6 +15,8 @@ from teletensor.common.ops.gradients import Unknown
 from tests.support.helpers import assert_same
 from tests.support.sweeps import slow_except
 
+pytestmark = pytest.mark.one_worker
+
 REAL_POINTS = [nan, inf, -inf, 0, 1, -1, -2, 0.5, 1e300, 1e-300]
 POINTS = {
     dtypes.FLOAT64: REAL_POINTS,

@@ -49,6 +49,17 @@ def is_gone(pid):
         return True
 
 
+def child_pids():
+    """This process's children. psutil reads about every process of the machine for that, which takes milliseconds."""
+    if not Path("/proc/thread-self/children").exists():
+        return {child.pid for child in psutil.Process().children()}
+    pids = set()
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # The thread has ended.
+            pids.update(map(int, Path(f"/proc/self/task/{thread}/children").read_bytes().split()))
+    return pids
+
+
 def direct_sockets_of(pid):
     """The Unix sockets of the direct connection that a worker has accepted and not closed."""
     named = [it for it in psutil.Process(pid).net_connections("unix") if "teletensor-direct" in it.laddr]
