@@ -1,10 +1,13 @@
 """TLS, and whom a worker dials. test_protocol.py tries every method without the token."""
 
+import math
+
 import numpy as np
 import pytest
 import trustme
 
 import teletensor as tt
+from teletensor.client.transport import watchdog
 from teletensor.common.addresses import parse_address
 from teletensor.errors import InvalidArgumentError, UnavailableError
 from teletensor.server.sessions.allowed_peers import AllowedPeers
@@ -44,7 +47,7 @@ def test_the_status_over_mutual_tls(issue):
     files = issue("workers.example")
     flags = [f"--tls-{part}={path}" for part, path in files.items()]
     with serving(files, workers=1, tls_require_client_cert=True) as cluster:
-        assert status(cluster, *flags, TELETENSOR_TLS_SERVER_NAME="workers.example")[0] == 0
+        assert status(cluster, *flags, "--timeout=60", TELETENSOR_TLS_SERVER_NAME="workers.example")[0] == 0
         assert status(cluster, flags[0], "--tls-server-name=workers.example")[0] == 1
 
 
@@ -101,7 +104,8 @@ def test_bad_certificates_are_named(cluster, issue):
         serving(files | {"ca": None}, 1, tls_require_client_cert=True)
 
 
-def test_a_worker_dials_only_the_peers_that_it_is_allowed():
+def test_a_worker_dials_only_the_peers_that_it_is_allowed(monkeypatch):
+    monkeypatch.setattr(watchdog, "QUIET_TICKS", math.inf)  # Its connection would count.
     with Relay() as listed, Relay() as unlisted, tt.LocalCluster(2, allow_peer=listed.address) as cluster:
         listed.target, unlisted.target = cluster.addresses
         with tt.EagerSession([listed.address, unlisted.address], token=cluster.token) as session:

@@ -2,9 +2,9 @@
 
 import contextlib
 import itertools
-import os
 import queue
 from concurrent.futures import ThreadPoolExecutor
+from random import Random
 
 import grpc
 import numpy as np
@@ -27,6 +27,7 @@ METHODS = [method for service in SERVICES for method in service.methods]
 TASK, PEER_TASK = "/job:worker/task:0", "/job:worker/task:1"
 MEMORY_LIMIT = 64 << 20
 UPLOAD_IDS = itertools.count(1)
+SESSION_IDS = Random(0)  # In a garbled message, the bytes of an id may be read as fields.
 
 
 class Target:
@@ -56,7 +57,7 @@ class Target:
 
 def opening():
     versions = {"min_protocol_version": PROTOCOL_VERSIONS[0], "max_protocol_version": PROTOCOL_VERSIONS[-1]}
-    return pb.SessionRequest(open={"session_id": os.urandom(16), "task": TASK, **versions})
+    return pb.SessionRequest(open={"session_id": SESSION_IDS.randbytes(16), "task": TASK, **versions})
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +84,7 @@ def valid_calls(session_id):
     }
     return {
         "Session": [opening(), wire.every_kind_of_item()],
-        "End": [pb.EndRequest(session_id=os.urandom(16), task=TASK)],
+        "End": [pb.EndRequest(session_id=SESSION_IDS.randbytes(16), task=TASK)],
         "Upload": [pb.UploadRequest(header=header, data=b"ab"), pb.UploadRequest(data=b"cd")],
         "Download": [pb.DownloadRequest(session_id=session_id, key=key_of(1))],
         "Transfer": [pb.TransferRequest(download={"session_id": session_id, "key": key_of(1)})],
@@ -99,8 +100,9 @@ def valid_calls(session_id):
 
 
 def spoil(messages, random):
-    """Serializes the messages, with one of them spoilt."""
-    position, serialized = random.randrange(len(messages)), [it.SerializeToString() for it in messages]
+    """Serializes the messages, with one of them spoilt. By default, the order of a map differs between runs."""
+    position = random.randrange(len(messages))
+    serialized = [it.SerializeToString(deterministic=True) for it in messages]
     kind = type(messages[position])
     data = random.choice(
         [

@@ -172,7 +172,7 @@ def connections_of(pid):
 
 def comes_to(expected, observe):
     with contextlib.suppress(AssertionError):
-        eventually(lambda: observe() == expected, "", timeout=10)
+        eventually(lambda: observe() == expected, "")
         return
     assert observe() == expected
 

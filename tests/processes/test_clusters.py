@@ -105,7 +105,7 @@ def test_two_addresses_of_one_worker_are_refused(cluster):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"workers": 0}, "one or more"), ({"devices": ["tpu"]}, "tpu"), ({"colour": "red"}, "--colour")],
+    [({"workers": 0}, "one or more"), ({"workers": 1, "devices": ["tpu"]}, "tpu"), ({"colour": "red"}, "--colour")],
 )
 def test_a_local_cluster_names_its_bad_argument(options, cause):
     with pytest.raises(tt.errors.InvalidArgumentError, match=cause):
@@ -212,15 +212,15 @@ def test_importing_the_client_loads_nothing_of_the_worker():
 
 @pytest.mark.slow
 def test_local_workers_divide_the_cores_among_their_blas_threads_unless_told_otherwise(monkeypatch):
-    def thread_settings():
-        with tt.LocalCluster(workers=2) as cluster:
+    def thread_settings(workers):
+        with tt.LocalCluster(workers) as cluster:
             variables = psutil.Process(cluster.pids[0]).environ()
         return {name: value for name, value in variables.items() if name.endswith("_THREADS")}
 
     for name in [name for name in os.environ if name.endswith("_THREADS")]:
         monkeypatch.delenv(name)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(7))
-    settings = thread_settings()
+    settings = thread_settings(workers=2)
     assert (settings["OPENBLAS_NUM_THREADS"], set(settings.values())) == ("3", {"3"})
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
-    assert thread_settings() == {"OMP_NUM_THREADS": "5"}
+    assert thread_settings(workers=1) == {"OMP_NUM_THREADS": "5"}

@@ -5,9 +5,10 @@ import shlex
 
 import pytest
 
+import teletensor as tt
 from teletensor.__main__ import main
 from tests.support.docs import blocks_of, code_of
-from tests.support.helpers import ROOT, process
+from tests.support.helpers import ROOT, environment, process
 
 PAGES = [str(page.relative_to(ROOT)) for page in sorted(ROOT.glob("docs/*.md")) if code_of(page)]
 PAGES.remove("docs/clusters.md")  # It starts Ray, and so runs with the tests of that.
@@ -15,11 +16,23 @@ PAGES.remove("docs/pytorch.md")  # Likewise for torch.
 MANUAL = {page: page.read_text("utf-8") for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("pages")
+
+
+@pytest.fixture(scope="module")
+def workers(folder):
+    """The same as a session without a cluster would start."""
+    with tt.LocalCluster(data_dir=folder) as cluster:
+        yield cluster
+
+
 @pytest.mark.slow
 @pytest.mark.every_case
 @pytest.mark.parametrize("page", PAGES)
-def test_a_page_runs(page, tmp_path):
-    with process("-c", code_of(page), cwd=tmp_path) as child:
+def test_a_page_runs(page, workers, folder):
+    with process("-c", code_of(page), env=environment(workers), cwd=folder) as child:
         assert child.wait() == 0
 
 

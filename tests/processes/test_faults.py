@@ -96,40 +96,39 @@ def test_closing_wakes_other_threads(cluster):
             reading.result()
 
 
-@pytest.mark.parametrize(
-    "wait",
-    [
+def test_ctrl_c_ends_a_wait_and_spares_the_session_and_its_workers():
+    waits = [
         "(x + 1).numpy()",
         "session.sync()",
-        "session.put(np.ones(1 << 24))",
-        "chunks_only(); session.put(np.ones(1 << 24))",
-        "while True: x = x + 0",
+        "while True: x = x + 0",  # Fills the window.
         "area.get()",
         "tt.function(lambda x: sum([x] * 1000))(x).numpy()",
-    ],
-    ids=["fetch", "sync", "upload", "upload in chunks", "full window", "get", "graph"],
-)
-def test_ctrl_c_ends_a_wait_and_spares_the_session_and_its_workers(wait):
+        "session.put(np.ones(1 << 24))",
+        "chunks_only(); session.put(np.ones(1 << 24))",
+    ]
     code = f"""
         import os, signal
         {CHUNKS_ONLY}
         cluster = tt.LocalCluster(workers=1)
         session = tt.EagerSession(cluster)
         x, area = session.put(1), tt.StagingArea(["int64"])
-        os.kill(cluster.pids[0], signal.SIGSTOP)
-        os.waitpid(cluster.pids[0], os.WUNTRACED)
-        try:
-            print("waiting")
-            {wait}
-        except KeyboardInterrupt:
-            os.kill(cluster.pids[0], signal.SIGCONT)
-            print((x + 1).item(), session.stats().workers[0].bytes < 100)
+        for wait in {waits}:
+            os.kill(cluster.pids[0], signal.SIGSTOP)
+            os.waitpid(cluster.pids[0], os.WUNTRACED)
+            try:
+                print("waiting")
+                exec(wait)
+            except KeyboardInterrupt:
+                os.kill(cluster.pids[0], signal.SIGCONT)
+                print((x + 1).item(), session.stats().workers[0].bytes < 100)
     """
     with script(code, start_new_session=True) as child:
-        assert child.stdout.readline() == "waiting\n"
-        eventually(lambda: psutil.Process(child.pid).cpu_percent(0.05) == 0, "the client is blocked")
-        os.killpg(child.pid, signal.SIGINT)  # As a terminal does.
-        assert child.communicate()[0] == "2 True\n"
+        for wait in waits:
+            assert child.stdout.readline() == "waiting\n", wait
+            eventually(lambda: psutil.Process(child.pid).cpu_percent(0.05) == 0, "the client is blocked")
+            os.killpg(child.pid, signal.SIGINT)  # As a terminal does.
+            assert child.stdout.readline() == "2 True\n", wait
+        assert child.communicate()[0] == ""
 
 
 def test_a_put_times_out_on_a_value_that_is_slow_to_come(session, cluster):

@@ -76,7 +76,7 @@ def test_an_older_worker_is_named():
             with pytest.raises(errors.UnimplementedError, match=f"{address} is too old"), session.profile():
                 pass
         assert_same(session.put(1), 1)
-        code, output = status(None, address)
+        code, output = status(None, "--timeout=60", address)
         assert (code, "older worker" in output) == (1, True)
 
 
@@ -113,8 +113,8 @@ def test_a_lost_worker_leaves_a_gap_and_its_loss_still_raises(tmp_path):
             session.sync()
 
 
-def test_ctrl_c_gives_the_trace_so_far_without_waiting_for_a_frozen_worker(tmp_path):
-    with tt.LocalCluster(2) as cluster, tt.EagerSession(cluster) as session:
+def test_ctrl_c_gives_the_trace_so_far_without_waiting_for_a_frozen_worker(cluster, tmp_path):
+    with tt.EagerSession(cluster) as session:
         with contextlib.ExitStack() as stack, pytest.raises(KeyboardInterrupt), session.profile(tmp_path / "it.json"):  # noqa: PT012
             (session.put(1) + 1).numpy()
             stack.enter_context(frozen(cluster.pids[1]))

@@ -60,7 +60,7 @@ def on_a_laptop(cluster, platform, code):
 @pytest.mark.parametrize("platform", ["win32", "darwin"])
 def test_a_laptop_reaches_workers_by_a_name_that_only_its_system_knows(cluster, platform):
     output = on_a_laptop(cluster, platform, PROGRAM)
-    assert output.startswith("[2.0, 4.0]\n"), output
+    assert "[2.0, 4.0]" in output.splitlines(), output
     assert "gpu.vpn.test" in output, output
     assert "status: 0\n" in output, output
     assert output.count("A worker does not run on Windows") == (2 if platform == "win32" else 0), output

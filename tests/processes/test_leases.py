@@ -70,14 +70,14 @@ def test_a_client_that_stops_answering_loses_its_session():
 
 @pytest.mark.slow
 def test_a_worker_that_was_stalled_expires_nobody_on_waking():
-    with RelayedCluster(1, "--lease=2") as cluster, tt.EagerSession(cluster) as session:
+    with RelayedCluster(1, "--lease=4") as cluster, tt.EagerSession(cluster) as session:
         x, relay = session.put(np.ones(3)), cluster.relays[0]
         session.sync()
         relay.is_down = True
         relay.cut()
         eventually(lambda: describe(cluster.unrelayed, 0).sessions_away, "the lease began to run")
         with frozen(cluster.workers[0].pid):
-            time.sleep(3)  # The stall itself.
+            time.sleep(4.5)  # The stall itself: longer than the lease, and about half of the grace period.
         assert describe(cluster.unrelayed, 0).sessions == 1
         relay.is_down = False
         assert_same(x, np.ones(3))
