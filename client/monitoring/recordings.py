@@ -85,7 +85,10 @@ class Recording:
 
 
 def _compare_clocks(call: RetryingCall) -> Offset:
-    """The worker reads its clock at some moment within each round trip, so each one narrows the offset down."""
+    """The worker reads its clock at some moment within a round trip, so the shortest one tells the offset best.
+
+    The bounds of several cannot be combined, since the clocks drift between them.
+    """
     began, offsets = time.monotonic_ns(), []
     for count in range(_MAX_PINGS):
         sent = time.monotonic_ns()
@@ -93,7 +96,7 @@ def _compare_clocks(call: RetryingCall) -> Offset:
             break
         theirs = call.run(_call("Clock", pb.ClockRequest(), call), _result).time
         offsets.append(Offset(theirs, theirs - time.monotonic_ns(), theirs - sent))
-    return Offset(offsets[-1].time, max(it.least for it in offsets), min(it.most for it in offsets))
+    return min(offsets, key=lambda it: it.most - it.least)
 
 
 def _call(method: str, request: object, call: RetryingCall) -> Callable[[grpc.Channel], Any]:

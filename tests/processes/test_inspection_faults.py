@@ -3,12 +3,14 @@
 import contextlib
 import os
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import teletensor as tt
 from teletensor import errors
+from teletensor.client.monitoring import recordings
 from tests.support.helpers import assert_same, frozen, script, status
 from tests.support.relay import Relay
 from tests.support.traces import Trace
@@ -42,6 +44,20 @@ def test_a_clock_that_is_a_day_ahead_and_runs_fast_is_set_right(tmp_path):
     assert len(sums) == len(reads) == 100
     for before, computed, read in zip(reads, sums[1:], reads[1:], strict=False):
         trace.assert_in_order(before.end, computed.start, computed.end, read.end)
+
+
+def test_the_bounds_on_a_fast_clock_hold_when_a_request_for_its_time_is_held_up(monkeypatch):
+    client, delays = SimpleNamespace(now=0), iter([(10**5, 10**5), (10**9, 10**8)])
+    monkeypatch.setattr(recordings, "time", SimpleNamespace(monotonic_ns=lambda: client.now))
+
+    def ask_the_time(*_):
+        there, back = next(delays)
+        client.now += there + back
+        return SimpleNamespace(time=(client.now - back) * 101 // 100)
+
+    offset = recordings._compare_clocks(SimpleNamespace(run=ask_the_time))
+    assert offset.least <= offset.time // 101 <= offset.most
+    assert offset.most - offset.least == 2 * 10**5
 
 
 def test_ops_past_the_limit_count_only_in_the_summary(tmp_path):
