@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import grpc
 
@@ -39,6 +39,8 @@ from teletensor.server.sessions.allowed_peers import AllowedPeers
 _KEYS_PER_REQUEST = 65536
 _NEW_OFFER = -1  # Among the keys to ask for, a request for another direct connection.
 
+Arrivals: TypeAlias = deque[tuple[Pending, Entry]]
+
 
 @dataclass(frozen=True, slots=True)
 class Consumer:
@@ -49,6 +51,7 @@ class Consumer:
     dialer: Dialer
     allowed: AllowedPeers
     resolve: Callable[[Pending, Entry], None]
+    hand_over: Callable[[Arrivals], None]  # Has each resolved, and taken out of the queue.
     stall: Callable[[Pending], None]
     allocate: Callable[[TensorSpec], HostArray]
     note_arrival: Callable[[int, int], None]  # Called with a key and the tensor's size in bytes.
@@ -244,27 +247,33 @@ class _PeerLink:
             if answer.HasField("failure"):
                 self._fail(pulls, Failure.from_proto(answer.failure))
             elif (spec := codec.spec_in(answer)).nbytes <= INLINE_BYTES:
-                self._deliver(key, pulls, codec.array_from(answer.content, spec))
+                self._consumer.hand_over(self._arrivals(key, pulls, codec.array_from(answer.content, spec)))
             else:
                 self._downloads.submit(self._download, key, spec, pulls)
         except Exception as error:
             self._fail(pulls, Failure.of(error))
 
     def _download(self, key: int, spec: TensorSpec, pulls: list[_Pull]) -> None:
-        request = DownloadRequest(session_id=self._consumer.session_id, key=key, for_peer=True)
         try:
-            array = self._consumer.allocate(spec)
-            transfers.download(RetryingCall(self._bulk_channel), request, array)
-            self._deliver(key, pulls, array)
+            arrivals = self._arrivals(key, pulls, self._fetch(key, spec))
         except CallFailed as failed:
             self._fail(pulls, self._failure or self._lost(str(failed)))
         except Exception as error:
             self._fail(pulls, Failure.of(error))
+        else:
+            # This thread may not run again until later ops need the tensor's room, so it must keep no way to it.
+            pulls.clear()
+            self._consumer.hand_over(arrivals)
 
-    def _deliver(self, key: int, pulls: list[_Pull], array: HostArray) -> None:
+    def _fetch(self, key: int, spec: TensorSpec) -> HostArray:
+        request = DownloadRequest(session_id=self._consumer.session_id, key=key, for_peer=True)
+        array = self._consumer.allocate(spec)
+        transfers.download(RetryingCall(self._bulk_channel), request, array)
+        return array
+
+    def _arrivals(self, key: int, pulls: list[_Pull], array: HostArray) -> Arrivals:
         self._consumer.note_arrival(key, array.nbytes)
-        for pending, device in pulls:
-            self._consumer.resolve(pending, (array, spec_of(array.dtype, array.shape, device)))
+        return deque((pending, (array, spec_of(array.dtype, array.shape, device))) for pending, device in pulls)
 
     def _fail(self, pulls: list[_Pull], failure: Failure) -> None:
         for pull in pulls:

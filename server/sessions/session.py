@@ -39,7 +39,7 @@ from teletensor.server.sessions.calls import Calls
 from teletensor.server.sessions.decoder import Decoder, Step
 from teletensor.server.sessions.launches import Launches
 from teletensor.server.sessions.lease import Lease
-from teletensor.server.sessions.peers import Consumer, Peers
+from teletensor.server.sessions.peers import Arrivals, Consumer, Peers
 from teletensor.server.sessions.replies import ClientReplies, PeerReplies
 from teletensor.server.sessions.settings import Settings
 from teletensor.server.sessions.uploads import Uploads
@@ -110,6 +110,7 @@ class Session:
                 dialer,
                 settings.allowed_peers,
                 resolve=lambda *news: self.executor.post(partial(self.executor.scheduler.receive, *news)),
+                hand_over=lambda arrivals: self.executor.post(partial(self._take_over, arrivals)),
                 stall=lambda pending: self.executor.post(partial(self.executor.scheduler.stall, pending)),
                 allocate=context.allocate,
                 note_arrival=self._note_arrival,
@@ -209,6 +210,10 @@ class Session:
 
     def usage(self) -> Usage:
         return usage_of(self.context, self.table, self.uploads.arrays())
+
+    def _take_over(self, arrivals: Arrivals) -> None:
+        while arrivals:
+            self.executor.scheduler.receive(*arrivals.popleft())
 
     def _note_arrival(self, key: int, size: int) -> None:
         if recorder := self.executor.recorder:

@@ -9,7 +9,7 @@ import pytest
 import teletensor as tt
 from teletensor.errors import UnavailableError
 from tests.support import memory_shapes
-from tests.support.helpers import eventually, freeze, frozen
+from tests.support.helpers import eventually, freeze, frozen, script
 from tests.support.memory_shapes import ones
 
 pytestmark = pytest.mark.slow
@@ -43,6 +43,29 @@ def test_a_write_near_the_limit_waits_for_the_copy_that_shares_its_tensor(sessio
         total = total + weights.to_device(second).max()
         weights *= 2
     assert (float(total), float(weights[0])) == (7, 8)
+
+
+def test_a_copy_gives_up_its_room_although_the_thread_that_fetched_it_has_not_run_since(cluster):
+    code = """
+        import threading
+        from teletensor.__main__ import main
+        from teletensor.server.execution.executor import Executor
+
+        def post_and_stall(*arguments, post=Executor.post):
+            post(*arguments)
+            if threading.current_thread().name.startswith("teletensor-pull"):
+                print("stalled"), threading.Event().wait()
+
+        Executor.post = post_and_stall
+        main(["worker", "--supervised", "--listen=127.0.0.1:0", "--memory-limit=12M"])
+    """
+    with script(code, cluster) as worker:
+        address = worker.stdout.readline().split()[1]
+        with tt.EagerSession([cluster.addresses[0], address], token=cluster.token) as session:
+            first, second = session.devices
+            assert float(ones(8, first).to_device(second).max()) == 1
+            assert worker.stdout.readline() == "stalled\n"
+            assert float(ones(8, second).max()) == 1
 
 
 def wait_for_a_loan(session):
