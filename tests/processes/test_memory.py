@@ -47,7 +47,7 @@ def test_uploads_to_a_slow_worker_are_held_back():
         for _ in range(400):
             session.put(value) @ weights
     """
-    assert max(growth("", work, workers=1)) < 100
+    assert max(growth("", work, workers=1, threads=1)) < 100
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ LIMIT = 64 * MIB
 
 @pytest.fixture(scope="module")
 def small_cluster(tmp_path_factory, request):
-    flags = {"data_dir": tmp_path_factory.mktemp("data"), "no_direct": getattr(request, "param", False)}
+    flags = {"data_dir": tmp_path_factory.mktemp("data"), "no_direct": bool(getattr(request, "param", None))}
     with tt.LocalCluster(workers=2, memory_limit="64M", **flags) as cluster:
         yield cluster
 
@@ -113,16 +113,6 @@ def test_sessions_share_the_budget_and_give_it_back(small_cluster, session):
             session.put(np.ones(5 * MIB))
         assert held[0].item() == 1
     assert session.put(np.ones(5 * MIB))[0].item() == 1
-
-
-@pytest.mark.parametrize("small_cluster", [False, True], ids=["direct", "chunks"], indirect=True)
-def test_an_upload_finds_the_room_of_a_tensor_that_was_just_dropped(session):
-    value = np.ones(5 * MIB)
-    for _ in range(2):
-        held = session.put(value)
-        busy = xp.max(wide(4096, 4096))  # The release queues behind this.
-        del held
-    assert busy.item() == 1
 
 
 @pytest.mark.slow
@@ -371,3 +361,14 @@ def test_a_large_update_needs_no_second_buffer():
         x *= 2
         x[::2] += x[1]
         assert (x[0].item(), x[1].item()) == (4, 2)
+
+
+# Last, and with None for the running workers, so that they are replaced only once.
+@pytest.mark.parametrize("small_cluster", [None, True], ids=["direct", "chunks"], indirect=True)
+def test_an_upload_finds_the_room_of_a_tensor_that_was_just_dropped(session):
+    value = np.ones(5 * MIB)
+    for _ in range(2):
+        held = session.put(value)
+        busy = xp.max(wide(4096, 4096))  # The release queues behind this.
+        del held
+    assert busy.item() == 1

@@ -220,15 +220,21 @@ def test_ctrl_c_at_random_moments(session, seed):
         gc.collect()
 
 
+@pytest.fixture(scope="module")
+def saving_cluster(tmp_path_factory):
+    with tt.LocalCluster(2, data_dir=tmp_path_factory.mktemp("data")) as cluster:
+        yield cluster
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_handler_saves_and_reads_during_training(tmp_path, seed):
+def test_a_handler_saves_and_reads_during_training(saving_cluster, seed):
     moments, saved = random.Random(seed), []
 
     def handler():
         tt.save({"x": steps.x}, "weights")
         saved.append((float(steps.x.sum()), tt.load("weights")["x"].numpy()))
 
-    with tt.LocalCluster(2, data_dir=tmp_path) as cluster, tt.EagerSession(cluster) as session:
+    with tt.EagerSession(saving_cluster) as session:
         for name in "update", "gradient_step", "traced_step", "retraced_step":
             steps, step = warmed_up(session, name)
             count = 2
