@@ -34,7 +34,7 @@ def test_a_worker_or_client_that_holds_the_gil_and_a_session_that_idles_are_not_
         x = tt.EagerSession().put(1) + 1
         x.numpy(), hog(), print((x + 1).item())
     """
-    with tt.LocalCluster(workers=1, lease=0.2, client_timeout=5) as other, tt.EagerSession(other) as idle:
+    with tt.LocalCluster(workers=1, lease=0.2, client_timeout=GRACE_SECONDS) as other, tt.EagerSession(other) as idle:
         kept = idle.put(7)
         with script(worker_code, other) as worker, script(client_code, other) as client:
             address = worker.stdout.readline().split()[1]

@@ -16,7 +16,8 @@ from tests.support.terminals import Terminal
 PROLOGUE = """
 import os, signal, sys, threading
 from teletensor.client.support import progress
-progress._ERASE_SECONDS = 60
+from teletensor.common import outages
+progress._ERASE_SECONDS = outages.GRACE_SECONDS = 60
 session = tt.EagerSession()
 big = np.ones(2**18)
 def pause():

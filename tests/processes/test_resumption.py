@@ -40,7 +40,8 @@ def keep_cutting(relays, shortest, longest):
         relay.cut()
 
 
-def test_updates_puts_and_gets_apply_once_while_the_connection_keeps_breaking(relayed):
+def test_updates_puts_and_gets_apply_once_while_the_connection_keeps_breaking(relayed, monkeypatch):
+    lift_limits(monkeypatch)
     with tt.EagerSession(relayed) as session:
         counter, area = tt.Variable(0), tt.StagingArea(["int64"], capacity=1, device=session.devices[1])
         keep_cutting(relayed.relays + relayed.peer_relays, 600, 3000)
@@ -167,6 +168,7 @@ def test_a_connection_that_goes_silent_is_replaced(monkeypatch):
 
 @pytest.mark.slow
 def test_an_upload_that_outlasts_the_grace_period_survives_a_cut_at_each_end(relayed, monkeypatch):
+    lift_limits(monkeypatch)  # Or else so short a grace period would leave a connection a second to open.
     monkeypatch.setattr(outages, "GRACE_SECONDS", 2)
     relay, array = relayed.relays[0], np.arange(1 << 20)
     with tt.EagerSession(relayed) as session:
@@ -196,8 +198,8 @@ def test_the_worker_lets_go_of_a_transfer_whose_connection_is_half_open(relayed,
         relay.cut(tell_worker=False)
         relay.rate = math.inf
         assert total.result() == array.size
-        # The first count may have caught gRPC's poller at work.
-        eventually(lambda: len(worker.busy_threads()) <= threads, "the first tries ended", timeout=5)
+        # The first count may have caught gRPC's poller at work. Left alone, the tries would last for ten minutes.
+        eventually(lambda: len(worker.busy_threads()) <= threads, "the first tries ended")
 
 
 @pytest.mark.slow

@@ -159,10 +159,11 @@ def test_a_worker_may_die_and_return_while_a_handler_waits_under_the_issuers_loc
         crossing = awaited.to_device(second)
         session.stats()
         with issuer.lock:
-            pool.submit(lambda: eventually(lambda: first.link.stream._boxes, "the read began") or worker.kill())
+            kill = pool.submit(lambda: eventually(lambda: first.link.stream._boxes, "the read began") or worker.kill())
             for tensor in awaited, crossing:
                 with pytest.raises(UnavailableError, match="task:0"):
                     tensor.numpy(timeout=30)
+            kill.result()
             worker.start()
             taken = issuer.last_id
             assert [it.reachable for it in session.stats(timeout=30).workers] == [True, True]
@@ -208,7 +209,9 @@ def test_timers_that_fire_at_random_while_a_worker_dies(tmp_path, seed):
             global uses, losses
             if uses == 30:
                 freeze(victim)
-                threading.Timer(moments.uniform(0, 0.02), os.kill, [victim, signal.SIGKILL]).start()
+                killer = threading.Timer(moments.uniform(0, 0.02), os.kill, [victim, signal.SIGKILL])
+                killer.daemon = True  # Starting any other thread takes a lock that an interrupted `join` may hold.
+                killer.start()
             try:
                 awaited.numpy()
             except tt.errors.UnavailableError:

@@ -13,9 +13,18 @@ from tests.support.helpers import ROOT, assert_same, environment, process, scrip
 from tests.support.worker_command import refusal, worker
 
 
+@pytest.fixture
+def kept_address():
+    """A socket that does not listen keeps the system from giving the port to another process, but not to a worker."""
+    with socket.socket() as keeper:
+        keeper.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        keeper.bind(("127.0.0.1", 0))
+        yield "{}:{}".format(*keeper.getsockname())
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_stops_it_cleanly_and_frees_its_port(number):
-    with worker() as first, tt.EagerSession([first.address]) as session:
+def test_a_signal_stops_it_cleanly_and_frees_its_port(number, kept_address):
+    with worker(listen=kept_address) as first, tt.EagerSession([first.address]) as session:
         tensor = session.put([1]) + 1
         assert_same(tensor, [2])
         first.send_signal(number)

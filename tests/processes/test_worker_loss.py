@@ -19,7 +19,7 @@ from tests.support.short_limits import lift_limits, shorten_limits
 
 @pytest.fixture
 def relayed(request):
-    with RelayedCluster(2, "--lease=0.5", transports=[getattr(request, "param", "grpc")] * 2) as cluster:
+    with RelayedCluster(2, transports=[getattr(request, "param", "grpc")] * 2) as cluster:
         yield cluster
 
 
@@ -160,7 +160,7 @@ def test_a_worker_that_thaws_after_it_was_given_up_starts_afresh(monkeypatch):
             with frozen(cluster.workers[0].pid), pytest.raises(UnavailableError, match="unknown"):
                 (old + 1).numpy()
             monkeypatch.undo()
-            describe(cluster.unrelayed, 0)  # It has woken, so the session's one quick try will reach it.
+            lift_limits(monkeypatch)
             assert_same(session.put(1) + 1, 2)
             assert (describe(cluster.unrelayed, 0).sessions, session.stats().workers[0].bytes) == (1, 0)
 
