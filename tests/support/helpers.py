@@ -140,7 +140,8 @@ def process(*arguments, env=None, python=sys.executable, **options):
 def status(cluster, *arguments, **variables):
     """The exit status and the output of `teletensor status`."""
     env = environment(cluster, **variables)
-    with process("-m", "teletensor", "status", *arguments, env=env, stderr=subprocess.STDOUT) as child:
+    stderr = None if "--json" in arguments else subprocess.STDOUT  # A line that gRPC logs would spoil the JSON.
+    with process("-m", "teletensor", "status", *arguments, env=env, stderr=stderr) as child:
         output = child.communicate()[0]
     return child.returncode, output
 
