@@ -8,6 +8,7 @@ import contextlib
 import io
 import os
 import struct
+import threading
 import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator
@@ -26,6 +27,11 @@ _MAX_DEFLATE_RATIO = 1032  # Two bits are the least that can stand for the longe
 _LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the two fields between it and the data.
 _END_RECORD = struct.Struct("<4s6xH10x")  # A signature, and the number of members.
 _IS_ENCRYPTED = 1
+_MAX_VERIFIED = 4096
+
+# The members whose checksums were right, oldest first. Without this, each part that Dask loads would read them whole.
+_verified: dict[tuple[int, ...], None] = {}
+_verified_lock = threading.Lock()
 
 
 class Archive:
@@ -57,14 +63,25 @@ class Archive:
 
     @contextlib.contextmanager
     def source(self, name: str) -> Iterator[Source]:
-        """It raises at the end of the member if it has read all of it, and the checksum is wrong."""
+        """It raises if the member's checksum is wrong. To know that, the first read of a part reads all the rest."""
         member, start = self._members[name]
+        status = os.fstat(self._file)
+        key = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns, start, member.CRC)
+        must_verify = key not in _verified
         with _typed(f"its member {member.filename!r:.200}"):
             if member.compress_type == zipfile.ZIP_STORED:  # `zipfile` would read all that a part skips.
-                yield _StoredMember(self._file, member, start, self.arrays[name].start).fill
+                stored = _StoredMember(self._file, member, start, self.arrays[name].start, must_verify)
+                yield stored.fill
+                stored.pass_over(member.file_size)
             else:
                 with self._zip.open(member) as stream:
                     yield lambda buffer, position: _unpack(stream, buffer, position)  # type: ignore[arg-type]
+                    if must_verify:
+                        _unpack(stream, memoryview(bytearray()), member.file_size)  # type: ignore[arg-type]
+        with _verified_lock:
+            _verified[key] = None
+            if len(_verified) > _MAX_VERIFIED:
+                del _verified[next(iter(_verified))]
 
     def _check_count(self, found: int) -> None:
         """One wrong length in the directory makes `zipfile` pass over all later members without a word."""
@@ -144,12 +161,21 @@ class _BoundedFile(io.FileIO):
 
 
 class _StoredMember:
-    def __init__(self, file: int, member: zipfile.ZipInfo, start: int, header_bytes: int) -> None:
-        self._file, self._member, self._start = file, member, start
+    def __init__(self, file: int, member: zipfile.ZipInfo, start: int, header_bytes: int, sums_gaps: bool) -> None:
+        self._file, self._member, self._start, self._sums_gaps = file, member, start, sums_gaps
         self._summed = header_bytes
         self._checksum = zlib.crc32(os.pread(file, header_bytes, start))
 
     def fill(self, buffer: memoryview, position: int) -> None:
+        self.pass_over(position)
+        self._read(buffer, position)
+
+    def pass_over(self, end: int) -> None:
+        """Adds to the checksum the bytes up to `end` that were not asked for."""
+        while self._sums_gaps and (gap := end - self._summed) > 0:
+            self._read(memoryview(bytearray(min(gap, chunks.CHUNK_BYTES))), self._summed)
+
+    def _read(self, buffer: memoryview, position: int) -> None:
         headers.read_into(self._file, buffer, self._start + position)
         if position == self._summed:
             self._summed += len(buffer)
@@ -161,7 +187,7 @@ class _StoredMember:
 def _unpack(stream: io.BufferedIOBase, buffer: memoryview, position: int) -> None:
     while (gap := position - stream.tell()) and stream.read(min(gap, chunks.CHUNK_BYTES)):
         pass  # `seek` would unpack 16 MiB at a time, and go on for the whole gap even if the data has ended.
-    if stream.readinto(buffer) < len(buffer):
+    if stream.tell() < position or stream.readinto(buffer) < len(buffer):
         raise DataLossError("it is truncated: it unpacks to fewer bytes than it claims")
 
 

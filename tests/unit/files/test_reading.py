@@ -80,6 +80,7 @@ def test_any_part_in_any_blocks_is_what_numpy_takes(opened, monkeypatch, save):
 @pytest.mark.parametrize("order", "CF")
 def test_only_the_part_is_read(opened, monkeypatch, save, order):
     reader, counts, preadv = opened(saved(save, np.zeros((700, 700), order=order))), [], os.preadv
+    read_all(reader)  # An archive's checksum takes one whole read.
     monkeypatch.setattr(os, "preadv", lambda *arguments: counts.append(preadv(*arguments)) or counts[-1])
     for part in [(range(5, 15), range(700)), (range(700), range(5, 15)), (range(699, 0, -600), range(0, 700, 600))]:
         counts.clear()
@@ -140,3 +141,24 @@ def test_a_flipped_bit_in_an_archive_is_noticed_or_harmless(opened, save):
             np.testing.assert_equal(loaded, arrays)
             continue
         assert message.startswith("cannot load 'file'")
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("part", [range(10), range(14_000, 16_000), range(29_990, 30_000), range(0, 30_000, 5000)])
+def test_a_part_of_a_damaged_member_is_refused(opened, save, part):
+    content = bytearray(saved(save, np.random.default_rng(0).random(30_000)))
+    content[len(content) // 2] ^= 1
+    reader = opened(content)
+    for _ in range(2):
+        with pytest.raises(errors.DataLossError, match=r"damaged|truncated"):
+            reader.read("arr_0", np.dtype("f8"), (len(part),), (part,))
+
+
+def test_a_member_is_verified_once_for_all_of_its_parts(tmp_path, monkeypatch):
+    np.savez(tmp_path / "file.npz", np.arange(30_000.0))
+    sizes, read_into = [], archives.headers.read_into
+    monkeypatch.setattr(archives.headers, "read_into", lambda *args: sizes.append(len(args[1])) or read_into(*args))
+    for start in range(0, 30_000, 3000):
+        part = range(start, start + 3000)
+        assert Reader(DataDir(tmp_path), "file.npz").read("arr_0", np.dtype("f8"), (3000,), (part,))[0] == start
+    assert 240_000 < sum(sizes) < 2 * 240_000
