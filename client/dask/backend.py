@@ -20,6 +20,7 @@ from teletensor.client.dask.metas import TensorMeta
 from teletensor.client.dask.sources import chunks_for, from_array, upload
 from teletensor.client.dask.workers import chosen_devices
 from teletensor.client.ndarray.tensor import Tensor
+from teletensor.client.support import callsite
 from teletensor.common import dtypes
 
 _NAME = "teletensor"
@@ -27,12 +28,16 @@ _SMALL_COUNTS = 1024  # Up to so many counts of a mean stay on the client, where
 
 
 def _creator(name: str) -> Any:
-    def create(shape: Any, *args: Any, chunks: Any = "auto", meta: Any = None, **kwargs: Any) -> da.Array:
+    def create(*args: Any, chunks: Any = "auto", meta: Any = None, **kwargs: Any) -> da.Array:
+        shape, *ignored = (kwargs.pop("shape"), *args) if "shape" in kwargs else args  # `full` names the shape.
+        if ignored:
+            message = f"dask.array.{name} ignores a dtype that is given by position, on any back end. Pass dtype=."
+            callsite.warn(RuntimeWarning(message))
         dtype = dtypes.as_dtype(kwargs.get("dtype") or np.float64)
         shape = tuple(np.atleast_1d(shape).tolist()) if not isinstance(shape, tuple) else shape
         chunks, meta = chunks_for(chunks, shape, dtype, chosen_devices()), TensorMeta.of(len(shape), dtype)
         array: da.Array = getattr(array_creation_dispatch.dispatch("numpy"), name)(
-            shape, *args, chunks=chunks, meta=meta, **kwargs
+            shape, chunks=chunks, meta=meta, **kwargs
         )
         return array
 

@@ -266,3 +266,10 @@ def test_mistakes_are_named(session):
     ]:
         with pytest.raises(error, match=cause):
             mistake()
+
+
+@pytest.mark.parametrize("text", ["da.full((6,), 2, 'int8', chunks=2)", "da.ones(6, 'int8', chunks=2)"])
+def test_a_dtype_by_position_gives_what_it_does_with_numpys_chunks_and_a_warning(session, text):
+    with dask.config.set({"array.backend": "teletensor"}), pytest.warns(RuntimeWarning, match="Pass dtype="):
+        ours = eval(text)
+    assert_same(ours.compute(), eval(text).compute(scheduler="sync"))
