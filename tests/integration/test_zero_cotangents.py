@@ -125,3 +125,17 @@ def test_a_cotangent_of_zero_still_has_a_derivative(session):
 
 def test_a_nan_that_is_used_is_not_hidden(session):
     assert np.isnan(tt.grad(lambda w: ((w - np.array([nan, 1])) ** 2).sum())(1.0).item())
+
+
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+@pytest.mark.parametrize(("size", "other_size"), [(2, 5), (3, 4), (4, 4), (5, 2), (6, 3)])
+def test_a_nan_reaches_only_the_elements_that_a_convolution_multiplies_it_by(session, mode, size, other_size):
+    g = np.arange(1.0, len(np.convolve(np.ones(size), np.ones(other_size), mode)) + 1)
+    for position in 0, -1:
+        other, marks = np.arange(2.0, other_size + 2), np.eye(other_size)[position]
+        expected = [
+            nan if np.convolve(unit, marks, mode).any() else np.convolve(unit, other, mode) @ g for unit in np.eye(size)
+        ]
+        other[position] = nan
+        gradient = tt.grad(lambda x, other: np.convolve(x, other, mode) @ g)(np.ones(size), other)
+        assert_same(gradient, expected)

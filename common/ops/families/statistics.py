@@ -125,9 +125,15 @@ def _convolve_shape(x: Operand, y: Operand, *, mode: str) -> Shape:
 
 
 def _convolve_gradient(xp: Namespace, g: Array, size: int, other: Array, mode: str) -> Array:
-    full = xp.zeros(size + other.size - 1, dtype=g.dtype)
-    full[_kept(size, other.size, mode)] = g
-    return xp.convolve(full, other[::-1], "valid")
+    """Padding `g` with zeros would be simpler, but would spread a NaN in `other` to elements that it never met."""
+    start = _kept(size, other.size, mode).start
+    if mode == "full":
+        return xp.convolve(g, other[::-1], "valid")
+    if size > other.size:
+        return xp.convolve(g, other[::-1], "full")[other.size - 1 - start :][:size]
+    padded, offset = xp.zeros(g.size + size - 1, dtype=g.dtype), g.size - other.size + start
+    padded[offset : offset + other.size] = other[::-1]
+    return xp.convolve(padded, g, "valid")
 
 
 @FAMILY.op(
