@@ -1,6 +1,7 @@
 """The members of NumPy's arrays that concern memory or write in place, and so belong to tensors alone."""
 
 import inspect
+import sys
 import weakref
 from typing import TYPE_CHECKING, Any, Self
 
@@ -9,7 +10,7 @@ import numpy as np
 from teletensor.client.arrays.arguments import integer, integers
 from teletensor.client.arrays.calls import call
 from teletensor.client.arrays.data_types import finfo
-from teletensor.client.ndarray import orders
+from teletensor.client.ndarray import iteration, orders
 from teletensor.client.ndarray.flags import Flags
 from teletensor.client.ndarray.flat import FlatIterator, element
 from teletensor.client.ndarray.functions.conversion import native
@@ -20,7 +21,7 @@ from teletensor.client.tensor.projections import Conversion, Projection
 from teletensor.client.tensor.storage import Region, Storage, View
 from teletensor.client.tensor.tensor import TensorBase
 from teletensor.common import dtypes
-from teletensor.common.dtypes import DType
+from teletensor.common.dtypes import DType, HostArray
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError, UnimplementedError
 from teletensor.common.specs import Shape, check_shape
 
@@ -124,6 +125,12 @@ class ArrayMembers(TensorBase):
         """A tensor of its own. A copy of a whole tensor shares its memory until either is written to."""
         copy: Self = orders.rebuilt(self, orders.order_letter(order), TensorBase.copy)
         return copy
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        is_view = type(self.region) is not Storage and dtype is None and copy is None
+        if is_view and iteration.iterates(sys._getframe(1)) and not orders.is_contiguous(self, "C"):
+            return iteration.in_own_order(self)
+        return super().__array__(dtype, copy)
 
     def __copy__(self) -> Self:
         return self.copy("K")

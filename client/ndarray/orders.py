@@ -113,7 +113,7 @@ def index_order(x: Array, order: Any) -> str:
     """The order, "C" or "F", in which `reshape` reads the elements."""
     if (order := order_letter(order, allowed="CFA")) != "A":
         return str(order)
-    _warn_unless_known(x, "A")
+    warn_unless_known(x, "A")
     return "C" if memory_axes(x, "A") is None else "F"
 
 
@@ -124,7 +124,7 @@ def raveled(x: Array, order: Any) -> Array:
 
 
 def _as_in_memory(x: Array) -> Array:
-    _warn_unless_known(x, "K")
+    warn_unless_known(x, "K")
     if not _is_strided(x) or is_contiguous(x, "C"):
         return x
     # NumPy's iterator has its own rule for broadcast axes. It looks at strides alone, so the elements need not exist.
@@ -134,7 +134,7 @@ def _as_in_memory(x: Array) -> Array:
     return x.transpose(sorted(range(x.ndim), key=lambda axis: -visited[axis]))
 
 
-def _warn_unless_known(x: Array, order: str) -> None:
+def warn_unless_known(x: Array, order: str) -> None:
     if isinstance(x, Remote) and not is_tracing():
         x.resolved(settle=True)
     if not has_known_order(x):

@@ -6,7 +6,8 @@ an array runs on a worker. Any other runs here, where its data is, and an array 
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from teletensor.client.arrays.arguments import home_of
 from teletensor.client.arrays.calls import holds_operands
 from teletensor.client.arrays.conversion import asarray
 from teletensor.client.dispatch.plans import Call
+from teletensor.client.ndarray import originals
 from teletensor.client.ndarray.numpy_dispatch import array_function
 from teletensor.client.ndarray.table import CREATORS, FUNCTIONS
 from teletensor.client.ndarray.tensor import Tensor
@@ -28,10 +30,14 @@ from teletensor.common import dtypes
 
 _METHODS = ("accumulate", "at", "outer", "reduce", "reduceat")
 _PLAIN = WEAK_TYPES | {Tensor, np.ndarray}
+# These give views of their first argument, or of each. One of NumPy's arrays is uploaded if they run on a worker.
+_VIEW_FIRST = {np.broadcast_to, np.reshape, np.array_split, np.split, np.hsplit, np.vsplit, np.dsplit}
+_VIEW_EACH = {np.broadcast_arrays, np.ix_, np.meshgrid}
 
 
 def remote_function(function: Callable[..., Any]) -> Callable[..., Any]:
     creates, is_in_table = function in CREATORS, function in FUNCTIONS
+    gives_views = function in _VIEW_FIRST or function in _VIEW_EACH
 
     @functools.wraps(function)
     def remote(*args: Any, **kwargs: Any) -> Any:
@@ -46,6 +52,8 @@ def remote_function(function: Callable[..., Any]) -> Callable[..., Any]:
                 current_session()
             kwargs.pop("like", None)
             result = array_function(tensor, function, (), args, kwargs)
+            if gives_views and kwargs.get("copy", function is np.meshgrid) is not True:
+                _watch_views(result, args if function in _VIEW_EACH else itertools.cycle(args[:1]))
         return result if type(result) is Tensor else uploaded(result, given, tensor)
 
     return remote
@@ -129,6 +137,14 @@ def uploaded(result: Any, given: Sequence[Any] = (), beside: Operand | None = No
         items = [uploaded(item, given, beside) for item in result]
         return type(result)(*items) if hasattr(result, "_fields") else type(result)(items)
     return result
+
+
+def _watch_views(result: Any, arguments: Iterable[Any]) -> None:
+    parts = result if isinstance(result, list | tuple) else [result]
+    sources = {part.root: (part, it) for part, it in zip(parts, arguments, strict=False) if type(part) is Tensor}
+    for part, source in sources.values():
+        if type(source) is np.ndarray:
+            originals.watch(part, source, source)
 
 
 def _find_operand(given: Sequence[Any]) -> Operand | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from teletensor.client.ndarray import orders
 from teletensor.client.ndarray.functions import grids
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.numpy.functions import remote_function
@@ -40,6 +41,12 @@ class _AnyArray(type):
     def __subclasscheck__(cls, kind: type) -> bool:
         return issubclass(kind, Tensor | np.ndarray) if cls is ndarray else super().__subclasscheck__(kind)
 
+    def __eq__(cls, kind: object) -> bool:
+        """For `type(x) == np.ndarray`."""
+        return kind is cls or (cls is ndarray and (kind is Tensor or kind is np.ndarray))
+
+    __hash__ = type.__hash__
+
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls is not ndarray:
             return super().__call__(*args, **kwargs)
@@ -49,6 +56,22 @@ class _AnyArray(type):
 
 class ndarray(np.ndarray[Any, Any], metaclass=_AnyArray):
     """Tensors and NumPy's arrays are both instances of this. Calling it is `empty`."""
+
+
+class _AnyIterator(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, np.nditer)
+
+    def __call__(cls, op: Any, *args: Any, **kwargs: Any) -> Any:
+        order = args[3] if len(args) > 3 else kwargs.get("order", "K")
+        for operand in op if isinstance(op, list | tuple) else [op]:
+            if isinstance(operand, Tensor) and order in ("K", "A"):
+                orders.warn_unless_known(operand, order)
+        return np.nditer(op, *args, **kwargs)
+
+
+class nditer(metaclass=_AnyIterator):
+    """Makes NumPy's iterator, with a warning if its order could differ from what it would be in NumPy."""
 
 
 @functools.wraps(np.isscalar)

@@ -184,8 +184,9 @@ class Eager(Generic[T]):
             target = inputs[0]
             if shape != target.shape:
                 return NotImplemented
-            with (storage := target.storage).lock:
-                storage.is_written = True
+            if not (storage := target.storage).is_written:
+                storage.note_first_write()
+            with storage.lock:
                 storage.write(plan, inputs)
             return operands[0]
         storage = Storage(
@@ -447,7 +448,8 @@ class Eager(Generic[T]):
         except Error as error:
             raise named(error, bound.op.name) from None
         if target:
-            outputs, target.is_written = [target], True
+            outputs = [target]
+            target.note_first_write()
         else:
             outputs = [Storage(types.of(shape), shape) for types, shape in zip(plan.outputs, shapes, strict=False)]
             _classify(outputs, bound.op, inputs)

@@ -14,7 +14,7 @@ Invariants:
 import math
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -210,10 +210,20 @@ class Storage(_Described):
         handle, issuer = value.handle, self.type.device.link.issuer
         if handle.shape is None:
             handle.shape = self.shape
+        if not self.is_written:
+            self.note_first_write()
         with self.lock, issuer.lock:
             self.drop_readers()
             issuer.last_id += 1  # If this is a signal handler, the op that it interrupted must look up its keys again.
-            self.handle, self.tracked, self.is_written = handle, value.tracked, True
+            self.handle, self.tracked = handle, value.tracked
+
+    def note_first_write(self) -> None:
+        self.is_written = True
+        if _FIRST_WRITE_HOOKS and (hook := _FIRST_WRITE_HOOKS.pop(weakref.ref(self), None)):
+            hook()
+
+    def before_first_write(self, hook: Callable[[], None]) -> None:
+        _FIRST_WRITE_HOOKS[weakref.ref(self, _FIRST_WRITE_HOOKS.pop)] = hook
 
     def seal(self) -> None:
         """Makes the current value the first that the user's tensor has had."""
@@ -309,3 +319,4 @@ Region: TypeAlias = Storage | View
 Input: TypeAlias = Storage | View | HostArray | np.generic
 
 _NO_VALUE: Handle = None  # type: ignore[assignment]
+_FIRST_WRITE_HOOKS: dict[weakref.ref[Storage], Callable[[], None]] = {}  # Not a slot, which every op would have to set.

@@ -8,13 +8,14 @@ import numpy as np
 from teletensor import array_api as xp
 from teletensor.client.arrays.arguments import Array, integer
 from teletensor.client.arrays.calls import holds_operands
+from teletensor.client.ndarray import originals
 from teletensor.client.ndarray.orders import copied, is_in_order, order_letter, rebuilt
 from teletensor.client.ndarray.table import FUNCTIONS, implements
 from teletensor.client.tensor.eager import Remote
 from teletensor.client.tensor.operand import Operand
-from teletensor.client.tensor.values import on_host
+from teletensor.client.tensor.values import is_python_value, on_host
 from teletensor.common import dtypes
-from teletensor.common.dtypes import as_dtype
+from teletensor.common.dtypes import HostArray, as_dtype
 from teletensor.common.errors import InvalidArgumentError, UnimplementedError
 from teletensor.common.specs import MAX_RANK
 
@@ -48,7 +49,11 @@ def asarray(a: Any, dtype: Any = None, order: Any = None, *, device: Any = None,
     if not isinstance(a, Operand):
         if copy is False:
             raise UnimplementedError("A value on the client cannot reach a worker without a copy.")
-        return rebuilt(on_host(a, dtype), order, lambda stored: xp.asarray(stored, device=device))
+        host = on_host(a, dtype)
+        uploaded = rebuilt(host, order, lambda stored: xp.asarray(stored, device=device))
+        if not copy and _is_shared(a, host, order):
+            originals.watch(uploaded, host, a)
+        return uploaded
     moved = xp.asarray(a, device=device)
     if copy or (dtype is not None and dtype != a.dtype) or not (order == "A" or is_in_order(moved, order)):
         moved = rebuilt(moved, order, lambda stored: xp.asarray(stored, dtype=dtype, device=device, copy=True))
@@ -117,12 +122,24 @@ def with_rank(x: Array, rank: int) -> Array:
     return x[(None,) * (rank - x.ndim) + (...,)] if rank > 0 and rank > x.ndim else x
 
 
+def _is_shared(given: Any, host: HostArray, order: str) -> bool:
+    """Whether NumPy's `asarray` may give the memory of `given`, of which `host` is the conversion."""
+    keeps_order = host.flags.c_contiguous if order == "C" else order != "F" or host.flags.f_contiguous
+    if is_python_value(given) or isinstance(given, np.generic) or not keeps_order:
+        return False
+    return not isinstance(given, np.ndarray) or host.dtype == given.dtype
+
+
 def _uploading(read: Callable[..., Any]) -> Callable[..., Any]:
     """These read what only the client has. They may use it up, so a dtype that tensors lack stays on the client."""
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         found = read(*args, **kwargs)
-        return asarray(found) if type(found) is np.ndarray and found.dtype in dtypes.ALL else found
+        return (
+            asarray(found, copy=read is not np.frombuffer or None)
+            if type(found) is np.ndarray and found.dtype in dtypes.ALL
+            else found
+        )
 
     return entry
 
