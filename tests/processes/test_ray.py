@@ -10,6 +10,7 @@ import signal
 import subprocess
 import tempfile
 import textwrap
+import time
 from concurrent.futures import ThreadPoolExecutor
 from logging.handlers import QueueHandler
 
@@ -47,8 +48,12 @@ def nodes(private_folders):
     import ray
     from ray.cluster_utils import Cluster
 
+    from tests.support import ray_agents
+
+    ray_agents.never_await(first_port=20000)
     nodes = Cluster()
-    nodes.add_node(num_cpus=4, num_gpus=2, include_dashboard=False, node_ip_address="127.0.0.1")
+    spared = {"include_dashboard": False, "include_log_monitor": False, "no_monitor": True}
+    nodes.add_node(num_cpus=4, num_gpus=2, node_ip_address="127.0.0.1", **spared)
     ray.init(nodes.address, log_to_driver=False)
     yield nodes
     ray.shutdown()
@@ -95,7 +100,19 @@ def await_loss(tensor, address):
         tensor.numpy()
 
 
-def test_workers_get_what_was_asked_for_and_give_it_back(ray, capsys):
+@pytest.fixture
+def late_last_answers(monkeypatch):
+    """An actor's open call then ends well after the call that stops its worker."""
+    from teletensor.client.clusters.ray import workers
+
+    class LateActor(workers.WorkerActor):
+        def locate(self, other_than):
+            return super().locate(other_than) or time.sleep(0.5)
+
+    monkeypatch.setattr(workers, "WorkerActor", LateActor)
+
+
+def test_workers_get_what_was_asked_for_and_give_it_back(ray, capsys, late_last_answers):
     with tt.RayCluster(2, ["cpu"], cpus_per_worker=2, gpus_per_worker=1, no_direct=True) as cluster:
         eventually(lambda: not {"CPU", "GPU"} & ray.available_resources().keys(), "Ray counts them as taken")
         variables = [psutil.Process(pid).environ() for pid in cluster.pids]
@@ -112,7 +129,9 @@ def test_workers_get_what_was_asked_for_and_give_it_back(ray, capsys):
             tt.EagerSession(cluster.addresses, token="another")
         with pytest.raises(tt.errors.DeadlineExceededError, match=r"runs 0 of 1\. .* CPU=1, and Ray has CPU=0 free"):
             tt.RayCluster(1, timeout=0.1)
+        open_calls = list(cluster._workers._open_calls)
     assert all(map(is_gone, cluster.pids))
+    assert [call.result() for call in open_calls] == [None, None], "an actor was killed in the middle of a call"
     assert repr(cluster) == "<RayCluster of 2 workers, closed>"
     assert ray.is_initialized()
     cluster.close()
@@ -175,7 +194,7 @@ def test_a_worker_waits_for_a_node_and_moves_when_that_is_lost(ray, nodes, monke
         waiting = pool.submit(cluster.wait)
         with pytest.raises(tt.errors.DeadlineExceededError, match="runs 0 of 1"):
             cluster.wait(0.1)
-        monkeypatch.setattr("teletensor.client.clusters.ray.workers.STOP_SECONDS", 0)
+        monkeypatch.setattr("teletensor.client.clusters.ray.workers._ANSWER_SECONDS", 0)
         cluster.close()
         with pytest.raises(tt.errors.FailedPreconditionError, match="closed"):
             waiting.result()
@@ -238,10 +257,10 @@ def test_a_cluster_ends_with_a_ray_that_the_program_shuts_down(ray, nodes):
         assert owner.communicate("\n")[0] == "The cluster is closed, or Ray has been shut down.\nFalse\n"
 
 
-def test_the_page_in_the_docs_runs_and_closing_ends_the_ray_that_it_started():
-    code = code_of("docs/clusters.md") + "import psutil; print('Left:', psutil.Process().children(recursive=True))"
-    with ray_script(code) as child:
-        assert child.communicate()[0].endswith("Left: []\n")
+def test_the_page_in_the_docs_runs_and_closing_disconnects_from_ray(ray, nodes):
+    code = code_of("docs/clusters.md") + "import ray; print(ray.is_initialized())"
+    with ray_script(code, env=environment(RAY_ADDRESS=nodes.address)) as child:
+        assert child.communicate()[0] == "False\n"
 
 
 def test_a_ray_that_is_not_there_is_an_error():
@@ -266,7 +285,11 @@ def test_a_ray_that_is_not_there_is_an_error():
 
 def test_a_script_that_never_closes_finishes_its_work_and_leaves_no_ray_behind():
     code = """
-        import concurrent.futures, os, psutil
+        import atexit, concurrent.futures, os, psutil
+        from tests.support import ray_agents
+        ray_agents.never_await(first_port=21000)
+        # This runs after the clusters have closed, and before Ray's own handler.
+        atexit.register(lambda: print("Left:", psutil.Process().children(recursive=True)))
         with concurrent.futures.ThreadPoolExecutor() as passing_threads:
             first, second = passing_threads.map(lambda _: tt.RayCluster(1, cpus_per_worker=0), range(2))
         first.close()
@@ -281,8 +304,11 @@ def test_a_script_that_never_closes_finishes_its_work_and_leaves_no_ray_behind()
             x = x @ x / 1000
         session.execute("Assert", x.max() < 0, [42])
     """
-    with ray_script(code, stderr=subprocess.PIPE) as child:
-        pids, complaints = child.communicate()
+    with ray_script(code, stderr=subprocess.PIPE, cwd=ROOT) as child:
+        output, complaints = child.communicate()
     assert "assertion failed: [42]" in complaints
+    pids, left = output.splitlines()
     assert len(pids.split()) > 3
-    eventually(lambda: all(is_gone(int(pid)) for pid in pids.split()), "Ray's processes ended")
+    assert left == "Left: []"
+    # Ray kills a raylet that takes over a second to stop, and its agents then stay for a minute.
+    eventually(lambda: all(is_gone(int(pid)) for pid in pids.split()), "Ray's processes ended", timeout=120)

@@ -26,6 +26,7 @@ from teletensor.common.errors import (
     ResourceExhaustedError,
     UnavailableError,
 )
+from teletensor.common.outages import GRACE_SECONDS
 from teletensor.common.queues import Inbox
 
 log = logging.getLogger("teletensor")
@@ -34,6 +35,8 @@ log = logging.getLogger("teletensor")
 _Answer: TypeAlias = tuple[int, Location | Error]
 _NOWHERE = Location("", 0)
 _CLOSED = "The cluster is closed, or Ray has been shut down."
+# An actor that waits for a node after a restart never answers. One that is only slow must not be taken for it.
+_ANSWER_SECONDS = STOP_SECONDS + GRACE_SECONDS
 
 
 class RayWorkers:
@@ -41,6 +44,7 @@ class RayWorkers:
         self.locations: list[Location] = []
         self._spec = spec
         self._actors: list[Any] = []
+        self._open_calls: dict[futures.Future[Any], Any] = {}  # With the actor of each.
         self._restarts: queue.SimpleQueue[_Answer | None] = queue.SimpleQueue()
         self._waiters: set[Inbox[_Answer]] = set()
         self._closing = threading.RLock()
@@ -116,10 +120,13 @@ class RayWorkers:
                 raise _refusal(error) from None
 
     def _stop_actors(self) -> None:
+        """Lets every call end first. Ray would print a failure for each one that an actor runs when it is killed."""
         placed = [actor for actor, location in zip(self._actors, self.locations, strict=False) if location.pid]
         try:
-            # An actor that waits for a node after a restart never answers.
-            futures.wait([actor.stop.remote().future() for actor in placed], STOP_SECONDS + 1)
+            for actor in placed:
+                self._call(actor, "stop")
+            ending = [answer for answer, actor in self._open_calls.copy().items() if actor in placed]
+            futures.wait(ending, _ANSWER_SECONDS)
         finally:
             for actor in self._actors:
                 ray.kill(actor)
@@ -144,7 +151,13 @@ class RayWorkers:
                 self.locations[index] = outcome
             on_answer((index, outcome))
 
-        self._actors[index].locate.remote(other_than).future().add_done_callback(take)
+        self._call(self._actors[index], "locate", other_than).add_done_callback(take)
+
+    def _call(self, actor: Any, method: str, *arguments: object) -> "futures.Future[Any]":
+        answer: futures.Future[Any] = getattr(actor, method).remote(*arguments).future()
+        self._open_calls[answer] = actor
+        answer.add_done_callback(self._open_calls.pop)
+        return answer
 
 
 def _check_room(spec: WorkerSpec) -> None:
