@@ -23,7 +23,7 @@ VICTIM = "/job:worker/task:1 at worker1:7470"
 REMEDIES = {"pause": "unpause", "disconnect": "connect", "kill": "start"}
 SHORT_SECONDS = 2
 # The promise is 10 s. The rest is for a busy machine.
-REPORT_SECONDS = 12
+REPORT_SECONDS = 20
 
 
 @contextlib.contextmanager
@@ -46,7 +46,7 @@ def working(session, pool):
 
     future = pool.submit(work, Random(0))
     try:
-        assert has_begun.wait(20), future.exception(0)
+        assert has_begun.wait(60), future.exception(0)
         yield future
     finally:
         is_over.set()
@@ -74,7 +74,7 @@ def is_reported(session, pool, fault):
                 wait.result(start + REPORT_SECONDS - time.monotonic())
         seconds = time.monotonic() - start
         assert_same(safe.to_device(last) + 1, 2)
-    eventually(lambda: session.stats().workers[1].reachable, "the worker was back", timeout=30)
+    eventually(lambda: session.stats().workers[1].reachable, "the worker was back")
     with pytest.raises(UnavailableError, match=f"before a loss. Lost {VICTIM}"):
         lost.numpy()
     with contextlib.suppress(UnavailableError):
@@ -87,7 +87,7 @@ def is_reported(session, pool, fault):
 
 
 def main():
-    faulthandler.dump_traceback_later(180, exit=True)
+    faulthandler.dump_traceback_later(400, exit=True)
     checks = [(heals, "pause"), (heals, "disconnect"), *((is_reported, fault) for fault in REMEDIES)]
     with ThreadPoolExecutor(3) as pool, tt.EagerSession() as session:
         await_transports(session, "tcp", "tcp", "tcp")

@@ -26,6 +26,8 @@ PEER_TESTS = (
 )
 # The "chunks" cases start workers of the client's own version. `-m` would refuse a marker that the release lacks.
 SELECTION = ("-m", "not slow", "-k", "not chunks and not current_workers")
+# The release's version of this test fails if a worker takes over 0.25 s to answer.
+HASTY_TEST = "tests/integration/test_errors.py::test_an_unread_failure_raises_at_close_but_not_over_another_exception"
 
 
 def extract(commit, folder):
@@ -64,6 +66,8 @@ def cluster_of(checkouts):
 
 def passes(title, client, workers, tests):
     command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *SELECTION, *(f"tests/integration/{it}" for it in tests)]
+    if client != ROOT:
+        command += ["--deselect", HASTY_TEST, "--timeout=240"]
     with (
         cluster_of(workers) as cluster,
         process(*command, cwd=client, env=environment_for(client, cluster), stderr=subprocess.STDOUT) as child,

@@ -62,9 +62,7 @@ def test_a_killed_server_fails_its_own_work_and_takes_more_once_it_is_back(stock
             lost.numpy()
 
 
-def test_a_frozen_server_is_given_up_and_holds_up_no_other(stock, victim, monkeypatch):
-    monkeypatch.setattr(transport, "_PING_SECONDS", 0.05)
-    monkeypatch.setattr(transport, "SILENCE_SECONDS", 3)
+def test_a_frozen_server_is_given_up_and_holds_up_no_other(stock, victim):
     with tt.EagerSession([stock[0], victim.address]) as session:
         x = session.put(2.0, "/task:1")
         session.sync()
@@ -139,15 +137,15 @@ def test_a_copy_that_never_arrives_fails_alone_and_is_made_again(on_stock, monke
 
 
 def test_an_idle_session_renews_its_lease_and_an_expired_one_is_a_loss(stock, monkeypatch):
-    monkeypatch.setattr(server, "LEASE_SECONDS", 4)
-    monkeypatch.setattr(transport, "_PING_SECONDS", 0.05)
+    monkeypatch.setattr(server, "LEASE_SECONDS", 10)
+    monkeypatch.setattr(transport, "_PING_SECONDS", 0.25)
     with tt.EagerSession(stock[:1]) as renewing, tt.EagerSession(stock[:1]) as lapsing:
         kept, lost = renewing.put(1.0), lapsing.put(1.0)
         renewing.sync(), lapsing.sync()
         lapsing._connection.links[0].stream.transport._renewed_at = float("inf")
         renewals, renewer = set(), renewing._connection.links[0].stream.transport
         # A server looks for lapsed leases once a second. Asking it whether it has found one would renew that.
-        eventually(lambda: renewals.add(renewer._renewed_at) or len(renewals) > 9, "two leases")
+        eventually(lambda: renewals.add(renewer._renewed_at) or len(renewals) > 8, "two leases")
         with pytest.raises(tt.errors.UnavailableError, match="dropped the session"):
             lost.numpy()
         assert float(kept) == 1

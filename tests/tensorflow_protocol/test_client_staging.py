@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
+from teletensor.client.state import staging_area
 from teletensor.client.tensorflow import areas
 from teletensor.common import scheduling
 from tests.support.helpers import assert_same, eventually, tensor_counts
@@ -17,8 +18,9 @@ pytestmark = pytest.mark.tensorflow
 
 @pytest.fixture(autouse=True)
 def patience(monkeypatch):
-    """Otherwise a starved server passes for one that blocks, and an op whose time is up raises `AbortedError`."""
+    """Otherwise a starved server passes for one that blocks, or its late answer for none, once an op's time is up."""
     monkeypatch.setattr(areas, "_BLOCKED_SECONDS", 60)
+    monkeypatch.setattr(staging_area, "_VERDICT_SECONDS", 60)
 
 
 @pytest.fixture(params=[None, "area"], ids=["private", "shared"])

@@ -76,12 +76,13 @@ def test_a_reply_has_one_shape_for_each_output(context):
 def test_the_status_shows_a_context_and_what_it_waits_for(local, context, area):
     context.enqueue(put(1, np.ones(100)))
     stream = context.stream(op(2, "Unstage", **area))
+    shown = {}
 
-    def worker():
-        return json.loads(status(None, "--json", local.addresses[0])[1])["workers"][0]
+    def has_parked():
+        shown.update(json.loads(status(None, "--json", "--timeout=60", local.addresses[0])[1])["workers"][0])
+        return len(shown["parked_ops"]) == 2
 
-    eventually(lambda: worker()["parked_ops"], "the op parked")
-    shown = worker()
+    eventually(has_parked, "the op and its reply parked")
     assert [(it["protocol"], it["bytes"]) for it in shown["sessions"]] == [("tensorflow", 800)]
     assert [it["op_type"] for it in shown["parked_ops"]] == ["Unstage", "(a reply)"]
     assert shown["parked_ops"][0]["waits_for"].startswith("an element from staging area ''")
