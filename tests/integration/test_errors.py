@@ -115,6 +115,8 @@ def test_an_unread_failure_raises_at_close_but_not_over_another_exception(cluste
     def run(error):
         with tt.EagerSession(cluster) as session:
             failing(session)
+            if isinstance(error, KeyError):
+                session.stats()  # A close over an exception waits only briefly for the failure to arrive.
             if error:
                 raise error
 
