@@ -84,11 +84,15 @@ def average(
     """`weights` has the shape of `x`, or of its `axis`. Weights that sum to zero give an infinity or NaN."""
     if weights is None:
         result = reductions.mean(x := operand(x), axis=axis, keepdims=keepdims)
-        return (result, full_like(result, x.size / max(result.size, 1))) if returned else result
+        if not returned:
+            return result
+        return result, full_like(result, x.size / max(result.size, 1)) + 0  # Of rank 0, a sum is a scalar.
     x, weights = together(*floating_together("Mul", x, weights))
     weights = _aligned(weights, x, axis)
     total, scale = (reductions.sum(terms, axis=axis, keepdims=keepdims) for terms in (x * weights, weights))
-    return (total / scale, broadcast_to(scale, total.shape).copy()) if returned else total / scale
+    if not returned:
+        return total / scale
+    return total / scale, broadcast_to(scale, total.shape).copy() if total.ndim else scale
 
 
 def cov(

@@ -24,6 +24,6 @@ def in_own_order(x: Any) -> HostArray:
     strides = orders.layout_of(x).strides
     steps = tuple(slice(None, None, -1 if stride < 0 else 1) if stride else slice(1) for stride in strides)
     axes = sorted(range(x.ndim), key=lambda axis: -abs(strides[axis]))
-    stored = watched(np.array(x[steps].transpose(axes), order="C"), x)
+    stored = watched(np.array(x[steps].transpose(axes), order="C"), x, insists=True)
     array = stored.transpose(np.argsort(axes))[steps]
     return array if array.shape == x.shape else np.broadcast_to(array, x.shape)

@@ -127,8 +127,7 @@ class ArrayMembers(TensorBase):
         return copy
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
-        is_view = type(self.region) is not Storage and dtype is None and copy is None
-        if is_view and iteration.iterates(sys._getframe(1)) and not orders.is_contiguous(self, "C"):
+        if dtype is None and copy is None and iteration.iterates(sys._getframe(1)) and self.ndim:
             return iteration.in_own_order(self)
         return super().__array__(dtype, copy)
 

@@ -47,7 +47,8 @@ class _Original:
         if owner.base is not None:
             with contextlib.suppress(TypeError):
                 self._lender = weakref.ref(given)
-        self._lasts = isinstance(given, bytearray | np.memmap)  # One has no weak references, and the other a file.
+        # A `bytearray` has no weak references, and a write to a memory map outlives the map.
+        self._lasts = owner.base is not None and isinstance(given, bytearray | np.memmap)
         self._checksum: int | None = _checksum(array)
         self._source = callsite.caller()
 

@@ -5,6 +5,7 @@ an array runs on a worker. Any other runs here, where its data is, and an array 
 `np.sqrt(2)` and `np.prod(x.shape)` cost no op, and stay NumPy's scalars.
 """
 
+import array
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -31,7 +32,10 @@ from teletensor.common import dtypes
 _METHODS = ("accumulate", "at", "outer", "reduce", "reduceat")
 _PLAIN = WEAK_TYPES | {Tensor, np.ndarray}
 # These give views of their first argument, or of each. One of NumPy's arrays is uploaded if they run on a worker.
-_VIEW_FIRST = {np.broadcast_to, np.reshape, np.array_split, np.split, np.hsplit, np.vsplit, np.dsplit}
+_VIEW_FIRST = {
+    *(np.broadcast_to, np.expand_dims, np.flip, np.moveaxis, np.reshape, np.rollaxis, np.rot90, np.squeeze),
+    *(np.swapaxes, np.transpose, np.array_split, np.split, np.hsplit, np.vsplit, np.dsplit, np.diagonal, np.unstack),
+}
 _VIEW_EACH = {np.broadcast_arrays, np.ix_, np.meshgrid}
 
 
@@ -127,16 +131,25 @@ def uploaded(result: Any, given: Sequence[Any] = (), beside: Operand | None = No
     An array stays as it is if tensors lack its dtype, or if a write to it should reach one of the arguments.
     """
     if type(result) is np.ndarray:
-        is_alias = any(np.may_share_memory(result, array) or result is array for array in _arrays_in(given))
+        is_alias = any(np.may_share_memory(result, it) or result is it for it in _arrays_in(given))
         if is_alias or result.dtype.newbyteorder("=") not in dtypes.ALL:
             return result
         if beside is None:
             current_session()
-        return asarray(result, device=None if beside is None else home_of(beside))
+        tensor = asarray(result, device=None if beside is None else home_of(beside))
+        if given and _may_lend_memory(given[0]):
+            originals.watch(tensor, result, given[0])
+        return tensor
     if isinstance(result, list | tuple) and any(type(item) is np.ndarray for item in result):
         items = [uploaded(item, given, beside) for item in result]
         return type(result)(*items) if hasattr(result, "_fields") else type(result)(items)
     return result
+
+
+def _may_lend_memory(item: Any) -> bool:
+    """Whether it is another library's array, such as a `DataArray` or a PyTorch tensor, or a buffer."""
+    is_foreign = hasattr(type(item), "__array__") and not isinstance(item, np.ndarray | np.generic | Operand)
+    return is_foreign or isinstance(item, bytearray | memoryview | array.array)
 
 
 def _watch_views(result: Any, arguments: Iterable[Any]) -> None:

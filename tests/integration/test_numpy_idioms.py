@@ -17,7 +17,7 @@ import teletensor as tt
 import teletensor.numpy as tnp
 from teletensor.client.ndarray import originals
 from tests.support.comparing import lines
-from tests.support.helpers import assert_same
+from tests.support.helpers import assert_same, eventually
 
 VALUES = np.array([[0, 0.5, 2], [0, 1, 0.1]])
 OBJECTS = [None, "auto", b"1", ..., {}, {1}, float, object(), mock.ANY, Fraction(1, 2), Fraction(1, 10), Decimal(2)]
@@ -73,40 +73,60 @@ SHARING = lines("""
     np.asarray(a) ; np.asanyarray(a, float) ; np.array(a, copy=None, ndmin=3) ; np.ascontiguousarray(a) ; np.require(a)
     np.asfortranarray(a.T) ; np.asarray(a[::-1, ::2]) ; np.asarray(memoryview(a)) ; np.asarray_chkfinite(a)
     np.broadcast_arrays(x, a)[1] ; np.split(a, x)[0] ; np.reshape(a, 6 * x) ; np.meshgrid(a[0], copy=False)[0]
+    np.flip(a, x[0]) ; np.asarray(Labelled(a)) ; np.ravel(Labelled(a))
 """)
 STAYING = lines("np.ravel(a) ; np.transpose(a) ; np.atleast_1d(a) ; np.array(a, copy=False) ; np.atleast_2d(x, a)[1]")
 COPYING = lines("""
     np.array(a) ; np.asarray(a, "f4") ; np.asarray(a, order="F") ; np.asarray(a.tolist()) ; np.asarray(a + 1)
-    np.asarray(a, copy=True) ; np.meshgrid(a[0])[0] ; np.copy(a) ; np.asarray(a[0, 0])
+    np.asarray(a, copy=True) ; np.meshgrid(a[0])[0] ; np.copy(a) ; np.asarray(a[0, 0]) ; np.sort(Labelled(a))
 """)
 
 
+class Labelled:
+    """Wraps an array and answers NumPy's ufuncs itself, as a `DataArray` does."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __array__(self, dtype=None, copy=None):
+        return self.values
+
+    def __array_ufunc__(self, *args, **kwargs):
+        return NotImplemented
+
+
 def made(expression, a):
-    return eval(expression, {"np": tnp, "a": a, "x": tnp.array([1])})
+    return eval(expression, {"np": tnp, "Labelled": Labelled, "a": a, "x": tnp.array([1])})
 
 
-@pytest.mark.parametrize("expression", SHARING)
-def test_a_write_to_either_side_of_an_upload_that_numpy_would_share_warns(session, expression):
-    a = VALUES.copy()
-    x = made(expression, a)
-    with pytest.warns(RuntimeWarning, match="would change that array too") as caught:
-        x[...] = 7
-    assert [warning.filename for warning in caught] == [__file__]
-    x += 1
-    kept = [made(expression, a)]
-    a[0, 0] = 7
-    del a
-    with pytest.warns(RuntimeWarning, match="kept the old values"):
-        kept.clear()
+def test_a_write_to_either_side_of_an_upload_that_numpy_would_share_warns(session):
+    for expression in SHARING:
+        a = VALUES.copy()
+        x = made(expression, a)
+        with pytest.warns(RuntimeWarning, match="would change that array too") as caught:
+            x[...] = 7
+        assert [warning.filename for warning in caught] == [__file__]
+        x += 1
+        kept = [made(expression, a)]
+        a[0, 0] = 7
+        del a
+        with pytest.warns(RuntimeWarning, match="kept the old values"):
+            kept.clear()
 
 
-@pytest.mark.parametrize(
-    "write", ["x += 1", "x[x > 0] = 1", "x.T[0] *= 2", "x.sort()", "np.sin(x, out=x)", "x @= np.eye(3)", "traced(x)"]
-)
-def test_every_kind_of_write_to_such_an_upload_warns(session, write):
-    a = VALUES.copy()
-    with pytest.warns(RuntimeWarning, match="would change that array too"):
-        exec(write, {"np": tnp, "x": tnp.asarray(a), "traced": tt.function(lambda x: x.fill(1))})
+def test_every_kind_of_write_to_such_an_upload_warns(session):
+    for write in [
+        "x += 1",
+        "x[x > 0] = 1",
+        "x.T[0] *= 2",
+        "x.sort()",
+        "np.sin(x, out=x)",
+        "x @= np.eye(3)",
+        "traced(x)",
+    ]:
+        a = VALUES.copy()
+        with pytest.warns(RuntimeWarning, match="would change that array too"):
+            exec(write, {"np": tnp, "x": tnp.asarray(a), "traced": tt.function(lambda x: x.fill(1))})
 
 
 def test_no_write_warns_if_numpy_would_do_the_same(session):
@@ -125,18 +145,18 @@ def test_no_write_warns_if_numpy_would_do_the_same(session):
     gc.collect()
 
 
-@pytest.mark.parametrize("write", ["a[12_345] = 0", "a *= -1", "a[[5, 6]] = a[[6, 5]]", "a[-1] = 0"])
-def test_a_write_to_a_large_original_is_found_without_keeping_it_alive(session, monkeypatch, write):
-    monkeypatch.setattr(originals, "_KEPT_BYTES", 1000)
-    a = np.arange(1.0, 20 * 1021 + 2)
-    kept = [tnp.asarray(a)]
-    exec(write, {"a": a})
-    with pytest.warns(RuntimeWarning, match="kept the old values"):
-        kept.clear()
-    x, reference = tnp.asarray(a), weakref.ref(a)
-    x.numpy()
-    del a
-    assert reference() is None
+def test_a_write_to_a_large_original_is_found_without_keeping_it_alive(session, monkeypatch):
+    for write in ["a[12_345] = 0", "a *= -1", "a[[5, 6]] = a[[6, 5]]", "a[-1] = 0"]:
+        monkeypatch.setattr(originals, "_KEPT_BYTES", 1000)
+        a = np.arange(1.0, 20 * 1021 + 2)
+        kept = [tnp.asarray(a)]
+        exec(write, {"a": a})
+        with pytest.warns(RuntimeWarning, match="kept the old values"):
+            kept.clear()
+        x, reference = tnp.asarray(a), weakref.ref(a)
+        x.numpy()
+        del a
+        eventually(lambda reference=reference: reference() is None, "the array is freed")
 
 
 @pytest.mark.parametrize("nditer", [np.nditer, tnp.nditer], ids=["numpy", "teletensor"])
@@ -186,3 +206,27 @@ def test_the_type_of_an_array_equals_ndarray(session):
     kinds = [type(it) for it in (tnp.ones(2), np.ones(2), np.ma.ones(2), [1.0], 1.0)]
     assert [kind == tnp.ndarray for kind in kinds] == [True, True, False, False, False]
     assert [kind != tnp.ndarray for kind in kinds] == [False, False, True, True, True]
+
+
+def test_a_write_through_nditer_is_never_lost_silently(session):
+    x = tnp.ones(3)
+    for options in {"op_flags": ["readwrite"]}, {"op_flags": [["readonly"], ["writeonly"]]}:
+        with pytest.raises(ValueError, match="cannot write to a tensor"):
+            tnp.nditer([np.ones(3), x], **options)
+    assert len(list(tnp.nditer([x, np.ones(3)], [], [["readonly"], ["writeonly"]]))) == 3
+    elements = list(np.nditer(x, op_flags=["readwrite"]))
+    elements[0][...] = 2
+    del x
+    with pytest.warns(tt.DownloadWarning, match="was written to"):
+        elements.clear()
+
+
+def test_from_dlpack_of_a_tensor_is_a_view(session):
+    x = tnp.zeros(2)
+    tnp.from_dlpack(x)[0] = 1
+    assert x.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("weights", [None, [1, 2, 3]])
+def test_the_total_weight_of_an_average_is_a_scalar(session, weights):
+    assert all(map(tnp.isscalar, tnp.average(tnp.arange(3), weights=weights, returned=True)))

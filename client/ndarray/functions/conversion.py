@@ -107,6 +107,11 @@ def require(a: Any, dtype: Any = None, requirements: Iterable[str] | None = None
     return copied(x, order) if is_lacking and wanted & {"W", "O"} else x
 
 
+@implements(np.from_dlpack)
+def from_dlpack(x: Array, /, *, device: Any = None, copy: bool | None = None) -> Array:
+    return asarray(x, device=device, copy=copy)[...]
+
+
 @implements(np.copy, creates=True)
 def copy(a: Any, order: Any = "K", subok: bool = False) -> Array:
     return array(a, order=order, subok=subok)
