@@ -121,7 +121,7 @@ def test_a_bad_message_gets_a_typed_error(channel, random):
         [
             *[mutate(request, random).SerializeToString()] * 6,
             generate(type(request), random).SerializeToString(),
-            garble(request.SerializeToString(), random),
+            garble(request.SerializeToString(deterministic=True), random),  # A map has no fixed order otherwise.
         ]
     )
     try:
