@@ -22,7 +22,6 @@ MADE_BY_USERS = {"EagerSession", "Graph", "LocalCluster", "RayCluster", "Staging
 INTERNAL = {
     *(
         "as_input",
-        "compared_with_object",
         "control",
         "evaluator",
         "is_current",

@@ -1,7 +1,6 @@
 """The members of NumPy's arrays that concern memory or write in place, and so belong to tensors alone."""
 
 import inspect
-import sys
 import weakref
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,7 +9,7 @@ import numpy as np
 from teletensor.client.arrays.arguments import integer, integers
 from teletensor.client.arrays.calls import call
 from teletensor.client.arrays.data_types import finfo
-from teletensor.client.ndarray import iteration, orders
+from teletensor.client.ndarray import orders
 from teletensor.client.ndarray.flags import Flags
 from teletensor.client.ndarray.flat import FlatIterator, element
 from teletensor.client.ndarray.functions.conversion import native
@@ -21,7 +20,7 @@ from teletensor.client.tensor.projections import Conversion, Projection
 from teletensor.client.tensor.storage import Region, Storage, View
 from teletensor.client.tensor.tensor import TensorBase
 from teletensor.common import dtypes
-from teletensor.common.dtypes import DType, HostArray
+from teletensor.common.dtypes import DType
 from teletensor.common.errors import InvalidArgumentError, InvalidTypeError, UnimplementedError
 from teletensor.common.specs import Shape, check_shape
 
@@ -125,11 +124,6 @@ class ArrayMembers(TensorBase):
         """A tensor of its own. A copy of a whole tensor shares its memory until either is written to."""
         copy: Self = orders.rebuilt(self, orders.order_letter(order), TensorBase.copy)
         return copy
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
-        if dtype is None and copy is None and iteration.iterates(sys._getframe(1)) and self.ndim:
-            return iteration.in_own_order(self)
-        return super().__array__(dtype, copy)
 
     def __copy__(self) -> Self:
         return self.copy("K")

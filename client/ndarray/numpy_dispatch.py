@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -26,7 +25,6 @@ from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import InvalidTypeError, UnimplementedError
 
 _NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default
-_EQUALITIES: dict[np.ufunc, Callable[..., Any]] = {np.equal: operator.eq, np.not_equal: operator.ne}
 # NumPy dispatches these by their `like` argument alone, and does not pass it on. Other callers give no `types`.
 _TAKE_LIKE = {
     *(np.arange, np.empty, np.eye, np.fromfunction, np.full, np.identity, np.ones, np.tri, np.zeros),
@@ -67,13 +65,6 @@ def array_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options
                 return _on_downloads(getattr(ufunc, method), inputs, options)
             if foreign.wraps_arrays(item):
                 return NotImplemented
-            if (
-                item is None
-                and ufunc in _EQUALITIES
-                and method == "__call__"
-                and not (options or self.evaluator.defers)
-            ):
-                return _EQUALITIES[ufunc](*inputs)
     if method == "__call__" and not options and ufunc in UFUNCS:
         return apply_ufunc(ufunc, inputs, self.evaluator)
     if method != "__call__":

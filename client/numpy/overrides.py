@@ -1,18 +1,15 @@
 """The names of NumPy that are no plain functions of arrays, and yet have to know of tensors."""
 
 import functools
-import itertools
 from typing import Any
 
 import numpy as np
 
-from teletensor.client.ndarray import orders
 from teletensor.client.ndarray.functions import grids
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.numpy.functions import remote_function
 from teletensor.client.session import current_session
 from teletensor.client.support import callsite
-from teletensor.common.errors import InvalidArgumentError
 
 _empty = remote_function(np.empty)
 
@@ -58,30 +55,6 @@ class _AnyArray(type):
 
 class ndarray(np.ndarray[Any, Any], metaclass=_AnyArray):
     """Tensors and NumPy's arrays are both instances of this. Calling it is `empty`."""
-
-
-class _AnyIterator(type):
-    def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, np.nditer)
-
-    def __call__(cls, op: Any, *args: Any, **kwargs: Any) -> Any:
-        order = args[3] if len(args) > 3 else kwargs.get("order", "K")
-        operands = op if isinstance(op, list | tuple) else [op]
-        op_flags = (args[1] if len(args) > 1 else kwargs.get("op_flags")) or [()]
-        flags_of_each = itertools.repeat(op_flags) if isinstance(op_flags[0], str) else itertools.cycle(op_flags)
-        for operand, flags in zip(operands, flags_of_each, strict=False):
-            if isinstance(operand, Tensor) and not {"readwrite", "writeonly"}.isdisjoint(flags):
-                raise InvalidArgumentError(
-                    "nditer cannot write to a tensor. Loop over np.ndindex(x.shape) and assign to x[index], or "
-                    "iterate over a = x.numpy() and then assign x[...] = a."
-                )
-            if isinstance(operand, Tensor) and order in ("K", "A"):
-                orders.warn_unless_known(operand, order)
-        return np.nditer(op, *args, **kwargs)
-
-
-class nditer(metaclass=_AnyIterator):
-    """Makes NumPy's iterator, but refuses to write to a tensor, and warns if the order could differ from NumPy's."""
 
 
 @functools.wraps(np.isscalar)

@@ -1,7 +1,7 @@
 """`Variable`: a mutable tensor that stays on its worker."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NoReturn, Self, cast
 
 from teletensor.client.dispatch.handles import Device
@@ -18,7 +18,7 @@ from teletensor.client.tensor.printing import html_of
 from teletensor.client.tensor.rearrangements import Broadcast, Rearrangement
 from teletensor.client.tensor.values import fitted, host_array, is_python_value
 from teletensor.common.dtypes import DType, HostArray, as_dtype
-from teletensor.common.errors import Error, InvalidArgumentError, InvalidTypeError
+from teletensor.common.errors import InvalidArgumentError, InvalidTypeError
 from teletensor.common.ops import OPS
 from teletensor.common.ops.state import ANONYMOUS
 from teletensor.common.specs import Shape
@@ -127,13 +127,6 @@ class Variable(Operand, NumpyProtocols):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         return self.read_value().__array__(dtype, copy)
-
-    def compared_with_object(self, compare: Callable[[Any, Any], Any], other: object) -> Any:
-        try:
-            value = self.read_value()
-        except Error:  # It can still be looked up in a list when its session has closed.
-            return NotImplemented
-        return value.compared_with_object(compare, other)
 
     def __bool__(self) -> bool:
         return bool(self.read_value())

@@ -63,15 +63,13 @@ class ImplicitDownloads:
         self._policy = "allow"  # After the warning, so that a filter which makes it an error refuses every download.
 
 
-def watched(download: HostArray, tensor: object, insists: bool = False) -> HostArray:
-    """The download, for a caller that takes it for a view. If it has been written to, dropping it gives a warning.
-
-    With `insists` it does so even if the tensor has gone by then, or the program is ending.
-    """
+def watched(download: HostArray, tensor: object) -> HostArray:
+    """The download, for a caller that takes it for a view. If it has been written to, dropping it gives a warning."""
     memory = _Memory(download)
-    reference = None if insists else weakref.ref(tensor)
-    check = weakref.finalize(memory, _warn_if_written, download, _checksum(download), reference, callsite.caller())
-    check.atexit = insists
+    check = weakref.finalize(
+        memory, _warn_if_written, download, _checksum(download), weakref.ref(tensor), callsite.caller()
+    )
+    check.atexit = False
     return np.asarray(memory).view(download.dtype)
 
 
@@ -86,8 +84,8 @@ def _checksum(array: HostArray) -> int:
     return zlib.crc32(array.reshape(-1).view(np.uint8).data)
 
 
-def _warn_if_written(download: HostArray, checksum: int, tensor: "weakref.ref[object] | None", source: int) -> None:
-    if (tensor is None or tensor() is not None) and _checksum(download) != checksum:
+def _warn_if_written(download: HostArray, checksum: int, tensor: "weakref.ref[object]", source: int) -> None:
+    if tensor() is not None and _checksum(download) != checksum:
         message = (
             f"The array that {callsite.describe(source)} took from a tensor was written to. It was only a download, so "
             "the tensor has not changed. Work on x.numpy(), and assign the result to x[...]."

@@ -1,6 +1,5 @@
 """Operators and views with NumPy's semantics, for everything that can be an op's input."""
 
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
@@ -55,16 +54,6 @@ def _binary(ufunc: np.ufunc) -> tuple[Callable[["Operand", Any], Any], Callable[
     )
 
 
-def _equality(ufunc: np.ufunc, compare: Callable[[Any, Any], Any]) -> Callable[["Operand", Any], Any]:
-    call = CALLS[ufunc]
-
-    def equality(self: "Operand", other: Any) -> Any:
-        result = self.evaluator.apply(call, (self, other))
-        return self.compared_with_object(compare, other) if result is NotImplemented else result
-
-    return equality
-
-
 def _unary(ufunc: np.ufunc) -> Callable[["Operand"], Any]:
     call = CALLS[ufunc]
     return lambda self: self.evaluator.apply(call, (self,))
@@ -85,10 +74,6 @@ class Operand(Indexable):
         """What stands for this operand in an op. A variable is its handle or its value, as the op needs."""
         return self
 
-    def compared_with_object(self, compare: Callable[[Any, Any], Any], other: object) -> Any:
-        """`==` or `!=` with something that is no array or number."""
-        return NotImplemented
-
     __add__, __radd__ = _binary(np.add)
     __sub__, __rsub__ = _binary(np.subtract)
     __mul__, __rmul__ = _binary(np.multiply)
@@ -102,9 +87,8 @@ class Operand(Indexable):
     __xor__, __rxor__ = _binary(np.bitwise_xor)
     __lshift__, __rlshift__ = _binary(np.left_shift)
     __rshift__, __rrshift__ = _binary(np.right_shift)
-    __lt__, __le__ = _binary(np.less)[0], _binary(np.less_equal)[0]
-    __gt__, __ge__ = _binary(np.greater)[0], _binary(np.greater_equal)[0]
-    __eq__, __ne__ = _equality(np.equal, operator.eq), _equality(np.not_equal, operator.ne)
+    __lt__, __le__, __eq__ = _binary(np.less)[0], _binary(np.less_equal)[0], _binary(np.equal)[0]
+    __gt__, __ge__, __ne__ = _binary(np.greater)[0], _binary(np.greater_equal)[0], _binary(np.not_equal)[0]
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
     __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
     __hash__ = object.__hash__

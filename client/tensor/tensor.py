@@ -15,7 +15,6 @@ from teletensor.client.support.deadline import NEVER, Deadline
 from teletensor.client.tensor.assignment import assign, update_in_steps
 from teletensor.client.tensor.eager import Remote
 from teletensor.client.tensor.elements import elements_of, prefetched
-from teletensor.client.tensor.equality import compared, truth_of
 from teletensor.client.tensor.escapes import is_formatting
 from teletensor.client.tensor.implicit import watched
 from teletensor.client.tensor.indexing import items_of
@@ -249,11 +248,7 @@ class TensorBase(Remote):
         is_meant_as_view = not copy and array.ndim and dtype in (None, array.dtype)
         return watched(array, self) if is_meant_as_view else np.asarray(array, dtype)
 
-    compared_with_object = compared
-
     def __bool__(self) -> bool:
-        if self.region.shape != () and (truth := truth_of(self)) is not None:
-            return truth
         return bool(self._number())
 
     def __int__(self) -> int:

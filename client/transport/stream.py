@@ -152,10 +152,11 @@ class Stream:
             raise CallFailed(self.failure.message)
         call = RetryingCall(channel)
         box: Inbox[T | Exception | Failure] = Inbox()
+        waiting = [work]  # The threads outlast this call by a moment, and must not keep the arrays that `work` holds.
 
         def run() -> None:
             try:
-                box.put(work(call))
+                box.put(waiting.pop()(call))
             except Exception as error:
                 box.put(error.with_traceback(None))
 

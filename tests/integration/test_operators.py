@@ -135,7 +135,7 @@ def test_a_refused_in_place_operator_changes_nothing(session):
 
 def test_unrelated_types_are_left_to_python(session):
     tensor = session.put([1])
-    assert not (tensor == None)  # noqa: E711, SIM201
+    assert (tensor == None) is False  # noqa: E711
     with pytest.raises(TypeError):
         tensor + "text"
 

@@ -140,11 +140,9 @@ def _uploading(read: Callable[..., Any]) -> Callable[..., Any]:
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         found = read(*args, **kwargs)
-        return (
-            asarray(found, copy=read is not np.frombuffer or None)
-            if type(found) is np.ndarray and found.dtype in dtypes.ALL
-            else found
-        )
+        if type(found) is not np.ndarray or found.dtype not in dtypes.ALL:
+            return found
+        return asarray(found, copy=None if read is np.frombuffer else True)  # Only that one shares its memory.
 
     return entry
 

@@ -2,13 +2,13 @@
 
 import numpy as _original
 
+from teletensor.client.numpy.iteration import nditer as nditer
 from teletensor.client.numpy.namespace import mirror as _mirror
 from teletensor.client.numpy.overrides import c_ as c_
 from teletensor.client.numpy.overrides import errstate as errstate
 from teletensor.client.numpy.overrides import isscalar as isscalar
 from teletensor.client.numpy.overrides import mgrid as mgrid
 from teletensor.client.numpy.overrides import ndarray as ndarray
-from teletensor.client.numpy.overrides import nditer as nditer
 from teletensor.client.numpy.overrides import ogrid as ogrid
 from teletensor.client.numpy.overrides import r_ as r_
 from teletensor.client.numpy.overrides import seterr as seterr
