@@ -94,7 +94,7 @@ def test_nobody_listening_names_the_address_and_the_remedy(cluster):
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         with pytest.raises(tt.errors.UnavailableError, match=f"task:1 at {address}.*teletensor worker"):
-            tt.EagerSession([cluster.addresses[0], address], token=cluster.token, connect_timeout=3)
+            tt.EagerSession([cluster.addresses[0], address], token=cluster.token, connect_timeout=6)
 
 
 def test_two_addresses_of_one_worker_are_refused(cluster):

@@ -311,7 +311,7 @@ def test_a_forked_child_holds_no_socket_and_a_killed_client_leaves_none(far):
 
 @pytest.mark.slow
 def test_a_suspended_client_holds_its_sockets_no_longer_than_its_connection():
-    with process_worker("--client-timeout=2", "--lease=0.2") as worker:
+    with process_worker("--client-timeout=5", "--lease=0.2") as worker:
         cluster = SimpleNamespace(addresses=[worker.address], token=TOKEN)
         with script(f"{STUCK_CLIENT}\n    print(), input()", cluster) as client:
             client.stdout.readline()

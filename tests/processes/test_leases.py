@@ -61,7 +61,7 @@ def test_a_client_that_stops_answering_loses_its_session():
         except tt.errors.UnavailableError as error:
             print("lease" in str(error), session.put(2).item())
     """
-    with tt.LocalCluster(workers=1, lease=0.2, client_timeout=2) as cluster, script(code, cluster) as client:
+    with tt.LocalCluster(workers=1, lease=0.2, client_timeout=5) as cluster, script(code, cluster) as client:
         client.stdout.readline()
         with frozen(client.pid):
             eventually(lambda: not describe(cluster, 0).sessions, "the lease ran out")

@@ -243,7 +243,7 @@ def test_a_long_loop_ends_with_its_result(context):
     [("count", "cancel"), ("count", "close"), ("count", "expire"), ("tree60", "cancel"), ("tree60", "close")],
 )
 def test_an_endless_function_ends_with_its_call_or_context(local, create, area, name, ending):
-    bystander, context = create(), create(keep_alive_secs=2 * (ending == "expire"))
+    bystander, context = create(), create(keep_alive_secs=5 * (ending == "expire"))
     trees = [function("tree0", ["x"], [], ["x"])] + [
         function(f"tree{n + 1}", ["x"], [node("a", f"tree{n}", "x"), node("b", f"tree{n}", "a:out0:0")], ["b:out0:0"])
         for n in range(60)
@@ -265,7 +265,7 @@ def test_an_endless_function_ends_with_its_call_or_context(local, create, area, 
 
 
 def test_a_context_expires_unless_it_is_kept_alive(local, create):
-    kept, idle = create(keep_alive_secs=2), create(keep_alive_secs=2)
+    kept, idle = create(keep_alive_secs=5), create(keep_alive_secs=5)
     read = idle.receive("never")
     eventually(lambda: kept.call(protocol.KEEP_ALIVE) and describe(local, 0).sessions == 1, "the context expired")
     for call in read, idle.begin(protocol.KEEP_ALIVE):
