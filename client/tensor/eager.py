@@ -184,8 +184,8 @@ class Eager(Generic[T]):
             target = inputs[0]
             if shape != target.shape:
                 return NotImplemented
-            if not (storage := target.storage).is_written:
-                storage.note_first_write()
+            if not (storage := target.storage).is_written:  # Spares the later writes a call.
+                storage.note_write()
             with storage.lock:
                 storage.write(plan, inputs)
             return operands[0]
@@ -449,7 +449,7 @@ class Eager(Generic[T]):
             raise named(error, bound.op.name) from None
         if target:
             outputs = [target]
-            target.note_first_write()
+            target.note_write()
         else:
             outputs = [Storage(types.of(shape), shape) for types, shape in zip(plan.outputs, shapes, strict=False)]
             _classify(outputs, bound.op, inputs)

@@ -210,17 +210,17 @@ class Storage(_Described):
         handle, issuer = value.handle, self.type.device.link.issuer
         if handle.shape is None:
             handle.shape = self.shape
-        if not self.is_written:
-            self.note_first_write()
+        self.note_write()
         with self.lock, issuer.lock:
             self.drop_readers()
             issuer.last_id += 1  # If this is a signal handler, the op that it interrupted must look up its keys again.
             self.handle, self.tracked = handle, value.tracked
 
-    def note_first_write(self) -> None:
-        self.is_written = True
-        if _FIRST_WRITE_HOOKS and (hook := _FIRST_WRITE_HOOKS.pop(weakref.ref(self), None)):
-            hook()
+    def note_write(self) -> None:
+        if not self.is_written:
+            self.is_written = True
+            if _FIRST_WRITE_HOOKS and (hook := _FIRST_WRITE_HOOKS.pop(weakref.ref(self), None)):
+                hook()
 
     def before_first_write(self, hook: Callable[[], None]) -> None:
         _FIRST_WRITE_HOOKS[weakref.ref(self, _FIRST_WRITE_HOOKS.pop)] = hook
