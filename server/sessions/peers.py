@@ -50,8 +50,8 @@ class Consumer:
     task: str
     dialer: Dialer
     allowed: AllowedPeers
-    resolve: Callable[[Pending, Entry], None]
-    hand_over: Callable[[Arrivals], None]  # Has each resolved, and taken out of the queue.
+    fail: Callable[[Pending, Failure], None]
+    hand_over: Callable[[Arrivals], None]  # The executor empties the queue as it takes them.
     stall: Callable[[Pending], None]
     allocate: Callable[[TensorSpec], HostArray]
     note_arrival: Callable[[int, int], None]  # Called with a key and the tensor's size in bytes.
@@ -80,22 +80,22 @@ class Peers:
     def pull(self, origin: PeerInput, key: int, pending: Pending) -> None:
         task = origin.task
         if task in self._given_up:
-            self._consumer.resolve(pending, (self._given_up[task], None))
+            self._consumer.fail(pending, self._given_up[task])
         elif task not in self._addresses:
             error = FailedPreconditionError(f"an input is on {task}, but the session gave no address for that task")
-            self._consumer.resolve(pending, (Failure.of(error), None))
+            self._consumer.fail(pending, Failure.of(error))
         elif self._addresses[task] not in self._consumer.allowed:
             refusal = PermissionDeniedError(
                 f"an input is on {task} at {self._addresses[task]}, which this worker's --allow-peer does not list"
             )
-            self._consumer.resolve(pending, (Failure.of(refusal), None))
+            self._consumer.fail(pending, Failure.of(refusal))
         elif task not in self._links or not self._links[task].ask(key, _Pull(pending, origin.device)):
             try:
                 self._links[task] = _PeerLink(
                     self._consumer, task, self._addresses[task], key, _Pull(pending, origin.device)
                 )
             except RuntimeError as shortage:  # Out of threads.
-                self._consumer.resolve(pending, (Failure.of(shortage), None))
+                self._consumer.fail(pending, Failure.of(shortage))
 
     def give_up(self, task: str) -> None:
         error = UnavailableError(f"an input is on {task} at {self._addresses.get(task)}, which the client has lost")
@@ -277,7 +277,7 @@ class _PeerLink:
 
     def _fail(self, pulls: list[_Pull], failure: Failure) -> None:
         for pull in pulls:
-            self._consumer.resolve(pull.pending, (failure, None))
+            self._consumer.fail(pull.pending, failure)
 
     def _lost(self, reason: str) -> Failure:
         hint = "Workers cannot use a forwarded port of the client's machine. " if self._address.is_loopback else ""

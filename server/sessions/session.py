@@ -31,6 +31,7 @@ from teletensor.common.errors import (
 from teletensor.common.failure import Failure, is_shortage
 from teletensor.protos.worker_pb2 import Open, SessionRequest, Usage
 from teletensor.server.execution.context import SessionContext
+from teletensor.server.execution.entries import Pending
 from teletensor.server.execution.executor import Executor
 from teletensor.server.execution.watches import Reader
 from teletensor.server.memory.process import give_back_free_memory
@@ -109,7 +110,7 @@ class Session:
                 context.task.task_name,
                 dialer,
                 settings.allowed_peers,
-                resolve=lambda *news: self.executor.post(partial(self.executor.scheduler.receive, *news)),
+                fail=self._fail_pull,
                 hand_over=lambda arrivals: self.executor.post(partial(self._take_over, arrivals)),
                 stall=lambda pending: self.executor.post(partial(self.executor.scheduler.stall, pending)),
                 allocate=context.allocate,
@@ -210,6 +211,9 @@ class Session:
 
     def usage(self) -> Usage:
         return usage_of(self.context, self.table, self.uploads.arrays())
+
+    def _fail_pull(self, pending: Pending, failure: Failure) -> None:
+        self.executor.post(partial(self.executor.scheduler.receive, pending, (failure, None)))
 
     def _take_over(self, arrivals: Arrivals) -> None:
         while arrivals:
