@@ -12,6 +12,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import teletensor as tt
+from teletensor.client.transforms.tracing import Trace
 from tests.support.helpers import child_pids, describe, eventually, tensor_counts
 from tests.support.ops import harness
 from tests.support.sweeps import unsampled
@@ -166,3 +167,11 @@ def session(connect):
 @pytest.fixture
 def either_session(connect, cluster, chunked_cluster, no_direct):
     return connect(chunked_cluster if no_direct else cluster)
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """A list that gets an item for each trace."""
+    made, call = [], Trace.call
+    monkeypatch.setattr(Trace, "call", lambda *arguments: made.append(None) or call(*arguments))
+    return made
