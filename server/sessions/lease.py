@@ -26,17 +26,18 @@ class Lease:
         self._lock = threading.RLock()
         self._superseded = threading.Event()
         self._pauses: list[None] = []
+        self._is_stopped = False
 
     def take(self) -> Callable[[], None]:
         """Returns the function to call when the stream has ended."""
         with self._lock:
-            self.stop()
+            self._superseded.set()
             superseded = self._superseded = threading.Event()
             self._on_change(True)
 
         def let_go() -> None:
             with self._lock:
-                if superseded.is_set():
+                if superseded.is_set() or self._is_stopped:
                     return
                 self._on_change(False)
             timer = threading.Thread(target=self._count_down, args=(superseded,), name="teletensor-lease", daemon=True)
@@ -57,6 +58,8 @@ class Lease:
             self._pauses.pop()
 
     def stop(self) -> None:
+        """For good: a stream that found its session just before the end may still take the lease."""
+        self._is_stopped = True
         self._superseded.set()
 
     def _count_down(self, superseded: threading.Event) -> None:

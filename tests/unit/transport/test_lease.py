@@ -65,3 +65,10 @@ def test_the_end_of_a_stream_that_was_replaced_changes_nothing():
     tenancy.lease.take()
     let_go()
     assert (tenancy.held, tenancy.now) == ([True, True], 0)
+
+
+def test_a_stream_that_comes_after_the_end_starts_no_timer():
+    tenancy = Tenancy()
+    tenancy.lease.stop()
+    tenancy.lease.take()()
+    assert (tenancy.held, tenancy.now) == ([True], 0)
