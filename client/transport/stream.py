@@ -177,6 +177,8 @@ class Stream:
                 self._boxes.pop(box, None)
         if isinstance(outcome, Failure):
             raise CallFailed(outcome.message)
+        if isinstance(outcome, CallFailed) and outcome.code is grpc.StatusCode.NOT_FOUND:
+            raise CallFailed(str(outcome))  # The session is lost there, and this call has learned it before the stream.
         if isinstance(outcome, Exception):
             try:
                 raise outcome

@@ -202,6 +202,18 @@ def test_the_worker_lets_go_of_a_transfer_whose_connection_is_half_open(relayed,
         eventually(lambda: len(worker.busy_threads()) <= threads, "the first tries ended")
 
 
+def test_a_transfer_that_hears_of_a_lost_session_first_raises_as_for_any_loss(relayed):
+    relay = relayed.relays[0]
+    with tt.EagerSession(relayed) as session:
+        relay.silence("requests", "replies")  # The op stream's connection. That for transfers is not open yet.
+        relayed.expire(session, 0)
+        with pytest.raises(tt.errors.UnavailableError, match="/job:worker/task:0"):
+            session.put(np.ones(1 << 18))
+        relay.cut()
+        with contextlib.suppress(tt.errors.UnavailableError):
+            session.sync()
+
+
 @pytest.mark.slow
 def test_closing_frees_the_session_although_the_connection_breaks(relayed):
     relay = relayed.relays[0]

@@ -13,6 +13,10 @@ import threading
 import time
 from types import SimpleNamespace
 
+from teletensor.common.addresses import parse_address
+from teletensor.common.transport import credentials, open_channel
+from teletensor.protos.worker_pb2 import EndRequest
+from teletensor.protos.worker_pb2_grpc import WorkerStub
 from tests.support.helpers import ROOT, environment, process
 
 TOKEN = "a test's token"
@@ -234,6 +238,12 @@ class RelayedCluster:
     @property
     def all_relays(self):
         return [*self.relays, *self.peer_relays, *self.direct_relays.values(), *self.direct_peer_relays.values()]
+
+    def expire(self, session, index):
+        """What the end of a lease does, without the wait."""
+        request = EndRequest(session_id=session._connection.issuer.session_id, task=f"/job:worker/task:{index}")
+        with open_channel(parse_address(self.unrelayed.addresses[index])) as channel:
+            WorkerStub(channel).End(request, 20, credentials(self.token))
 
     def _keep_a_port(self):
         """A socket that does not listen keeps the port for a worker, also across restarts."""
