@@ -14,18 +14,15 @@ import math
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from random import Random
 
 import psutil
 import pytest
 
 import teletensor as tt
-from teletensor.common.addresses import parse_address
 from teletensor.common.direct import bulk, frames, route
-from teletensor.common.transport import credentials, open_channel
 from teletensor.errors import UnavailableError
-from teletensor.protos.worker_pb2 import EndRequest
-from teletensor.protos.worker_pb2_grpc import WorkerStub
 from tests.support.helpers import describe, direct_sockets_of, eventually, frozen, tensor_counts
 from tests.support.relay import RelayedCluster
 from tests.support.workloads import WORKLOADS
@@ -101,10 +98,7 @@ def restart(cluster, session, index):
 
 
 def expire(cluster, session, index):
-    """What the end of a lease does, without the wait."""
-    request = EndRequest(session_id=session._connection.issuer.session_id, task=f"/job:worker/task:{index}")
-    with open_channel(parse_address(cluster.unrelayed.addresses[index])) as channel:
-        WorkerStub(channel).End(request, 20, credentials(cluster.token))
+    cluster.expire(session, index)
 
 
 def stall(cluster, session, index):
@@ -154,16 +148,22 @@ def no_leaks(relayed):
     try:
         assert [describe(relayed.unrelayed, index).sessions for index in range(3)] == [0, 0, 0]
         for worker in relayed.workers:
-            comes_to([], worker.busy_threads)
+            comes_to([], partial(threads_of_sessions, worker))
     finally:
         for relay in relayed.all_relays:
             relay.end_half_open()
     comes_to(set(), lambda: set(threading.enumerate()) - threads)
     comes_to(set(), lambda: connections_of(client.pid) - sockets)
     for worker in relayed.workers:
+        comes_to([], worker.busy_threads)
         comes_to(set(), lambda: connections_of(worker.pid))  # noqa: B023
         comes_to([], lambda: direct_sockets_of(worker.pid))  # noqa: B023
     assert len(client.children()) == children
+
+
+def threads_of_sessions(worker):
+    """A call whose first message was lost has named no session, so only the end of its connection can end it."""
+    return [stack for stack in worker.busy_threads() if "first = next(requests" not in stack]
 
 
 def connections_of(pid):
@@ -174,7 +174,8 @@ def comes_to(expected, observe):
     with contextlib.suppress(AssertionError):
         eventually(lambda: observe() == expected, "")
         return
-    assert observe() == expected
+    left = observe()
+    assert left == expected, "\n".join(map(str, left))
 
 
 def test_chaos(relayed, seed, monkeypatch):
