@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from teletensor.client.dispatch.handles import Device
+from teletensor.client.pytorch import rules
 from teletensor.client.pytorch.copies import moved_together
 from teletensor.client.pytorch.devices import NAME, device_at, device_for
 from teletensor.client.pytorch.mirrors import handle_of, is_tele
@@ -98,4 +99,8 @@ class TeleTensors:
         return x.clone()
 
     def like(self, result: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
-        return result
+        """Fused optimizers pair the elements of a weight and its gradient by their places in memory."""
+        if given.is_contiguous():
+            return result.contiguous()
+        order = sorted(range(given.ndim), key=rules.like(given).strides.__getitem__, reverse=True)
+        return result.permute(order).contiguous().movedim(list(range(given.ndim)), order)

@@ -43,9 +43,33 @@ def test_values_and_two_orders_of_gradients_are_those_of_the_cpu(tele, collectiv
     torch.testing.assert_close(run(collective, DEVICES), run(locally, ["cpu", "cpu"]))
 
 
-def test_all_devices_get_the_same_strides(tele):
-    totals = tt.all_reduce([torch.ones(2, 3, device=device).T for device in DEVICES])
-    assert [total.stride() for total in totals] == [(2, 1)] * 2
+@pytest.mark.parametrize("count", [1, 2], ids=["alone", "packed"])
+def test_results_keep_their_parts_order_of_dimensions(tele, count):
+    image = torch.arange(48.0).view(2, 4, 3, 2)
+    parts = [[image.to(DEVICES[0], memory_format=torch.channels_last)] * count, [image.to(DEVICES[1])] * count]
+    formats = torch.channels_last, torch.contiguous_format
+    for results, values, memory_formats in [
+        (tt.all_reduce(parts), [image * 2] * 2, formats),
+        (tt.all_reduce(parts[::-1]), [image * 2] * 2, formats[::-1]),
+        (tt.all_gather(parts, 1), [torch.cat([image, image], 1)] * 2, formats),
+        (tt.reduce_scatter(parts, 1), (image * 2).chunk(2, 1), formats),
+        (tt.broadcast(parts[0], DEVICES), [image] * 2, formats[:1] * 2),
+        (tt.broadcast([x.cpu() for x in parts[0]], DEVICES), [image] * 2, formats[:1] * 2),
+    ]:
+        for part, value, memory_format in zip(results, values, memory_formats, strict=True):
+            torch.testing.assert_close(part[-1].cpu(), value)
+            assert part[-1].stride() == value.clone(memory_format=memory_format).stride()
+
+
+def test_a_fused_optimizer_takes_the_mean_of_channels_last_gradients(tele):
+    slope = torch.arange(8.0).view(1, 2, 2, 2)
+    weights = [torch.zeros(1, 2, 2, 2).to(it, memory_format=torch.channels_last).requires_grad_() for it in DEVICES]
+    for weight in weights:
+        (weight * slope.to(weight.device)).sum().backward()
+    for weight, mean in zip(weights, tt.all_reduce([weight.grad for weight in weights], "mean"), strict=True):
+        weight.grad = mean
+    torch.optim.SGD(weights, lr=1, fused=True).step()
+    assert [weight.tolist() for weight in weights] == [(-slope).tolist()] * 2
 
 
 def test_writes_before_and_after_the_call_stay_on_their_side_of_it(tele):
