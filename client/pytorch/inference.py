@@ -19,6 +19,7 @@ ASK = Prediction(None)
 
 _META = torch.device("meta")
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_BATCH_NORMS = ("batch_norm", "native_batch_norm", "_native_batch_norm_legit")
 _COMPARISONS = ("eq", "ge", "gt", "isin", "le", "lt", "ne")
 _HALVES = (torch.float16, torch.bfloat16)
 # What these save for their backward pass differs between devices. The worker is asked once per signature.
@@ -39,8 +40,7 @@ def predict(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Pred
     meta_args, meta_kwargs = _on_meta(args), {name: _on_meta(value) for name, value in kwargs.items()}
     try:
         results = schema.new_results(schema.overload(*meta_args, **meta_kwargs))
-        is_convolution = schema.base_name in ("convolution", "convolution_backward")
-        layouts = layouts_of(_follow_channels_last(args, results) if is_convolution else results)
+        layouts = layouts_of(_as_on_real_devices(schema.base_name, args, results))
     except Exception as error:
         is_in_place = not schema.outs and None not in schema.sources
         return Prediction(()) if is_in_place and schema.written and isinstance(error, NotImplementedError) else ASK
@@ -62,8 +62,17 @@ def depends_on_device(schema: Schema, args: Sequence[Any]) -> bool:
     )
 
 
+def _as_on_real_devices(name: str, args: Sequence[Any], results: list[Any]) -> list[Any]:
+    """Corrects the orders of dimensions in which the meta device differs from both the CPU and CUDA."""
+    if name in ("convolution", "convolution_backward"):
+        return _follow_channels_last(args, results)
+    if name in _BATCH_NORMS:
+        return _follow_channels_last(args[:1], [result.contiguous() for result in results])
+    return [result.contiguous() for result in results] if name in ("normal", "rrelu_with_noise") else results
+
+
 def _follow_channels_last(args: Sequence[Any], results: list[Any]) -> list[Any]:
-    """On real devices, a convolution's results are channels-last if its input or weight is."""
+    """Makes the results channels-last if one of these arguments is."""
     images = [tensor for tensor in tensors_in(args) if tensor.ndim in _CHANNELS_LAST and not tensor.is_contiguous()]
     if not any(image.is_contiguous(memory_format=_CHANNELS_LAST[image.ndim]) for image in images):
         return results

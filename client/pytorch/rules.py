@@ -17,6 +17,8 @@ from teletensor.common.pytorch.values import Layout
 _LIKE_THE_FIRST = frozenset(
     f"aten::{name}" for name in ("_dirichlet_grad", "_sample_dirichlet", "_standard_gamma_grad", "binomial")
 )
+_UNTAGGED_POINTWISE = frozenset({"aten::floor_divide", "aten::floor_divide.Scalar", "aten::masked_fill.Tensor"})
+_MAX_MINIATURE_RANK = 12  # Each dimension doubles a miniature's size.
 
 
 def result_of(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Layout | None:
@@ -26,7 +28,8 @@ def result_of(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> La
         return None
     if schema.name == "aten::cat":
         return _joined(*args)
-    return _pointwise(schema, args, kwargs) if torch.Tag.pointwise in schema.overload.tags else None
+    is_pointwise = torch.Tag.pointwise in schema.overload.tags or schema.name in _UNTAGGED_POINTWISE
+    return _pointwise(schema, args, kwargs) if is_pointwise else None
 
 
 def attention_results(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Layout, ...] | None:
@@ -40,7 +43,8 @@ def attention_results(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any
         and (mask is None or _fits(mask.shape, (*query.shape[:-1], key.shape[-2])))
     ):
         return None
-    if query.ndim == 4 and query.shape[-1] == value.shape[-1]:  # The fused kernels follow the query's order.
+    has_dense_rows = all(tensor.stride(-1) == 1 for tensor in (query, key, value))
+    if query.ndim == 4 and query.shape[-1] == value.shape[-1] and has_dense_rows:  # Fused kernels follow the query.
         return (like(query),)
     return (Layout.row_major(query.dtype, (*query.shape[:-1], value.shape[-1])),)
 
@@ -64,27 +68,38 @@ def like(tensor: torch.Tensor) -> Layout:
 
 
 def _pointwise(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Layout | None:
-    if not isinstance(first := args[0], torch.Tensor) or any(type(value) is list for value in args):
+    """The CPU's kernel on miniatures gives the dtype and the order of dimensions, and refuses dtypes that do not mix.
+
+    No one rule gives the order: most kernels weigh all their arguments' orders, and `masked_fill` ignores them.
+    """
+    if any(type(value) is list for value in args):
         return None
-    tensors = tensors_in([*args, *kwargs.values()])
     try:
-        shape = functools.reduce(torch._C._infer_size, [tensor.shape for tensor in tensors])
-        # The CPU's kernel on single elements gives the dtype, and refuses the ones that do not mix.
-        dtype = schema.overload(*map(_element, args), **{name: _element(it) for name, it in kwargs.items()}).dtype
+        shape = functools.reduce(torch._C._infer_size, [it.shape for it in tensors_in([*args, *kwargs.values()])])
+        if len(shape) > _MAX_MINIATURE_RANK:
+            return None
+        result = schema.overload(*map(_miniature, args), **{name: _miniature(it) for name, it in kwargs.items()})
     except Exception:
         return None
-    memory_format = kwargs.get("memory_format")
-    if memory_format not in (None, torch.preserve_format, torch.contiguous_format):
-        return None
-    if memory_format is torch.contiguous_format or all(tensor.is_contiguous() for tensor in tensors):
-        return Layout.row_major(dtype, shape)
-    return like(first)._replace(dtype=dtype) if first.shape == shape and all(first.stride()) else None
+    return Layout(result.dtype, tuple(shape), _strides_in_order_of(result, shape))
 
 
-def _element(value: Any) -> Any:
+def _miniature(value: Any) -> Any:
+    """For a tensor, ones on the CPU in the same order of dimensions, with no size above 2."""
     if not isinstance(value, torch.Tensor):
         return value
-    return torch.ones((1,) * min(value.ndim, 1), dtype=value.dtype, device="cpu")
+    shape = [2 if size > 2 else size for size in value.shape]
+    ones = torch.ones(shape, dtype=value.dtype, device="cpu")
+    return ones if value.is_contiguous() else ones.as_strided(shape, _strides_in_order_of(value, shape))
+
+
+def _strides_in_order_of(tensor: torch.Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+    """Strides without gaps for `shape`. A dimension that the tensor broadcasts keeps its stride of 0."""
+    strides, step = [0] * len(shape), 1
+    for stride, size, axis in sorted(zip(tensor.stride(), shape, range(len(shape)), strict=True)):
+        if stride:
+            strides[axis], step = step, step * (size or 1)
+    return tuple(strides)
 
 
 def _joined(tensors: Sequence[torch.Tensor], axis: int = 0) -> Layout | None:

@@ -5,8 +5,10 @@ import os
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing._internal.common_methods_invocations import op_db
 
+from teletensor.common.pytorch.schemas import schema_of
 from tests.support.torch_comparing import ON_GPU, SAMPLES, assert_same, copied_to, gradients_of, sampled, tensors_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -59,6 +61,59 @@ def test_an_operator_agrees_with_the_cpu(op, tele, exact):
             except RuntimeError:  # A few of torch's kernels refuse an `out` that they would have to resize.
                 continue
             assert_same(_out_of(op, "tele:0", sample, result.dtype), out, **tolerances)
+
+
+def _strides_of(results):
+    """Those of dimensions of size 1 mean nothing."""
+    return [[step for step, size in zip(it.stride(), it.shape, strict=True) if size > 1] for it in tensors_of(results)]
+
+
+def _operands_in_several_orders():
+    plain = torch.ones(2, 3, 4, 5)
+    last, backwards = plain.to(memory_format=torch.channels_last), torch.ones(5, 4, 3, 2).permute(3, 2, 1, 0)
+    gapped, expanded = torch.ones(2, 4, 3, 10).transpose(1, 2)[..., ::2], torch.ones(5, 4).T.expand(2, 3, 4, 5)
+    return [(last, plain), (plain, backwards), (gapped, last), (expanded, last), (backwards[:, :1, :, :1], last)]
+
+
+def test_pointwise_operators_give_the_cpus_strides(tele):
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    schemas = [it for it in map(schema_of, names) if torch.Tag.pointwise in it.overload.tags and it.sources == [None]]
+    schemas += map(schema_of, ["aten::floor_divide", "aten::masked_fill.Tensor", "aten::normal.Tensor_Tensor"])
+    cases = [(pair, copied_to("tele:0", pair)) for pair in _operands_in_several_orders()]
+
+    def call(schema, first, second):
+        def argument(parameter):
+            if str(parameter.type) not in ("Tensor", "Optional[Tensor]"):
+                return {"bool": True, "float": 1.0}.get(str(parameter.type), 1)
+            tensor = first if parameter.name == schema.parameters[0].name else second
+            return tensor > 0 if parameter.name in ("mask", "condition") else tensor
+
+        required = [it for it in schema.parameters if not it.has_default_value()]
+        arguments = {it.name: argument(it) for it in required}
+        return schema.overload(*(arguments | {"value": first.sum()} if "value" in arguments else arguments).values())
+
+    compared, wrong = set(), set()
+    for schema, (local, remote) in itertools.product(schemas, cases):
+        try:
+            expected = call(schema, *local)
+        except (RuntimeError, TypeError):  # It takes other types.
+            continue
+        compared.add(schema.base_name)
+        if _strides_of(call(schema, *remote)) != _strides_of(expected):
+            wrong.add(schema.name)
+    assert not wrong
+    assert compared >= {"add", "masked_fill", "mvlgamma", "rrelu", "where", "xlogy"}
+
+
+def test_batch_norm_and_attention_give_the_cpus_strides(tele):
+    def run(image):
+        statistics = [image.new_ones(3), image.new_ones(3)]
+        results = [F.batch_norm(it, *statistics, training=on) for it in (image, image[..., 0]) for on in (True, False)]
+        return _strides_of([results, F.scaled_dot_product_attention(image, image, image)])
+
+    for image in torch.ones(2, 4, 5, 3).movedim(3, 1), torch.ones(2, 4, 3, 5).transpose(1, 2), torch.ones(5, 4, 3, 2).T:
+        for needs_gradient in False, True:
+            assert run(copied_to("tele:0", image.requires_grad_(needs_gradient))) == run(image)
 
 
 @torch.no_grad()

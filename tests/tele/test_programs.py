@@ -116,6 +116,14 @@ def memory_formats_are_kept(device):
 
 
 @program
+def a_masked_fill_is_contiguous(device):
+    given = torch.arange(6.0, device=device).view(2, 3).t()
+    result = given.masked_fill(given > 3, 0)
+    result.reshape(-1)[0] = 99
+    return result, result.view(-1)
+
+
+@program
 def the_default_dtype_and_device_apply(device):
     torch.set_default_dtype(torch.float64)
     try:
