@@ -1,10 +1,13 @@
 """`teletensor run`."""
 
 import os
-import runpy
+import pkgutil
 import sys
+import zipfile
+import zipimport
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import click
@@ -43,7 +46,7 @@ def run_command(cluster: str | None, token: str | None, script: str, arguments: 
         raise click.ClickException(str(error)) from None
     sys.argv, sys.path[0] = [script, *arguments], str(Path(script).resolve().parent)
     try:
-        runpy.run_path(script, run_name="__main__")
+        _run_as_main(script)
     except (Exception, KeyboardInterrupt) as error:  # Click would hide some, and its frames are of no interest.
         trace = error.__traceback__
         while trace is not None and trace.tb_frame.f_code.co_filename != script:
@@ -51,3 +54,16 @@ def run_command(cluster: str | None, token: str | None, script: str, arguments: 
         sys.last_value = error.with_traceback(trace)  # After Ctrl-C, sessions close without waiting.
         sys.excepthook(type(error), error, trace)
         sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+
+
+def _run_as_main(script: str) -> None:
+    """Unlike `runpy`, it leaves the script as `__main__`, where threads and exit handlers pickle its classes from."""
+    if zipfile.is_zipfile(script):
+        sys.path.insert(0, script)
+        code = zipimport.zipimporter(script).get_code("__main__")
+    else:
+        with open(script, "rb") as file:
+            code = pkgutil.read_code(file) or compile(Path(script).read_bytes(), script, "exec")
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = script
+    exec(code, vars(main))

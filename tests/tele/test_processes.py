@@ -69,6 +69,42 @@ def test_run_gives_a_script_the_workers_as_cuda(workers, tmp_path):
     assert child.returncode == 1
 
 
+# Each case of the script prints its name and what it has found.
+CASES_FOR_CUDA = """
+import atexit, io, threading, warnings
+import torch
+from torch import nn
+
+def show(name, *found):
+    print(name, *found, sep=": ")
+
+x, y = torch.ones(2, 2, device="cuda"), torch.ones(3, device="cuda:1")
+
+class Net(nn.Linear):
+    pass
+
+def save(name):
+    torch.save(Net(2, 3).cuda(), file := io.BytesIO())
+    show(name, torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x).shape[1])
+
+atexit.register(save, "saved at exit")
+threading.Thread(target=lambda: (threading.main_thread().join(), save("saved by a thread"))).start()
+"""
+
+
+@pytest.fixture(scope="module")
+def found_under_run(workers, tmp_path_factory):
+    (path := tmp_path_factory.mktemp("run") / "cases.py").write_text(CASES_FOR_CUDA)
+    with process("-m", "teletensor", "run", path, env=environment(workers), stderr=subprocess.PIPE) as child:
+        output, complaints = child.communicate()
+    assert child.returncode == 0, complaints
+    return {name: found for name, *found in (line.split(": ") for line in output.splitlines())}
+
+
+def test_run_keeps_the_script_as_main_after_its_last_line(found_under_run):
+    assert found_under_run["saved at exit"] == found_under_run["saved by a thread"] == ["3"]
+
+
 def test_the_first_use_opens_a_session_and_compile_falls_back_with_one_warning(workers):
     code = """
         import sys, warnings
