@@ -55,14 +55,14 @@ def array_function(
             return _on_worker(function, ours, args, kwargs)
         except (UnimplementedError, InvalidTypeError):
             pass  # NumPy has more arguments and dtypes. If it refuses too, its error is the one that callers expect.
-    return _on_downloads(function, args, kwargs)
+    return on_downloads(function, args, kwargs)
 
 
 def array_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     for item in inputs:
         if type(item) is not type(self) and type(item) not in WEAK_TYPES:
             if foreign.needs_arrays(item):
-                return _on_downloads(getattr(ufunc, method), inputs, options)
+                return on_downloads(getattr(ufunc, method), inputs, options)
             if foreign.wraps_arrays(item):
                 return NotImplemented
     if method == "__call__" and not options and ufunc in UFUNCS:
@@ -76,7 +76,7 @@ def array_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options
     if plain := ufunc if ufunc in UFUNCS else counterpart(ufunc):
         with contextlib.suppress(UnimplementedError, InvalidTypeError):
             return call_with_options(ufunc, plain, inputs, **options) if options else plain(*inputs)
-    return _on_downloads(ufunc, inputs, options)
+    return on_downloads(ufunc, inputs, options)
 
 
 def _like(model: Any, make: Callable[[], Any]) -> Any:
@@ -87,7 +87,7 @@ def _like(model: Any, make: Callable[[], Any]) -> Any:
     return xp.asarray(made, device=device) if isinstance(made, Operand) else made
 
 
-def _on_downloads(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def on_downloads(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Calls NumPy with the tensors' values. Any function may write to any argument, so what changed is sent back."""
     downloads = _Downloads()
     result = function(*map(downloads.enter, args), **{name: downloads.enter(item) for name, item in kwargs.items()})

@@ -18,7 +18,8 @@ from teletensor.client.arrays.calls import holds_operands
 from teletensor.client.arrays.conversion import asarray
 from teletensor.client.dispatch.plans import Call
 from teletensor.client.ndarray import originals
-from teletensor.client.ndarray.numpy_dispatch import array_function
+from teletensor.client.ndarray.numpy_dispatch import array_function, on_downloads
+from teletensor.client.ndarray.orders import rebuilt
 from teletensor.client.ndarray.table import CREATORS, FUNCTIONS
 from teletensor.client.ndarray.tensor import Tensor
 from teletensor.client.session import current_session
@@ -50,7 +51,8 @@ def remote_function(function: Callable[..., Any]) -> Callable[..., Any]:
         # A function that is passed in, as to `piecewise`, may well give tensors.
         is_remote = is_in_table and (tensor is not None or creates or any(map(_is_function, given)))
         if not is_remote or kwargs.get("like") is not None or _has_other_arrays(given):
-            result = function(*args, **kwargs)
+            keeps_byte_order = tensor is not None and any(map(_is_byte_swapped, given))
+            result = on_downloads(function, args, kwargs) if keeps_byte_order else function(*args, **kwargs)
         else:
             if tensor is None:
                 current_session()
@@ -128,15 +130,16 @@ class RemoteUfunc:
 def uploaded(result: Any, given: Sequence[Any] = (), beside: Operand | None = None) -> Any:
     """A function's result, with tensors for its arrays.
 
-    An array stays as it is if tensors lack its dtype, or if a write to it should reach one of the arguments.
+    An array stays as it is if tensors lack its dtype or byte order, or if a write to it should reach an argument.
     """
     if type(result) is np.ndarray:
         is_alias = any(np.may_share_memory(result, it) or result is it for it in _arrays_in(given))
-        if is_alias or result.dtype.newbyteorder("=") not in dtypes.ALL:
+        if is_alias or result.dtype not in dtypes.ALL:
             return result
         if beside is None:
             current_session()
-        tensor = asarray(result, device=None if beside is None else home_of(beside))
+        device = None if beside is None else home_of(beside)
+        tensor = rebuilt(result, "K", lambda stored: asarray(stored, device=device))
         if given and _may_lend_memory(given[0]):
             originals.watch(tensor, result, given[0])
         return tensor
@@ -174,13 +177,20 @@ def _is_function(item: Any) -> bool:
 
 
 def _has_other_arrays(given: Sequence[Any]) -> bool:
-    """Whether another library has to be asked first, as for a `DataArray`, a `Series` or a masked array."""
+    """Whether an array is more than a tensor can be: a `DataArray`, a `Series`, a masked or a byte-swapped array."""
     for item in given:
         one_of_each = {type(part): part for part in item}.values() if type(item) in (list, tuple) else (item,)
         for part in one_of_each:
             if type(part) not in _PLAIN and (isinstance(part, np.ndarray) or wraps_arrays(part)):
                 return True
+            if _is_byte_swapped(part):
+                return True
     return False
+
+
+def _is_byte_swapped(item: Any) -> bool:
+    """Many functions give their result the byte order of an argument, and tensors have only the machine's."""
+    return type(item) is np.ndarray and not item.dtype.isnative
 
 
 def _arrays_in(given: Sequence[Any]) -> Iterator[Any]:

@@ -102,3 +102,31 @@ def test_assertions_take_tensors(connect):
     tnp.testing.assert_equal({"x": x}, {"x": [0, 1, 2]})
     with pytest.raises(AssertionError, match="not almost equal"):
         tnp.testing.assert_almost_equal(x, x + 1)
+
+
+def test_big_endian_arrays_keep_their_bytes_and_mix_with_tensors(session, tmp_path):
+    np.save(path := tmp_path / "b.npy", np.array([3, 1, 258], ">u2"))
+    keeping = lines("""
+        np.array([1, 2], ">u2") ; np.arange(2, dtype=">u4") ; np.ones(2, ">f4") ; np.load(path) ; np.asarray(b)
+        np.fromfile(path, ">i2") ; np.copy(b) ; np.sort(b) ; np.tile(b, 2) ; np.ones_like(b) ; np.asarray(x, ">u2")
+        np.delete(b, x[0]) ; np.compress(x > 0, b) ; np.insert(b, 0, x) ; np.array([b, b])
+    """)
+    mixing = lines("x + b ; b * x ; np.dot(b, x[:, None]) ; np.concatenate([b, x]) ; np.asarray(b, float) ; x[b % 3]")
+    for expression in keeping + mixing:
+        actual, expected = (
+            eval(expression, {"np": it, "path": path, "b": np.load(path), "x": it.arange(3)}) for it in (tnp, np)
+        )
+        assert isinstance(actual, tt.Tensor) == expected.dtype.isnative, expression
+        assert (actual.dtype, actual.tobytes()) == (expected.dtype, expected.tobytes()), expression
+
+
+def test_an_array_that_the_client_made_keeps_its_order_in_memory(session, tmp_path):
+    np.save(path := tmp_path / "f.npy", np.arange(24.0).reshape(2, 3, 4).T)
+    for expression in lines("""
+        np.load(path) ; np.loadtxt(["1 2 3", "4 5 6"], unpack=True) ; np.exp(numpy.load(path).swapaxes(0, 1))
+        np.transpose([[1, 2], [3, 4]])
+    """):
+        actual, expected = (eval(expression, {"np": it, "numpy": np, "path": path}) for it in (tnp, np))
+        assert (actual.strides, actual.ravel("K").tolist()) == (expected.strides, expected.ravel("K").tolist())
+        actual.reshape(-1)[0] = -1  # This is a copy.
+        assert_alike(actual, expected, True, 0)

@@ -50,6 +50,7 @@ def asarray(a: Any, dtype: Any = None, order: Any = None, *, device: Any = None,
         if copy is False:
             raise UnimplementedError("A value on the client cannot reach a worker without a copy.")
         host = on_host(a, dtype)
+        native(host.dtype)
         uploaded = rebuilt(host, order, lambda stored: xp.asarray(stored, device=device))
         if not copy and _is_shared(a, host, order):
             originals.watch(uploaded, host, a)
