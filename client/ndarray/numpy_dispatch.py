@@ -14,7 +14,7 @@ from teletensor import array_api as xp
 from teletensor.client.arrays.arguments import placed
 from teletensor.client.arrays.outputs import written
 from teletensor.client.ndarray import functions  # noqa: F401 - It fills the table.
-from teletensor.client.ndarray.table import FUNCTIONS
+from teletensor.client.ndarray.table import FUNCTIONS, allows_fallback
 from teletensor.client.ndarray.ufunc_options import call_with_options
 from teletensor.client.tensor import foreign
 from teletensor.client.tensor.operand import Operand, apply_ufunc
@@ -53,8 +53,10 @@ def array_function(
             if types and function in _TAKE_LIKE and not kwargs.get("device"):
                 return _like(self, lambda: _on_worker(function, ours, args, kwargs))
             return _on_worker(function, ours, args, kwargs)
-        except (UnimplementedError, InvalidTypeError):
-            pass  # NumPy has more arguments and dtypes. If it refuses too, its error is the one that callers expect.
+        except (UnimplementedError, InvalidTypeError) as error:
+            # NumPy has more arguments and dtypes. If it refuses too, its error is the one that callers expect.
+            if not allows_fallback(error):
+                raise
     return on_downloads(function, args, kwargs)
 
 

@@ -2,14 +2,18 @@
 
 An entry takes a leading part of NumPy's positional parameters, in NumPy's order, and each keyword that it shares with
 NumPy means the same. One that lacks `out` has its result written there. A call that does not fit the entry is left to
-NumPy, on downloads, and so is one for which the entry raises `UnimplementedError` or `InvalidTypeError`.
+NumPy, on downloads, and so is one for which the entry raises `UnimplementedError` or `InvalidTypeError`, unless
+it does so in `calling_back`.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.lib import stride_tricks
+
+from teletensor.common.errors import InvalidTypeError, UnimplementedError
 
 F = TypeVar("F", bound=Callable[..., Any])
 Table: TypeAlias = dict[Any, Callable[..., Any]]
@@ -17,6 +21,8 @@ Table: TypeAlias = dict[Any, Callable[..., Any]]
 FUNCTIONS: Table = {}
 # These make far more data than they take, so `teletensor.numpy` runs them on a worker even if no argument is a tensor.
 CREATORS: set[Any] = set()
+
+_NO_FALLBACK = "NumPy cannot start this call again on downloads, since that would run your code twice. Pass x.numpy()."
 
 
 def implements(*functions: Any, creates: bool = False) -> Callable[[F], F]:
@@ -28,6 +34,21 @@ def implements(*functions: Any, creates: bool = False) -> Callable[[F], F]:
         return ours
 
     return enter
+
+
+@contextlib.contextmanager
+def calling_back() -> Iterator[None]:
+    """Surrounds all that an entry does from its first call of the user's code, which may have side effects."""
+    try:
+        yield
+    except (UnimplementedError, InvalidTypeError) as error:
+        if allows_fallback(error):
+            error.add_note(_NO_FALLBACK)
+        raise
+
+
+def allows_fallback(error: Exception) -> bool:
+    return _NO_FALLBACK not in getattr(error, "__notes__", ())
 
 
 def dispatched_functions() -> dict[Any, str]:

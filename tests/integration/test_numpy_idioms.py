@@ -132,3 +132,32 @@ def test_from_dlpack_of_a_tensor_is_a_view(session):
 @pytest.mark.parametrize("weights", [None, [1, 2, 3]])
 def test_the_total_weight_of_an_average_is_a_scalar(session, weights):
     assert all(map(tnp.isscalar, tnp.average(tnp.arange(3), weights=weights, returned=True)))
+
+
+@pytest.mark.parametrize("result", [None, "ab", {"k": 1}, ["a", "b"], np.datetime64("2020"), np.ma.masked_all(2)])
+def test_a_function_runs_once_for_each_line_whatever_it_returns(session, result):
+    def double(line):
+        line *= 2
+        return result
+
+    x, a = tnp.array(VALUES), VALUES.copy()
+    np.testing.assert_array_equal(tnp.apply_along_axis(double, 0, x), np.apply_along_axis(double, 0, a), strict=True)
+    assert x.tolist() == a.tolist()
+
+
+def test_a_call_does_not_start_again_once_the_users_function_has_run(session):
+    calls = []
+
+    def refused(x, *_):
+        calls.append(type(x))
+        return x.view(np.ma.MaskedArray)
+
+    for expression in lines("""
+        np.apply_along_axis(f, 0, x) ; np.apply_over_axes(f, x, 0) ; np.fromfunction(f, (2,)) ; np.mask_indices(2, f)
+        np.pad(x, 1, f) ; np.piecewise(x, [x > 0], [f]) ; np.fromiter(map(f, x), float, like=x)
+    """):
+        calls.clear()
+        with pytest.raises(tt.errors.UnimplementedError, match="run your code twice"):
+            eval(expression, {"np": tnp, "f": refused, "x": tnp.array(VALUES)})
+        assert calls == [tt.Tensor], expression
+    assert tnp.apply_along_axis("".join, 1, np.array([["a", "b"]])).tolist() == ["ab"]

@@ -10,7 +10,7 @@ from teletensor.client.arrays.arguments import Array, integer
 from teletensor.client.arrays.calls import holds_operands
 from teletensor.client.ndarray import originals
 from teletensor.client.ndarray.orders import copied, is_in_order, order_letter, rebuilt
-from teletensor.client.ndarray.table import FUNCTIONS, implements
+from teletensor.client.ndarray.table import FUNCTIONS, calling_back, implements
 from teletensor.client.tensor.eager import Remote
 from teletensor.client.tensor.operand import Operand
 from teletensor.client.tensor.values import is_python_value, on_host
@@ -140,7 +140,8 @@ def _uploading(read: Callable[..., Any]) -> Callable[..., Any]:
     """These read what only the client has. They may use it up, so a dtype that tensors lack stays on the client."""
 
     def entry(*args: Any, **kwargs: Any) -> Any:
-        found = read(*args, **kwargs)
+        with calling_back():
+            found = read(*args, **kwargs)
         if type(found) is not np.ndarray or found.dtype not in dtypes.ALL:
             return found
         return asarray(found, copy=None if read is np.frombuffer else True)  # Only that one shares its memory.

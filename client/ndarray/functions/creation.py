@@ -12,7 +12,7 @@ from teletensor.client.arrays.checks import required
 from teletensor.client.arrays.elementwise import weak_or_array
 from teletensor.client.ndarray.functions.conversion import device_of, native
 from teletensor.client.ndarray.orders import copied, has_known_order, in_order, memory_axes, order_letter
-from teletensor.client.ndarray.table import implements
+from teletensor.client.ndarray.table import calling_back, implements
 from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.tensor.operand import Operand
 from teletensor.common.errors import InvalidArgumentError
@@ -167,7 +167,9 @@ def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
 
 @implements(np.fromfunction, creates=True)
 def fromfunction(function: Callable[..., Any], shape: Any, *, dtype: Any = float, **kwargs: Any) -> Any:
-    return function(*indices(shape, dtype), **kwargs)
+    grids = indices(shape, dtype)
+    with calling_back():
+        return function(*grids, **kwargs)
 
 
 @implements(np.meshgrid, creates=True)

@@ -11,7 +11,7 @@ from teletensor.client.arrays.calls import call, operand
 from teletensor.client.ndarray.functions.strides import strided
 from teletensor.client.ndarray.functions.writing import target_of, write_flat
 from teletensor.client.ndarray.orders import layout_of
-from teletensor.client.ndarray.table import implements
+from teletensor.client.ndarray.table import calling_back, implements
 from teletensor.client.tensor.projections import Projection
 from teletensor.common.errors import InvalidArgumentError
 from teletensor.common.layout import row_major
@@ -97,7 +97,9 @@ def triu_indices_from(arr: Array, k: int = 0) -> tuple[Array, Array]:
 
 @implements(np.mask_indices, creates=True)
 def mask_indices(n: int, mask_func: Callable[[Array, Any], Array], k: Any = 0) -> tuple[Array, ...]:
-    return xp.nonzero(mask_func(xp.ones((n, n), dtype=int), k))
+    ones = xp.ones((n, n), dtype=int)
+    with calling_back():
+        return xp.nonzero(mask_func(ones, k))
 
 
 def _matrix(n: int, m: int | None, k: int) -> tuple[int, int, int]:

@@ -9,7 +9,7 @@ import numpy as np
 from teletensor import array_api as xp
 from teletensor.client.arrays.arguments import Array, array_like, home_of, one_axis, placed
 from teletensor.client.arrays.calls import call, operand
-from teletensor.client.ndarray.table import implements
+from teletensor.client.ndarray.table import calling_back, implements
 from teletensor.client.tensor.operand import Operand
 from teletensor.client.tensor.scalars import scalar_if
 from teletensor.common.dtypes import FLOATS, HostArray
@@ -81,8 +81,9 @@ def _padded_by_function(x: Array, widths: HostArray, function: Callable[..., Any
     padded = pad(x, widths)
     for axis, pair in enumerate(widths.tolist()):
         lines = xp.moveaxis(padded, axis, -1)
-        for index in np.ndindex(lines.shape[:-1]):
-            function(lines[index], tuple(pair), axis, kwargs)
+        with calling_back():
+            for index in np.ndindex(lines.shape[:-1]):
+                function(lines[index], tuple(pair), axis, kwargs)
     return padded
 
 

@@ -1,5 +1,6 @@
 """Reading chosen elements."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from teletensor.client.arrays.elementwise import weak_or_array
 from teletensor.client.arrays.outputs import written
 from teletensor.client.arrays.searching import as_indices, bounded, take_in_mode
 from teletensor.client.ndarray.functions.coordinates import flatnonzero, within
-from teletensor.client.ndarray.table import implements
+from teletensor.client.ndarray.table import calling_back, implements
 from teletensor.client.tensor.interpreter import is_tracing
 from teletensor.client.tensor.operand import Operand
 from teletensor.client.tensor.scalars import scalar_if
@@ -89,13 +90,14 @@ def piecewise(x: Array, condlist: Any, funclist: Sequence[Any], *args: Any, **kw
     elif len(funclist) != len(masks):
         raise InvalidArgumentError(f"{len(masks)} conditions take as many functions or one more, not {len(funclist)}.")
     result = xp.zeros_like(x)
-    for mask, piece in zip(masks, funclist, strict=True):
-        if not callable(piece):
-            result[mask] = piece
-            continue
-        values = x[mask]
-        if is_tracing() or values.size:  # A function need not cope with no elements.
-            result[mask] = piece(values, *args, **kw)
+    with calling_back() if any(map(callable, funclist)) else contextlib.nullcontext():
+        for mask, piece in zip(masks, funclist, strict=True):
+            if not callable(piece):
+                result[mask] = piece
+                continue
+            values = x[mask]
+            if is_tracing() or values.size:  # A function need not cope with no elements.
+                result[mask] = piece(values, *args, **kw)
     return result
 
 
