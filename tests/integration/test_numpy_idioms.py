@@ -161,3 +161,28 @@ def test_a_call_does_not_start_again_once_the_users_function_has_run(session):
             eval(expression, {"np": tnp, "f": refused, "x": tnp.array(VALUES)})
         assert calls == [tt.Tensor], expression
     assert tnp.apply_along_axis("".join, 1, np.array([["a", "b"]])).tolist() == ["ab"]
+
+
+def by_hand(iterator):
+    with iterator as entered:
+        entered.iterindex = 1
+        while not entered.finished:
+            yield entered[0] + entered.value
+            entered.iternext()
+
+
+def test_iterators_see_the_writes_that_their_loop_makes(session):
+    for expression in lines("""
+        (value + sum(index) for index, value in np.ndenumerate(a.T[::-1])) ; (u * v for u, v in np.broadcast(a, a[0]))
+        np.nditer(a.T) ; np.nditer(a[::-1, 1:]).copy() ; map(sum, np.nditer([a, a[1, 1, ...]])) ; by_hand(np.nditer(a))
+    """):
+        visits = {tnp: [], np: []}
+        for module, visited in visits.items():
+            a = module.array(VALUES)
+            for value in eval(expression, {"np": module, "a": a, "by_hand": by_hand}):
+                visited.append(float(value))
+                a += len(visited) % 2
+        assert visits[tnp] == visits[np], expression
+    pairs = tnp.broadcast(tnp.ones((2, 1)), [1, 2, 3])
+    assert isinstance(pairs, tnp.broadcast)
+    assert pairs.shape == tnp.broadcast(pairs, 1).shape == (2, 3)

@@ -2,6 +2,8 @@
 
 import numpy as _original
 
+from teletensor.client.numpy.iteration import broadcast as broadcast
+from teletensor.client.numpy.iteration import ndenumerate as ndenumerate
 from teletensor.client.numpy.iteration import nditer as nditer
 from teletensor.client.numpy.namespace import mirror as _mirror
 from teletensor.client.numpy.overrides import c_ as c_
