@@ -12,7 +12,7 @@ import numpy as np
 from teletensor.client.support import callsite
 from teletensor.client.tensor import tape
 from teletensor.client.tensor.interpreter import RECORDERS, adopted
-from teletensor.client.tensor.storage import Region
+from teletensor.client.tensor.storage import Region, Storage
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
 from teletensor.common.sizes import show_size
@@ -63,13 +63,16 @@ class ImplicitDownloads:
         self._policy = "allow"  # After the warning, so that a filter which makes it an error refuses every download.
 
 
-def watched(download: HostArray, tensor: object) -> HostArray:
-    """The download, for a caller that takes it for a view. If it has been written to, dropping it gives a warning."""
+def watched(download: HostArray, storage: Storage) -> HostArray:
+    """The download, for a caller that takes it for a view of the storage. A write to it gives a warning.
+
+    NumPy does not report writes, so one check looks for them: when the download or the storage is dropped, or at exit.
+    """
     memory = _Memory(download)
-    check = weakref.finalize(
-        memory, _warn_if_written, download, _checksum(download), weakref.ref(tensor), callsite.caller()
+    trigger = weakref.ref(storage, lambda _: check())
+    check: Callable[[], None] = weakref.finalize(
+        memory, _warn_if_written, download, _checksum(download), callsite.caller(), trigger
     )
-    check.atexit = False
     return np.asarray(memory).view(download.dtype)
 
 
@@ -84,8 +87,9 @@ def _checksum(array: HostArray) -> int:
     return zlib.crc32(array.reshape(-1).view(np.uint8).data)
 
 
-def _warn_if_written(download: HostArray, checksum: int, tensor: "weakref.ref[object]", source: int) -> None:
-    if tensor() is not None and _checksum(download) != checksum:
+def _warn_if_written(download: HostArray, checksum: int, source: int, _trigger: object) -> None:
+    """The trigger is an argument because a weak reference has to be kept alive for its callback to run."""
+    if _checksum(download) != checksum:
         message = (
             f"The array that {callsite.describe(source)} took from a tensor was written to. It was only a download, so "
             "the tensor has not changed. Work on x.numpy(), and assign the result to x[...]."

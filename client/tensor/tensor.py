@@ -246,7 +246,7 @@ class TensorBase(Remote):
         downloads, region = self.evaluator.implicit_downloads, self.resolved()
         array = downloads.run(region, lambda: self.shape, self.numpy)
         is_meant_as_view = not copy and array.ndim and dtype in (None, array.dtype)
-        return watched(array, self) if is_meant_as_view else np.asarray(array, dtype)
+        return watched(array, self.root) if is_meant_as_view else np.asarray(array, dtype)
 
     def __bool__(self) -> bool:
         return bool(self._number())

@@ -1,11 +1,13 @@
 """The warning about large implicit downloads. In these tests, any warning that is not expected is an error."""
 
 import linecache
+import subprocess
 
 import numpy as np
 import pytest
 
 import teletensor as tt
+from tests.support.helpers import script
 
 pytestmark = pytest.mark.one_worker
 
@@ -85,3 +87,20 @@ def test_a_write_that_a_library_makes_to_a_download_is_not_lost_silently(session
     with pytest.warns(tt.DownloadWarning, match="the tensor has not changed"):
         np.asarray(x)[::-1].sort()
     np.array(x)[0] = np.asarray(x, "float32")[0] = np.asarray(x + 1)[0] = x.numpy()[0] = 5
+
+
+def test_a_write_to_a_download_warns_whichever_is_dropped_first(session):
+    x = session.put(np.arange(4.0))
+    with pytest.warns(tt.DownloadWarning, match="the tensor has not changed"):
+        np.asarray(x[1:])[0] = 5
+    array = np.asarray(x)
+    array[0] = 5
+    with pytest.warns(tt.DownloadWarning, match="the tensor has not changed"):
+        del x
+
+
+def test_a_write_to_a_download_that_is_never_dropped_warns_at_exit(cluster):
+    code = "x = tt.EagerSession().put([1, 2]); read, written = np.asarray(x), np.asarray(x); written[0] = 5"
+    with script(code, cluster, stderr=subprocess.STDOUT) as child:
+        assert child.communicate()[0].count("<string>:2 took from a tensor was written to") == 1
+    assert child.returncode == 0
