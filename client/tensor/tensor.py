@@ -2,11 +2,13 @@
 
 import math
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self, cast
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from teletensor.client.dispatch.handles import Device
 from teletensor.client.dispatch.placer import DeviceLike
@@ -243,6 +245,11 @@ class TensorBase(Remote):
             raise InvalidArgumentError("A remote tensor cannot become an array without a copy.")
         if (value := prefetched(self)) is not None:
             return np.asarray(value, dtype)
+        # NumPy's `as_strided` has no dispatch, and its strides refer to the memory that a view is a part of.
+        if sys._getframe(1).f_code is as_strided.__code__ and type(view := self.resolved(settle=True)) is View:
+            memory = np.asarray(type(self)(view.storage, self.evaluator)).reshape(-1)
+            shape, strides, offset = view.layout
+            return as_strided(memory[offset:], shape, [stride * memory.itemsize for stride in strides])
         downloads, region = self.evaluator.implicit_downloads, self.resolved()
         array = downloads.run(region, lambda: self.shape, self.numpy)
         is_meant_as_view = not copy and array.ndim and dtype in (None, array.dtype)

@@ -4,6 +4,7 @@ import weakref
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
 import teletensor as tt
 import teletensor.numpy as tnp
@@ -186,3 +187,11 @@ def test_iterators_see_the_writes_that_their_loop_makes(session):
     pairs = tnp.broadcast(tnp.ones((2, 1)), [1, 2, 3])
     assert isinstance(pairs, tnp.broadcast)
     assert pairs.shape == tnp.broadcast(pairs, 1).shape == (2, 3)
+
+
+def test_numpys_own_as_strided_finds_a_views_elements_where_its_strides_say(session):
+    for view in lines("a[..., 0] ; a[::-1, 1, ::-2] ; a.T[1] ; a[1, :1] ; a[a[0, 0, 1]] ; a[0, 0, 1:2, None] ; a[0]"):
+        x, a = (eval(view, {"a": it.arange(48).reshape(4, 4, 3)}) for it in (tnp, np))
+        assert x.strides == a.strides or 1 in a.shape
+        for arguments in (), ((2, 2), a.strides), ((2, 2), (24, 8)):
+            assert as_strided(x, *arguments).tolist() == as_strided(a, *arguments).tolist(), view
