@@ -23,6 +23,7 @@ SCALARS = lines("""
 ARRAYS = lines("""
     s ; s.copy() ; s.astype("int32") ; v[0, ...] ; v[:1].reshape(()) ; v[:1].squeeze() ; v[0, ...].copy() ; v.sum()[...]
     np.zeros_like(s) ; np.ones_like(v.sum()) ; v[v > 1] ; v[v > 1] * 2 ; m[v[:2] > 0].sum(0) ; v[v.argmax(), ...]
+    np.where(s > 0, s, 1) ; np.where(v[v > 1].sum(0) > 0, 1, 2) ; np.tensordot(v, v, 1) ; np.linalg.tensordot(m, m)
 """)
 
 

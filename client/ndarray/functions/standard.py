@@ -13,6 +13,7 @@ from teletensor.client.arrays.calls import operand
 from teletensor.client.ndarray.methods import NumpyMethods, dot
 from teletensor.client.ndarray.table import FUNCTIONS, Table
 from teletensor.client.tensor.operand import Operand
+from teletensor.client.tensor.scalars import scalar_if
 from teletensor.common.dtypes import as_dtype, can_cast
 
 
@@ -32,6 +33,11 @@ def _as_function(method: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def _giving_array(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function whose result is an array in NumPy even at rank 0, and so changes in place."""
+    return functools.wraps(function)(lambda *args, **kwargs: scalar_if(False, function(*args, **kwargs)))
+
+
 def _by_dtype(question: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: question(*(np.empty(0, x.dtype) if isinstance(x, Operand) else x for x in args))
 
@@ -44,13 +50,13 @@ FUNCTIONS |= {
     **_namesakes(
         np,
         xp,
-        """count_nonzero diff matrix_transpose tensordot unique_all unique_counts
+        """count_nonzero diff matrix_transpose unique_all unique_counts
         unique_inverse unique_values unstack""",
     ),
     **_namesakes(
         np.linalg,
         xp.linalg,
-        "cross diagonal matmul matrix_norm matrix_transpose norm outer tensordot trace vecdot vector_norm",
+        "cross diagonal matmul matrix_norm matrix_transpose norm outer trace vecdot vector_norm",
     ),
     **_namesakes(
         np.fft,
@@ -70,5 +76,6 @@ FUNCTIONS |= {
     np.real: lambda val: val.real,
     np.shape: lambda a: array_like(a).shape,
     np.size: lambda a, axis=None: np.size(np.broadcast_to(0, array_like(a).shape), axis),
-    np.where: xp.where,
+    np.where: _giving_array(xp.where),
+    **dict.fromkeys((np.tensordot, np.linalg.tensordot), _giving_array(xp.tensordot)),
 }
