@@ -13,6 +13,7 @@ import numpy as np
 
 from teletensor.client.dispatch.plans import Call, call_of
 from teletensor.client.support.interrupts import uninterrupted
+from teletensor.client.tensor import foreign
 from teletensor.client.tensor.eager import Remote
 from teletensor.client.tensor.indexing import IndexArray, items_of, known_shape_of, select
 from teletensor.client.tensor.interpreter import TRACE, adopted, is_tracing
@@ -22,7 +23,7 @@ from teletensor.client.tensor.rearrangements import Index
 from teletensor.client.tensor.scalars import scalar_if
 from teletensor.client.tensor.storage import Region, Storage, View
 from teletensor.client.tensor.ufuncs import CALLS
-from teletensor.client.tensor.values import WEAK_TYPES, host_array
+from teletensor.client.tensor.values import WEAK_TYPES, host_array, is_masked, on_host
 from teletensor.client.tensor.views import PendingView, Pick
 from teletensor.common import dtypes
 from teletensor.common.dtypes import DType
@@ -77,7 +78,12 @@ def add_at(x: Remote, index: Any, value: Any) -> None:
 
 
 def update_in_steps(x: Remote, ufunc: np.ufunc, other: Any) -> Any:
-    """`x = ufunc(x, other)` as an op and a write, keeping dtype, shape and device. Returns `x` or NotImplemented."""
+    """`x = ufunc(x, other)` as an op and a write, keeping dtype, shape and device. Returns `x` or NotImplemented.
+
+    As in NumPy, another library's operand may answer with a result of its own instead.
+    """
+    if foreign.needs_arrays(other):
+        return _update_on_client(x, ufunc, other)
     if type(x.region) is Projection:
         with x.root.lock:
             if (result := _updated(x, ufunc, other)) is not NotImplemented:
@@ -106,6 +112,15 @@ def update_in_steps(x: Remote, ufunc: np.ufunc, other: Any) -> Any:
                 if before() is root.handle:  # Otherwise a signal handler has written to it meanwhile.
                     replace(target, _committed(target, result))
                     return x
+
+
+def _update_on_client(x: Remote, ufunc: np.ufunc, other: Any) -> Any:
+    array = np.array(x)
+    before = array.tobytes()
+    result = foreign.operate(ufunc, (array, other), in_place=True)
+    if result is array or array.tobytes() != before:  # pandas writes to the array, and returns its own object.
+        assign(x, ..., array)
+    return x if result is array else result
 
 
 def _assign_to_source(projection: Projection, index: Any, value: Any) -> None:
@@ -213,7 +228,12 @@ def _source(value: Any, x: Remote) -> Any:
         return value.as_input(x.evaluator, False)
     if type(value) in WEAK_TYPES or isinstance(value, (list, tuple)):
         return _stacked(value, x) if _holds_operands(value) else _converted(value, x.dtype)
-    return host_array(value)
+    try:
+        return host_array(value)
+    except InvalidTypeError:
+        if is_masked(value):
+            raise
+    return on_host(value, x.dtype)  # NumPy converts objects and strings to the target's dtype.
 
 
 def _holds_operands(value: Any) -> bool:

@@ -25,7 +25,15 @@ from teletensor.client.tensor import foreign, scalars, tape
 from teletensor.client.tensor.implicit import ImplicitDownloads
 from teletensor.client.tensor.inputs import constant_value, flatten_inputs
 from teletensor.client.tensor.interpreter import RECORDERS, TRACE, Untraceable, adopted, is_tracing
-from teletensor.client.tensor.operand import Operand, as_operand, cast, evaluator_of, lower_and_run, suits_operators
+from teletensor.client.tensor.operand import (
+    Operand,
+    as_operand,
+    cast,
+    evaluator_of,
+    lower_and_run,
+    run_op,
+    suits_operators,
+)
 from teletensor.client.tensor.planner import Planner, host_key, lowered
 from teletensor.client.tensor.projections import Projection
 from teletensor.client.tensor.storage import Input, Region, Storage, View
@@ -367,9 +375,11 @@ class Eager(Generic[T]):
         ufunc = call.function if isinstance(call.function, np.ufunc) else None
         if isinstance(call.function, Op) and not self._need_no_conversion(operands):
             operands = self.checked(call.function, operands, call.attrs)[1]
-        if ufunc in foreign.ARITHMETIC and not call.updates and any(map(self._needs_arrays, operands)):
-            return foreign.ARITHMETIC[ufunc](*foreign.downloaded(operands))
+        if ufunc in foreign.OPERATORS and any(map(self._needs_arrays, operands)):
+            return NotImplemented if call.updates else foreign.operate(ufunc, operands)
         if ufunc and not self._need_no_conversion(operands, WEAK_TYPES):
+            if ufunc in (np.equal, np.not_equal) and isinstance(operands[1], str | bytes):
+                return self._filled_like(operands[0], np.bool_(ufunc is np.not_equal))  # No number equals a string.
             evaluator = evaluator_of(operands) or self
             if not all(map(suits_operators, operands)) or (call.updates and evaluator.defers):
                 return NotImplemented
@@ -388,6 +398,12 @@ class Eager(Generic[T]):
                 raise
         is_recent = all(each.is_current for each in self.placer.devices)
         return NotImplemented if call.updates else lower_and_run(ufunc, operands, self, device, is_recent)
+
+    def _filled_like(self, x: Operand, value: np.bool_) -> Any:
+        if x.known_shape == ():
+            return value
+        shape = run_op(self, "Shape", x, out_type=dtypes.INT64) if x.known_shape is None else np.int64(x.shape)
+        return run_op(self, "Fill", shape, value, device=getattr(x, "device", None))
 
     def _needs_arrays(self, operand: Any) -> bool:
         return type(operand) is not self._tensor_class and foreign.needs_arrays(operand)

@@ -177,7 +177,7 @@ def evaluator_of(items: Iterable[Any]) -> Evaluator | None:
 
 
 def suits_operators(item: object) -> bool:
-    return isinstance(item, (Operand, np.ndarray, np.generic, int, float, complex, list, tuple))
+    return isinstance(item, (Operand, np.ndarray, np.generic, int, float, complex, list, tuple, range))
 
 
 def apply_ufunc(ufunc: np.ufunc, given: Sequence[Any], evaluator: Evaluator) -> Any:

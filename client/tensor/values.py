@@ -23,9 +23,14 @@ def is_python_value(value: object) -> bool:
     return isinstance(value, _PYTHON_TYPES) and not isinstance(value, np.generic)
 
 
+def is_masked(value: object) -> bool:
+    """It does not name `np.ma`, which NumPy imports only on demand."""
+    return isinstance(value, np.ndarray) and getattr(value, "mask", None) is not None
+
+
 def host_array(value: Any) -> HostArray:
     """`value` as an array of a supported dtype, in whatever byte order and strides it has."""
-    if getattr(value, "mask", None) is not None and isinstance(value, np.ndarray):
+    if is_masked(value):
         raise InvalidTypeError("a masked array would lose its mask. Pass value.filled(...)")
     try:
         array = np.asarray(value)

@@ -37,7 +37,7 @@ PLOTS = lines("""
 FOREIGN = lines("""
     np.maximum(v, series) ; np.maximum(series, v[0]) ; v * series ; np.maximum(v, labelled) ; matrix * v[:, None]
     v * matrix ; np.multiply(v, matrix) ; v[0] * csr ; csr / v[0] ; v @ csr ; np.datetime64("2020-01-01") + v
-    v * np.timedelta64(1, "D")
+    v * np.timedelta64(1, "D") ; v < series ; (v * 1.0).__iadd__(series)
 """)
 RANDOM = np.random.default_rng(0)
 FIRST, SECOND = RANDOM.normal(size=(2, 24, 4, 6))

@@ -2,9 +2,11 @@
 
 import itertools
 import operator
+from fractions import Fraction
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 import teletensor as tt
 from teletensor.client.tensor.ufuncs import FUNCTIONS
@@ -151,3 +153,55 @@ def test_an_integer_too_large_for_bfloat16_is_a_typed_error(session, operation):
         with pytest.raises(tt.errors.InvalidArgumentError, match="does not fit bfloat16"):
             operation(x, 2**70)
         assert (x * 2).tolist() == [2, 2]
+
+
+def outcome(statement, x, other):
+    """The type and the text of what a statement leaves in `y`, and of `x`, or else the kind of its error."""
+    names = {"x": x, "y": x, "other": other}
+    try:
+        exec(statement, names)
+    except (TypeError, ValueError) as error:
+        return isinstance(error, TypeError)
+    y = names["y"].numpy() if isinstance(names["y"], tt.Tensor) else names["y"]
+    return names["y"] is x, type(y), repr(y), x.tolist()
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning", "ignore::scipy.sparse.SparseEfficiencyWarning")
+@pytest.mark.parametrize(
+    "other",
+    [
+        np.ma.masked_equal([[2, 3], [1, 3]], 3),
+        np.array([2, 3], object),
+        np.array([2, 3], np.longdouble),
+        np.array(["a", "b"]),
+        Fraction(2),
+        range(1, 3),
+        sparse.csr_matrix([[1, 2], [3, 4]]),
+    ],
+    ids=lambda other: type(other).__name__,
+)
+def test_an_operand_that_is_more_than_numbers_gives_numpys_result(session, other):
+    statements = [f"y = x {it} other" for it in ("+", "-", "*", "//", "%", "**", "@", "&", "<<", "==", "!=", "<")]
+    statements += ["y = other - x", "y = other == x", "y += other", "y *= other", "y **= other"]
+    for statement in statements:
+        array = np.array([[1, 2], [4, 3]])
+        assert outcome(statement, session.put(array), other) == outcome(statement, array, other), statement
+
+
+def test_no_element_equals_a_string(connect):
+    x = connect(implicit_downloads="error").put([[1.0, 2.0]])
+    assert_same(x[x != ""], [1.0, 2.0])
+    assert_same(x == b"?", [[False, False]])
+    assert_same(x[x > 1] != "", [True])
+    assert_same(tt.function(lambda x: x == "?")(x), [[False, False]])
+    assert_same(tt.Variable(x) != "", [[True, True]])
+    assert (x.sum() == "auto") is np.False_
+
+
+def test_objects_and_strings_are_converted_when_they_are_stored(session):
+    for other in "1.5", None, np.array([2, 3.5], object), np.array(["1", "2"]), np.longdouble(3), "text", {}:
+        for statement in "x[...] = other", "x[[1, 0]] = other":
+            expected = outcome(statement, np.ones(2), other)
+            assert repr(outcome(statement, session.put(np.ones(2)), other)) == repr(expected)
+    with pytest.raises(TypeError, match="lose its mask"):
+        session.put(np.ones(2))[...] = np.ma.masked_all(2)
