@@ -55,6 +55,8 @@ def assign(x: Remote, index: Any, value: Any) -> None:
     if not target.is_writable:
         raise InvalidArgumentError(_READ_ONLY)
     if type(value) is not type(x):
+        if isinstance(value, np.generic) and value.dtype is not target.type.dtype and not indices:
+            value = _checked_scalar(value, x.dtype)
         value = _source(value, x)
     elif (
         type(written := value.region) is View
@@ -246,6 +248,11 @@ def _stacked(items: Sequence[Any], x: Remote) -> Any:
     if any(part.dtype.kind == "c" for part in parts) and x.dtype.kind not in "bc":
         raise InvalidTypeError(f"A complex value would lose its imaginary part in a {x.dtype} tensor.")
     return run_op(evaluator, "Pack", [cast(part, x.dtype, evaluator, device) for part in parts], device=device)
+
+
+def _checked_scalar(value: np.generic, dtype: DType) -> Any:
+    """NumPy checks that its scalar fits a signed integer, as it does for a Python number. Other dtypes wrap around."""
+    return _converted(value.item(), dtype) if dtype.kind == "i" and value.dtype.kind in "iuf" else value
 
 
 def _converted(value: Any, dtype: DType) -> Any:

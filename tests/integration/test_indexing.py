@@ -94,3 +94,12 @@ def test_graphs_and_variables_index_too(session):
     for part in variable[0], variable.T, variable.reshape(-1):
         with pytest.raises(ValueError, match="read-only"):
             part[0] = 1
+
+
+def test_a_scalar_of_numpys_must_fit_a_signed_integer(session):
+    x = session.put(np.zeros(3, np.int8))
+    for value in np.float64("nan"), np.float32("inf"), np.int64(300):
+        with pytest.raises(ValueError, match="cannot be stored as int8"):
+            x[0] = value
+    x[1], x[[2]] = np.float64(-2.9), np.int64(300)  # With an index array, NumPy wraps around.
+    assert_same(x, np.int8([0, -2, 44]))
