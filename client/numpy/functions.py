@@ -70,17 +70,19 @@ def on_arrays(member: Any) -> Any:
     if not getattr(member, "__name__", "").startswith("assert_"):
         return member
 
-    def local(leaf: Any) -> Any:
-        return leaf.numpy()[()] if isinstance(leaf, Tensor) else leaf
-
     @functools.wraps(member)
     def assertion(*args: Any, **kwargs: Any) -> Any:
-        leaves: list[Any] = []
-        structure = trees.flatten((args, kwargs), leaves)
-        args, kwargs = trees.unflatten(structure, map(local, leaves))
-        return member(*args, **kwargs)
+        return call_on_arrays(member, *args, **kwargs)
 
     return assertion
+
+
+def call_on_arrays(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls the function with NumPy's arrays and scalars in place of the tensors in its arguments."""
+    leaves: list[Any] = []
+    structure = trees.flatten((args, kwargs), leaves)
+    args, kwargs = trees.unflatten(structure, (it.numpy()[()] if isinstance(it, Tensor) else it for it in leaves))
+    return function(*args, **kwargs)
 
 
 class RemoteUfunc:

@@ -17,7 +17,8 @@ import numpy as np
 from teletensor.client.arrays.arguments import array_like, home_of, integer, integers
 from teletensor.client.arrays.calls import call_all
 from teletensor.client.arrays.searching import take
-from teletensor.client.numpy.functions import uploaded
+from teletensor.client.numpy.functions import call_on_arrays, uploaded
+from teletensor.client.numpy.seeding import SEEDED, stand_in
 from teletensor.client.session import current_session
 from teletensor.client.support import callsite
 from teletensor.client.tensor.interpreter import Untraceable, is_tracing
@@ -218,12 +219,14 @@ class RandomState(np.random.RandomState):
 
 @functools.wraps(np.random.default_rng)
 def default_rng(seed: Any = None) -> Generator:
-    return seed if isinstance(seed, Generator) else Generator(np.random.default_rng(seed).bit_generator)
+    return seed if isinstance(seed, Generator) else Generator(call_on_arrays(np.random.default_rng, seed).bit_generator)
 
 
 def global_draw(original: Any) -> Any:
     """What stands for a member of `numpy.random`. Its draws are methods of one hidden `RandomState`."""
     name = getattr(original, "__name__", "")
+    if name in SEEDED:
+        return stand_in(name, _PUBLIC_MODULE)
     name = "random" if name in ("ranf", "sample") else name
     if name not in _draws_of(np.random.RandomState):
         return original

@@ -131,3 +131,21 @@ def test_a_draw_that_waits_holds_up_only_the_generators_with_its_state(session):
         area.put([0.0])
     for draw in first, second:
         np.testing.assert_array_equal(draw.result().numpy(), numpys.random(9000))
+
+
+def test_a_seed_may_be_a_tensor(session):
+    for expression in lines("""
+        r.default_rng(s[0]) ; r.default_rng(s) ; r.default_rng([s[1], 7]) ; r.Generator(r.PCG64(s[0]))
+        r.Generator(r.Philox(key=s[1])) ; r.RandomState(r.MT19937(seed=s)) ; r.RandomState(s[0]) ; r.RandomState(s)
+        r.default_rng(r.SeedSequence(s[0], spawn_key=(s[1],)).spawn(1)[0])
+    """):
+        ours, theirs = (eval(expression, {"r": it.random, "s": it.array([3, 5])}) for it in (tnp, np))
+        assert ours.random(2).tolist() == theirs.random(2).tolist(), expression
+
+    class Subclass(tnp.random.PCG64):
+        pass
+
+    bits = tnp.random.PCG64(1)
+    assert (type(bits), type(Subclass(1))) == (np.random.PCG64, Subclass)
+    assert [isinstance(bits, it) for it in (tnp.random.PCG64, tnp.random.SFC64, Subclass)] == [True, False, False]
+    assert pickle.loads(pickle.dumps(tnp.random.PCG64)) is tnp.random.PCG64
