@@ -5,6 +5,7 @@ whose failures would surface later, and would be lost with their worker. So a me
 """
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NoReturn
@@ -37,6 +38,10 @@ def running_on(device: Device) -> Iterator[None]:
         TASK_DEVICE.reset(token)
 
 
+def _on_value(convert: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda meta, *args: _wrapped(convert(meta.array[()], *args))
+
+
 class TensorMeta(np.lib.mixins.NDArrayOperatorsMixin):
     """Dask also hands metas to tasks, to say which kind of array to make. There they give tensors."""
 
@@ -64,6 +69,10 @@ class TensorMeta(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __len__(self) -> int:
         return len(self.array)
+
+    # Dask infers a dtype on arrays of one zero, from which a task may take a number, as in `np.array([block.max()])`.
+    __bool__, __int__, __index__ = _on_value(bool), _on_value(int), _on_value(operator.index)
+    __float__, __complex__, __round__ = _on_value(float), _on_value(complex), _on_value(round)
 
     def __repr__(self) -> str:
         return f"<TensorMeta {self.array.dtype}{list(self.array.shape)}>"

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
+import teletensor.numpy as tnp
 from tests.support.helpers import assert_same, tensor_counts
 
 dask = pytest.importorskip("dask")
@@ -273,3 +274,12 @@ def test_a_dtype_by_position_gives_what_it_does_with_numpys_chunks_and_a_warning
     with dask.config.set({"array.backend": "teletensor"}), pytest.warns(RuntimeWarning, match="Pass dtype="):
         ours = eval(text)
     assert_same(ours.compute(), eval(text).compute(scheduler="sync"))
+
+
+@pytest.mark.parametrize("number", ["b.max()", "float(b[0])", "round(b[0])", "1 if b[0] > 0 else 2", "b[b.argmax()]"])
+def test_the_dtype_is_inferred_for_a_task_that_takes_a_number_from_its_block(session, number):
+    theirs = da.from_array(VALUES[:, 0], 10).map_blocks(eval(f"lambda b: np.array([{number}])"), chunks=(1,))
+    for module in np, tnp:
+        task = eval(f"lambda b: np.array([{number}])", {"np": module})
+        ours = ttd.from_array(VALUES[:, 0], 10).map_blocks(task, chunks=(1,))
+        assert (ours.dtype, ours.compute().tolist()) == (theirs.dtype, theirs.compute(scheduler="sync").tolist())
