@@ -119,11 +119,20 @@ def _translate_autocast() -> None:
     def query(original: Any, device_type: str = "cuda") -> Any:
         return original(_translated_type(device_type))
 
+    def change(original: Any, *args: Any, **kwargs: Any) -> None:
+        given = [*args, *(kwargs.pop(name) for name in ("device_type", "enabled", "dtype") if name in kwargs)]
+        device_type, *rest = given if len(given) > 1 else ["cuda", *given]
+        original(_translated_type(device_type), *rest, **kwargs)
+
     def decorate(original: Any, *args: Any, device_type: str, **kwargs: Any) -> Any:
         return original(*args, device_type=_translated_type(device_type), **kwargs)
 
     for name in ("is_autocast_enabled", "get_autocast_dtype"):
         replacing(torch, name)(query)
+    for name in ("set_autocast_enabled", "set_autocast_dtype"):
+        replacing(torch, name)(change)
+    replacing(torch, "get_autocast_gpu_dtype")(lambda _: torch.get_autocast_dtype(NAME))
+    replacing(torch, "set_autocast_gpu_dtype")(lambda _, dtype: torch.set_autocast_dtype(NAME, dtype))
     for name in ("custom_fwd", "custom_bwd"):
         replacing(torch.amp, name)(decorate)
 

@@ -80,6 +80,18 @@ def show(name, *found):
 
 x, y = torch.ones(2, 2, device="cuda"), torch.ones(3, device="cuda:1")
 
+with torch.autocast("cuda", torch.bfloat16):
+    dtypes = [torch.get_autocast_gpu_dtype()]
+    for change in (
+        lambda: torch.set_autocast_enabled("cuda", False),
+        lambda: torch.set_autocast_enabled(True),
+        lambda: torch.set_autocast_dtype("cuda", dtype=torch.float16),
+        lambda: torch.set_autocast_gpu_dtype(torch.bfloat16),
+    ):
+        change()
+        dtypes.append((x @ x).dtype)
+show("autocast", *dtypes, (x @ x).dtype)
+
 class Net(nn.Linear):
     pass
 
@@ -103,6 +115,11 @@ def found_under_run(workers, tmp_path_factory):
 
 def test_run_keeps_the_script_as_main_after_its_last_line(found_under_run):
     assert found_under_run["saved at exit"] == found_under_run["saved by a thread"] == ["3"]
+
+
+def test_run_translates_the_state_of_autocast(found_under_run):
+    names = ["bfloat16", "float32", "bfloat16", "float16", "bfloat16", "float32"]
+    assert found_under_run["autocast"] == [f"torch.{name}" for name in names]
 
 
 def test_the_first_use_opens_a_session_and_compile_falls_back_with_one_warning(workers):
