@@ -185,6 +185,8 @@ def _show_cuda() -> None:
         setattr(torch.cuda.nvtx, name, lambda *_: None)
     default_device, generator_device = torch.get_default_device, vars(TeleGenerator)["device"].fget
     torch.get_default_device = _for_programs(default_device, lambda: _as_cuda(default_device()))
+    accelerator = torch.accelerator.current_accelerator  # Unlike "tele", "cuda" follows the current device.
+    torch.accelerator.current_accelerator = _for_programs(accelerator, lambda *_, **__: _as_cuda(accelerator()))
     TeleGenerator.device = property(_for_programs(generator_device, lambda it: _as_cuda(generator_device(it))))  # type: ignore[method-assign, assignment]
     for name, replacement in replacements.items():
         is_class = isinstance(getattr(torch.cuda, name), type)

@@ -24,6 +24,7 @@ __all__ = [
     "default_stream",
     "device",
     "device_count",
+    "device_of",
     "empty_cache",
     "get_device_capability",
     "get_device_name",
@@ -120,6 +121,13 @@ class device:
 
     def __exit__(self, *_: object) -> None:
         set_device(self._outer)
+
+
+class device_of(device):
+    """Sets that of a tensor or storage. One that is not on a worker changes nothing."""
+
+    def __init__(self, obj: torch.Tensor | torch.UntypedStorage) -> None:
+        super().__init__(obj.device if obj.device.type == NAME else None)
 
 
 def synchronize(device: DeviceLike = None) -> None:

@@ -123,12 +123,15 @@ def _ignore_streams() -> None:
 
 
 def _answer_for_the_accelerator() -> None:
-    """`torch.accelerator` now means this device, and would ask its allocator and streams in C++."""
+    """`torch.accelerator` now means this device, and would ask its allocator, streams and guard in C++."""
     names = "empty_cache max_memory_allocated max_memory_reserved memory_allocated memory_reserved synchronize"
     answers = {name: getattr(module, name) for name in (*names.split(), "reset_peak_memory_stats", "memory_stats")}
     for name, answer in (answers | {"get_memory_info": module.mem_get_info}).items():
         for owner in (torch.accelerator, torch.accelerator.memory):
             setattr(owner, name, answer)
+    torch.accelerator.current_device_index = torch.accelerator.current_device_idx = module.current_device
+    torch.accelerator.set_device_index = torch.accelerator.set_device_idx = module.set_device
+    torch.accelerator.device_index = module.device
 
 
 def _run_backward_on_the_calling_thread() -> None:

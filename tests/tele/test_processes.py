@@ -92,6 +92,18 @@ with torch.autocast("cuda", torch.bfloat16):
         dtypes.append((x @ x).dtype)
 show("autocast", *dtypes, (x @ x).dtype)
 
+def current():
+    return torch.ones(1, device=torch.accelerator.current_accelerator()).device.index
+
+with torch.cuda.device_of(y), torch.cuda.device_of(x.cpu()):
+    indices = [current(), torch.accelerator.current_device_index()]
+    with torch.accelerator.device_index(0):
+        indices.append(current())
+indices.append(current())
+torch.accelerator.set_device_index(1)
+show("current device", *indices, current(), torch.ones(1).cuda().device.index)
+torch.cuda.set_device(0)
+
 class Net(nn.Linear):
     pass
 
@@ -120,6 +132,10 @@ def test_run_keeps_the_script_as_main_after_its_last_line(found_under_run):
 def test_run_translates_the_state_of_autocast(found_under_run):
     names = ["bfloat16", "float32", "bfloat16", "float16", "bfloat16", "float32"]
     assert found_under_run["autocast"] == [f"torch.{name}" for name in names]
+
+
+def test_run_has_one_current_device_however_it_is_set(found_under_run):
+    assert found_under_run["current device"] == list("110011")
 
 
 def test_the_first_use_opens_a_session_and_compile_falls_back_with_one_warning(workers):
