@@ -94,6 +94,15 @@ def device_at(index: int | None) -> TeleDevice:
     return device_for(devices[index])
 
 
+def defaulting_to(device: torch.device, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Calls a function of torch's that makes a tensor on the default device, which for CUDA it sets beforehand."""
+    token = DEFAULT_INDEX.set(DEFAULT_INDEX.get() if device.index is None else device.index)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        DEFAULT_INDEX.reset(token)
+
+
 def device_for(device: Device) -> TeleDevice:
     if (found := _in_use.get(device)) is None:
         found = _in_use.setdefault(device, TeleDevice(device))

@@ -12,7 +12,7 @@ from torch import _tensor_str
 from torch.jit import _builtins
 
 from teletensor.client.pytorch import module
-from teletensor.client.pytorch.devices import NAME, ON_FIRST_USE, devices_in_use
+from teletensor.client.pytorch.devices import NAME, ON_FIRST_USE, defaulting_to, devices_in_use
 from teletensor.client.pytorch.generators import TeleGenerator
 from teletensor.client.pytorch.mirrors import is_tele
 from teletensor.client.pytorch.scratch import building
@@ -22,6 +22,7 @@ from teletensor.common.errors import UnimplementedError
 
 def apply() -> None:
     _allocate_storages()
+    _make_new_tensors_on_the_same_device()
     _run_backward_on_the_calling_thread()
     _answer_for_the_accelerator()
     _ignore_streams()
@@ -76,6 +77,10 @@ def _allocate_storages() -> None:
         make = torch.empty if isinstance(content, int) else torch.tensor
         return make(content, dtype=torch.uint8, device=device).untyped_storage()
 
+    @replacing(torch.UntypedStorage, "new")
+    def new_beside(original: Any, storage: Any) -> Any:
+        return torch.UntypedStorage(device=storage.device) if storage.device.type == NAME else original(storage)
+
     # `pickle` uses these two, which would go by the storage's address.
     @replacing(torch.UntypedStorage, "_write_file")
     def write(original: Any, storage: Any, *args: Any) -> Any:
@@ -86,6 +91,25 @@ def _allocate_storages() -> None:
         if storage.device.type != NAME:
             return original(storage, *args)
         return storage.copy_(original(torch.UntypedStorage(storage.nbytes()), *args))
+
+
+def _make_new_tensors_on_the_same_device() -> None:
+    """These methods leave the index to the device guard, which for a device in Python knows only index 0."""
+
+    @replacing(torch.Tensor, "new_tensor")
+    def new_tensor(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if is_tele(tensor) and kwargs.get("device") is None:
+            kwargs["device"] = tensor.device
+        return original(tensor, *args, **kwargs)
+
+    @replacing(torch.Tensor, "new")
+    def new(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not is_tele(tensor) or kwargs.get("device") is not None:
+            return original(tensor, *args, **kwargs)
+        # The forms that share memory take no device, and the one without arguments ignores it.
+        if not any(torch.is_tensor(it) or torch.is_storage(it) for it in (*args, *kwargs.values())):
+            kwargs["device"] = tensor.device
+        return defaulting_to(tensor.device, original, tensor, *args, **kwargs)
 
 
 def _encode_padded_batches_densely() -> None:

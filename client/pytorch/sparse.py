@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from teletensor.client.pytorch.devices import DEFAULT_INDEX
+from teletensor.client.pytorch.devices import defaulting_to
 from teletensor.client.pytorch.views import as_on_cpu
 
 _KEPT_BY_TORCH = """
@@ -20,15 +20,8 @@ _KEPT_BY_TORCH = """
 
 
 def _on_its_device(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """Torch makes a new sparse tensor on the default device, which for CUDA it sets beforehand."""
-
     def run(*args: Any, **kwargs: Any) -> Any:
-        device = kwargs.get("device") or args[0].device
-        token = DEFAULT_INDEX.set(device.index or 0)
-        try:
-            return kernel(*args, **kwargs)
-        finally:
-            DEFAULT_INDEX.reset(token)
+        return defaulting_to(kwargs.get("device") or args[0].device, kernel, *args, **kwargs)
 
     return run
 

@@ -104,6 +104,8 @@ torch.accelerator.set_device_index(1)
 show("current device", *indices, current(), torch.ones(1).cuda().device.index)
 torch.cuda.set_device(0)
 
+show("new", *(it.device for it in (y.new(), y.new(2), y.new_tensor([1]), y.new_tensor([1], device="cuda"))))
+
 class Net(nn.Linear):
     pass
 
@@ -136,6 +138,10 @@ def test_run_translates_the_state_of_autocast(found_under_run):
 
 def test_run_has_one_current_device_however_it_is_set(found_under_run):
     assert found_under_run["current device"] == list("110011")
+
+
+def test_run_makes_new_tensors_on_their_methods_device(found_under_run):
+    assert found_under_run["new"] == ["cuda:1"] * 3 + ["cuda:0"]
 
 
 def test_the_first_use_opens_a_session_and_compile_falls_back_with_one_warning(workers):

@@ -213,6 +213,16 @@ def an_observer_resizes_its_statistics(device):
 
 
 @program
+def new_tensors_are_on_the_same_device(device):
+    given = torch.ones(3, device=device)
+    made = [given.new(), given.new(2).zero_(), given.new([1, 2]), given.new(given), given.new(given.untyped_storage())]
+    made += [given.new_tensor([1.0]), given.new_tensor([2], dtype=torch.int8, device=None), given.to_sparse().new()]
+    others = given.untyped_storage().new(), torch.distributions.Laplace(given, given).sample()
+    assert {it.device for it in (*made, *others)} == {given.device}
+    return made[:-1], given.new_tensor([3], device="cpu").is_cpu
+
+
+@program
 def lazy_modules(device):
     return nn.LazyLinear(2).to(device)(torch.ones(3, 4, device=device)).shape
 
