@@ -48,6 +48,9 @@ def replacing(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
         setattr(owner, name, functools.update_wrapper(replacement, original))
         if scripted := _builtins._find_builtin(original):
             _builtins._register_builtin(replacement, scripted)
+        # A lazy module's parameters know by identity which methods they allow.
+        if original in (allowed := torch.nn.parameter.UninitializedTensorMixin._allowed_methods):
+            allowed.append(replacement)
 
     return replace
 

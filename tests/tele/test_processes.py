@@ -106,6 +106,9 @@ torch.cuda.set_device(0)
 
 show("new", *(it.device for it in (y.new(), y.new(2), y.new_tensor([1]), y.new_tensor([1], device="cuda"))))
 
+lazy = nn.LazyLinear(4).to("cuda:1"), nn.LazyLinear(4).cuda(1), nn.LazyLinear(4).to(torch.half).float().to(y)
+show("lazy", *(f"{it(y).shape[0]} on {it.weight.device}" for it in lazy), nn.LazyBatchNorm1d().cuda()(x).device)
+
 class Net(nn.Linear):
     pass
 
@@ -142,6 +145,10 @@ def test_run_has_one_current_device_however_it_is_set(found_under_run):
 
 def test_run_makes_new_tensors_on_their_methods_device(found_under_run):
     assert found_under_run["new"] == ["cuda:1"] * 3 + ["cuda:0"]
+
+
+def test_run_moves_lazy_modules(found_under_run):
+    assert found_under_run["lazy"] == ["4 on cuda:1"] * 3 + ["cuda:0"]
 
 
 def test_the_first_use_opens_a_session_and_compile_falls_back_with_one_warning(workers):
