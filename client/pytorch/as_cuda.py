@@ -13,7 +13,7 @@ import torch
 from torch.utils import _device
 from torch.utils._pytree import tree_map_only
 
-from teletensor.client.pytorch import module
+from teletensor.client.pytorch import module, streams
 from teletensor.client.pytorch.devices import NAME
 from teletensor.client.pytorch.generators import TeleGenerator
 from teletensor.client.pytorch.patches import Generator, replacing
@@ -84,9 +84,11 @@ def _translate_devices() -> None:
     def use_by_default(original: Any, context: Any, device: Any) -> None:
         original(context, _translated(device))
 
-    @replacing(Generator, "__new__")
-    def generator(original: Any, cls: type, device: Any = "cpu") -> Any:
-        return original(cls, _translated(device))
+    def construct(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
+        return _with_translated_device(original, cls, *(map(_translated, args) if len(args) == 1 else args), **kwargs)
+
+    for kind in Generator, streams.Stream, streams.Event:
+        replacing(kind, "__new__")(construct)
 
     @replacing(torch.UntypedStorage, "cuda")
     def move(_: Any, storage: torch.UntypedStorage, device: Any = None, non_blocking: bool = False) -> Any:

@@ -231,11 +231,12 @@ def empty_cache() -> None:
     """Does nothing: the cache is the worker's, and all its sessions share it."""
 
 
-class Stream:
+class Stream(torch._C.Stream):  # type: ignore[misc]
     """A device runs its ops in the order of their issue, which satisfies any order that streams could ask for."""
 
-    def __init__(self, device: DeviceLike = None, priority: int = 0) -> None:
-        self.device = torch.device(NAME, _index_of(device))
+    def __new__(cls, device: DeviceLike = None, priority: int = 0) -> Any:
+        kind = int(torch._C._autograd.DeviceType.PrivateUse1)
+        return super().__new__(cls, stream_id=0, device_index=_index_of(device), device_type=kind)
 
     def __enter__(self) -> Self:
         return self
@@ -261,8 +262,11 @@ class Stream:
         return True
 
 
-class Event:
+class Event(torch._C.Event):  # type: ignore[misc]
     """With `enable_timing`, `record` waits for the device, and so times include a round trip."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return super().__new__(cls, NAME)
 
     def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
         self._is_timed = enable_timing

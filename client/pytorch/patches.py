@@ -11,7 +11,7 @@ import torch
 from torch import _tensor_str
 from torch.jit import _builtins
 
-from teletensor.client.pytorch import module
+from teletensor.client.pytorch import module, streams
 from teletensor.client.pytorch.devices import NAME, ON_FIRST_USE, defaulting_to, devices_in_use
 from teletensor.client.pytorch.generators import TeleGenerator
 from teletensor.client.pytorch.mirrors import is_tele
@@ -143,6 +143,9 @@ def _encode_padded_batches_densely() -> None:
 
 
 def _ignore_streams() -> None:
+    """`torch.accelerator.current_stream` stays, since code that is compiled for the CPU calls it."""
+    torch.Stream, torch.Event = streams.Stream, streams.Event
+
     @replacing(torch.Tensor, "record_stream")
     def record(original: Any, tensor: torch.Tensor, stream: Any) -> None:
         if not isinstance(stream, module.Stream):

@@ -254,3 +254,22 @@ def test_common_draws_and_gradients_wait_for_nothing(tele):
     beta = torch.distributions.Beta(given + 1, given + 2, validate_args=False)
     (beta.rsample().amax() + given.masked_fill(given > 0.5, torch.tensor(2.0)).sum()).backward()
     assert tele.stats().round_trips == 0
+
+
+def test_torchs_streams_and_events_are_those_of_the_device(tele):
+    stream, start, end = torch.Stream("tele:1"), torch.Event(enable_timing=True), torch.Event(1, enable_timing=True)
+    assert stream.device == torch.device("tele:1")
+    torch.accelerator.current_stream().wait_stream(stream)
+    torch.accelerator.current_stream().wait_event(start)
+    stream.wait_stream(torch.tele.current_stream())
+    stream.record_event(start)
+    end.record()
+    assert start.elapsed_time(end) >= 0
+    for waiting in stream, end:
+        torch.ones(2, device="tele:1")[torch.tensor([5])]
+        with pytest.raises(IndexError):
+            waiting.synchronize()
+    local = torch.Stream("cpu")
+    assert local.device.type == "cpu"
+    assert [isinstance(it, torch.Stream) for it in (stream, local, end)] == [True, True, False]
+    assert [isinstance(it, torch.Event) for it in (end, torch.Event("cpu"), stream)] == [True, True, False]

@@ -109,6 +109,11 @@ show("new", *(it.device for it in (y.new(), y.new(2), y.new_tensor([1]), y.new_t
 lazy = nn.LazyLinear(4).to("cuda:1"), nn.LazyLinear(4).cuda(1), nn.LazyLinear(4).to(torch.half).float().to(y)
 show("lazy", *(f"{it(y).shape[0]} on {it.weight.device}" for it in lazy), nn.LazyBatchNorm1d().cuda()(x).device)
 
+with torch.Stream(y.device) as stream:
+    torch.Stream().wait_stream(torch.cuda.default_stream(y.device))
+    (event := torch.Event(device=y.device, blocking=True)).record(stream)
+    show("streams", stream.device.index, event.query(), torch.Stream(device="cuda").device.index)
+
 class Net(nn.Linear):
     pass
 
@@ -151,6 +156,10 @@ def test_run_moves_lazy_modules(found_under_run):
     assert found_under_run["lazy"] == ["4 on cuda:1"] * 3 + ["cuda:0"]
 
 
+def test_run_gives_torchs_streams_and_events_for_cuda(found_under_run):
+    assert found_under_run["streams"] == ["1", "True", "0"]
+
+
 def test_the_first_use_opens_a_session_and_compile_falls_back_with_one_warning(workers):
     code = """
         import sys, warnings
@@ -166,6 +175,25 @@ def test_the_first_use_opens_a_session_and_compile_falls_back_with_one_warning(w
     """
     with script(code, workers) as child:
         assert child.communicate()[0] == "tensor([1., 1.], device='tele:0') 1\n"
+
+
+@pytest.mark.unsampled
+def test_a_program_that_does_not_use_the_device_still_compiles():
+    code = """
+        import torch, teletensor.torch
+
+        @torch.compile(backend="aot_eager")
+        def step(x, count):
+            count.add_(1)
+            x = x * 1
+            torch._dynamo.graph_break()  # Compiled code then asks for the accelerator's stream.
+            return x * x.new_tensor([2.0, 3.0]) + count
+
+        step(x := torch.ones(2, requires_grad=True), count := torch.zeros(())).sum().backward()
+        print(x.grad.tolist(), count.item())
+    """
+    with script(code) as child:
+        assert child.communicate()[0] == "[2.0, 3.0] 1.0\n"
 
 
 def test_a_taken_slot_is_named_at_import():
