@@ -182,7 +182,8 @@ def _show_cuda() -> None:
     torch.Tensor.device, torch.Tensor.is_cuda = property(device), property(is_cuda)
     replacements = {name: getattr(module, name) for name in module.__all__}
     replacements |= {"is_current_stream_capturing": lambda: False, "ipc_collect": module.empty_cache}
-    replacements |= {"reset_max_memory_allocated": module.reset_peak_memory_stats}
+    replacements |= {f"reset_max_memory_{kind}": module.reset_peak_memory_stats for kind in ("allocated", "cached")}
+    replacements |= {"memory_cached": module.memory_reserved, "max_memory_cached": module.max_memory_reserved}
     for name in ("mark", "range_push", "range_pop"):  # They annotate a profile of this process's GPU.
         setattr(torch.cuda.nvtx, name, lambda *_: None)
     default_device, generator_device = torch.get_default_device, vars(TeleGenerator)["device"].fget

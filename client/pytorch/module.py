@@ -13,6 +13,7 @@ import torch
 from teletensor.client.pytorch.calls import ask_helper
 from teletensor.client.pytorch.devices import NAME, TeleDevice, current_session, device_at, devices_in_use
 from teletensor.client.pytorch.generators import DEFAULTS, Snapshot
+from teletensor.client.support import callsite
 from teletensor.client.tensor.open_sessions import is_forked_from_session
 from teletensor.common.errors import InvalidArgumentError
 
@@ -29,6 +30,7 @@ __all__ = [
     "get_device_capability",
     "get_device_name",
     "get_device_properties",
+    "get_per_process_memory_fraction",
     "get_rng_state",
     "get_rng_state_all",
     "init",
@@ -44,10 +46,12 @@ __all__ = [
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "memory_summary",
     "reset_peak_memory_stats",
     "seed",
     "seed_all",
     "set_device",
+    "set_per_process_memory_fraction",
     "set_rng_state",
     "set_rng_state_all",
     "set_stream",
@@ -65,13 +69,31 @@ _initialized = True  # Activation checkpointing saves generators' states only if
 
 
 class DeviceProperties(NamedTuple):
-    """`major` and `minor` are a GPU's compute capability, and 0 for a CPU."""
+    """As CUDA's. For a CPU, `multi_processor_count` is the worker's number of threads, and a GPU's figures are 0."""
 
     name: str
     major: int
     minor: int
     total_memory: int
     torch_version: str
+    multi_processor_count: int = 0
+    max_threads_per_multi_processor: int = 0
+    max_threads_per_block: int = 0
+    regs_per_multiprocessor: int = 0
+    warp_size: int = 0
+    clock_rate: int = 0
+    memory_clock_rate: int = 0
+    memory_bus_width: int = 0
+    L2_cache_size: int = 0
+    shared_memory_per_block: int = 0
+    shared_memory_per_block_optin: int = 0
+    shared_memory_per_multiprocessor: int = 0
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+    pci_bus_id: int = 0
+    pci_device_id: int = 0
+    pci_domain_id: int = 0
+    gcnArchName: str = ""
 
 
 class _Memory(NamedTuple):
@@ -136,8 +158,9 @@ def synchronize(device: DeviceLike = None) -> None:
 
 
 def get_device_properties(device: DeviceLike = None) -> DeviceProperties:
-    name, major, minor, version = ask_helper("describe", _at(device))
-    return DeviceProperties(name, major, minor, _memory(device).total, version)
+    name, major, minor, version, *others = ask_helper("describe", _at(device))
+    known = {field: value for field, value in others if field in DeviceProperties._field_defaults}
+    return DeviceProperties(name, major, minor, _memory(device).total, version, **known)
 
 
 def get_device_name(device: DeviceLike = None) -> str:
@@ -221,6 +244,23 @@ def memory_stats(device: DeviceLike = None) -> dict[str, int]:
 def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
     """The free and total bytes of a GPU, or of the worker's `--memory-limit` for a CPU."""
     return _memory(device)[-2:]
+
+
+def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
+    figures = _memory(device)._asdict()
+    rows = [f"{name.replace('_', ' '):<16}{nbytes / 2**20:>14,.1f} MiB" for name, nbytes in figures.items()]
+    return "\n".join([f"Memory of device {_index_of(device)}", *rows])
+
+
+def get_per_process_memory_fraction(device: DeviceLike = None) -> float:
+    return 1.0
+
+
+def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) -> None:
+    if not 0 <= fraction <= 1:
+        raise InvalidArgumentError(f"A fraction of memory is between 0 and 1, not {fraction}.")
+    if fraction < 1:
+        callsite.warn(UserWarning("set_per_process_memory_fraction has no effect: sessions share a worker's memory."))
 
 
 def reset_peak_memory_stats(device: DeviceLike = None) -> None:

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import teletensor as tt
 from teletensor import array_api as xp
 from teletensor.client.pytorch import fused
+from teletensor.server.execution.pytorch.helpers import HELPERS
 from teletensor.torch import attach, from_tensor, load, to_tensor
 from tests.support.torch_comparing import ON_GPU, assert_same
 
@@ -233,6 +235,18 @@ def test_memory_figures_and_profiles_show_operators(tele):
     free, total = torch.tele.mem_get_info()
     assert 0 < free < total == torch.tele.get_device_properties(0).total_memory
     assert torch.tele.device_count() == 2
+    assert torch.tele.memory_summary().splitlines()[1].split() == ["allocated", "4.0", "MiB"]
+
+
+def test_a_gpus_properties_are_passed_on(monkeypatch):
+    gpu = SimpleNamespace(name="G", major=9, minor=0, warp_size=32, memory_bus_width=5120, uuid=object(), novel=1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    answers = {"describe": HELPERS["teletensor::describe"](torch.device("cuda:0")), "memory": [7] * 6}
+    monkeypatch.setattr(torch.tele, "device_at", lambda index: None)
+    monkeypatch.setattr(torch.tele, "ask_helper", lambda name, device: answers[name])
+    found = torch.tele.get_device_properties()
+    assert (found.name, found.major, found.total_memory) == ("G", 9, 7)
+    assert (found.warp_size, found.memory_bus_width, found.clock_rate) == (32, 5120, 0)
 
 
 def test_an_upload_is_a_copy_of_its_own(tele):

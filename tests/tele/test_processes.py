@@ -114,6 +114,12 @@ with torch.Stream(y.device) as stream:
     (event := torch.Event(device=y.device, blocking=True)).record(stream)
     show("streams", stream.device.index, event.query(), torch.Stream(device="cuda").device.index)
 
+with warnings.catch_warnings(record=True) as caught:
+    torch.cuda.set_per_process_memory_fraction(0.5)
+show("fraction", torch.cuda.get_per_process_memory_fraction(), *("no effect" in str(it.message) for it in caught))
+show("memory", torch.cuda.memory_summary(1).splitlines()[0], torch.cuda.memory_cached() > 0)
+show("processors", torch.cuda.get_device_properties(y.device).multi_processor_count > 0)
+
 class Net(nn.Linear):
     pass
 
@@ -158,6 +164,12 @@ def test_run_moves_lazy_modules(found_under_run):
 
 def test_run_gives_torchs_streams_and_events_for_cuda(found_under_run):
     assert found_under_run["streams"] == ["1", "True", "0"]
+
+
+def test_run_answers_for_a_devices_memory_and_properties(found_under_run):
+    assert found_under_run["fraction"] == ["1.0", "True"]
+    assert found_under_run["memory"] == ["Memory of device 1", "True"]
+    assert found_under_run["processors"] == ["True"]
 
 
 def test_the_first_use_opens_a_session_and_compile_falls_back_with_one_warning(workers):

@@ -73,8 +73,10 @@ def generator_state(generator: Any) -> torch.Tensor:
 
 def describe(device: torch.device) -> list[Any]:
     if device.type != "cuda":
-        return ["CPU", 0, 0, torch.__version__]
-    return [torch.cuda.get_device_name(device), *torch.cuda.get_device_capability(device), torch.__version__]
+        return ["CPU", 0, 0, torch.__version__, ["multi_processor_count", torch.get_num_threads()]]
+    gpu = torch.cuda.get_device_properties(device)
+    others = [[name, getattr(gpu, name)] for name in dir(gpu) if not name.startswith("_")]
+    return [gpu.name, gpu.major, gpu.minor, torch.__version__, *(it for it in others if type(it[1]) in (int, str))]
 
 
 def memory(context: SessionContext, device: torch.device) -> list[int]:
