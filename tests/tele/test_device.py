@@ -287,3 +287,10 @@ def test_torchs_streams_and_events_are_those_of_the_device(tele):
     assert local.device.type == "cpu"
     assert [isinstance(it, torch.Stream) for it in (stream, local, end)] == [True, True, False]
     assert [isinstance(it, torch.Event) for it in (end, torch.Event("cpu"), stream)] == [True, True, False]
+
+
+def test_histc_counts_integers_as_on_cuda(tele):
+    given = torch.tensor([0, 1, 1, 3, 4, 7], dtype=torch.int32, device="tele")
+    found = given.histc(4, 0, 3), given.long().histc(2), torch.histc(given, 2, 0, 4, out=given.new_empty(0))
+    assert [it.tolist() for it in found] == [[1, 2, 0, 1], [4, 2], [3, 2]]
+    assert [it.dtype for it in found] == [torch.int32, torch.int64, torch.int32]

@@ -47,6 +47,8 @@ def kernel_for(name: str, call: PytorchCall, device: torch.device, context: Sess
     fixed = {keyword: value for keyword, value in [("device", device), ("pin_memory", None)] if keyword in keywords}
     if call.default_dtype and "dtype" in schema.positions:
         fixed["dtype"] = dtype_named(call.default_dtype)
+    if schema.base_name == "histc" and device.type == "cpu":
+        function = partial(_histc_of_integers_too, function)
     if keywords or fixed:
         function = partial(_with_keywords, function, keywords, fixed)
     if call.default_dtype and "dtype" not in fixed:
@@ -84,6 +86,14 @@ def _with_keywords(function: _Function, keywords: Sequence[str], fixed: dict[str
 
 def _promoted(function: _Function, dtype: torch.dtype, *values: Any) -> Any:
     return function(*tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype), values))
+
+
+def _histc_of_integers_too(function: _Function, tensor: torch.Tensor, *values: Any, **out: torch.Tensor) -> Any:
+    """CUDA's kernel takes integers, and so libraries give it those. It truncates the bounds."""
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool:
+        return function(tensor, *values, **out)
+    counts = torch.histc(tensor.double(), *map(int, values)).long().to(tensor.dtype)
+    return out["out"].resize_(counts.shape).copy_(counts) if out else counts
 
 
 def _zeroed(function: _Function, *values: Any) -> torch.Tensor:
