@@ -66,7 +66,7 @@ def register() -> None:
 
 def _register_kernels(aten: Any) -> None:
     kernels = views.KERNELS | copies.KERNELS | {"_efficientzerotensor": torch.ops.aten.zeros.default}
-    kernels |= dict.fromkeys(("_to_sparse", "_to_sparse.sparse_dim"), sparse.to_sparse)
+    kernels |= sparse.DENSE_KERNELS
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("aten::") and _reaches_devices(name) and _is_sent(schema := schema_of(name)):
             kernels.setdefault(name.removeprefix("aten::"), Operator(schema).run)

@@ -10,13 +10,18 @@ from typing import Any
 import torch
 
 from teletensor.client.pytorch.devices import defaulting_to
+from teletensor.client.pytorch.operators import Operator
+from teletensor.client.pytorch.scratch import building
 from teletensor.client.pytorch.views import as_on_cpu
+from teletensor.common.pytorch.schemas import schema_of
 
 _KEPT_BY_TORCH = """
     _coalesced_ _dimI _dimV _indices _nnz _sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors _values
     copy_ copy_sparse_to_sparse_ clone dense_dim empty.memory_format empty_like indices is_coalesced resize_as_sparse_
     sparse_dim sparse_resize_ sparse_resize_and_clear_ values zero_
 """.split()
+_BAG_GRADIENT = schema_of("aten::_embedding_bag_backward")
+_bag_gradient_there, _bag_gradient_in_parts = Operator(_BAG_GRADIENT).run, as_on_cpu("_embedding_bag_backward")
 
 
 def _on_its_device(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,11 +70,18 @@ def _to_dense(tensor: torch.Tensor, dtype: torch.dtype | None = None, masked_gra
     return _add_in_place(torch.zeros(tensor.shape, dtype=dtype or tensor.dtype, device=tensor.device), tensor)
 
 
-def to_sparse(tensor: torch.Tensor, sparse_dim: int | None = None, **layout: Any) -> torch.Tensor:
+def _to_sparse(tensor: torch.Tensor, sparse_dim: int | None = None, **layout: Any) -> torch.Tensor:
     if layout.get("layout") not in (None, torch.sparse_coo):
         raise NotImplementedError("The tele device has no compressed sparse layouts.")
     is_stored = (tensor != 0).unsqueeze(-1).flatten(tensor.ndim if sparse_dim is None else sparse_dim).any(-1)
     return _sparse(tensor, is_stored.nonzero().T, tensor[is_stored], True)
+
+
+def _bag_gradient(*args: Any) -> Any:
+    """A worker gives only dense results. Torch's kernel builds a sparse gradient from other operators."""
+    if args[_BAG_GRADIENT.positions["sparse"]]:
+        return building(_bag_gradient_in_parts, *args)
+    return _bag_gradient_there(*args)
 
 
 def _scaling(name: str) -> dict[str, Callable[..., Any]]:
@@ -93,4 +105,10 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "add_.Tensor": _add_in_place,
     "neg": lambda tensor: tensor * -1,
     "sparse_mask": _mask,
+}
+# These make sparse tensors from dense ones.
+DENSE_KERNELS: dict[str, Callable[..., Any]] = {
+    "_embedding_bag_backward": _bag_gradient,
+    "_to_sparse": _to_sparse,
+    "_to_sparse.sparse_dim": _to_sparse,
 }

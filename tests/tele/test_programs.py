@@ -241,6 +241,17 @@ def sparse_gradients(device):
 
 
 @program
+def sparse_gradients_of_bags(device):
+    tokens, offsets, found = torch.tensor([1, 4, 4, 0, 2], device=device), torch.tensor([0, 3, 3], device=device), []
+    for mode, padding, scales in ("mean", None, None), ("sum", None, randn(5, device=device)), ("mean", 0, None):
+        table = nn.EmbeddingBag(6, 3, mode=mode, sparse=True, padding_idx=padding).to(device)
+        table(tokens, offsets, scales).square().sum().backward()
+        torch.optim.SparseAdam(table.parameters(), 0.1).step()
+        found += [table.weight, table.weight.grad.is_sparse, table.weight.grad.to_dense()]
+    return found
+
+
+@program
 def copies_and_files_keep_shared_memory(device):
     base = torch.arange(6.0, device=device)
     torch.save([base, base[2:]], file := io.BytesIO())
