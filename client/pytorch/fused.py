@@ -121,26 +121,30 @@ class _OnWorkersGraph(torch.autograd.Function):  # type: ignore[misc]
         *results, handle = call.operator.run_keeping_graph(call.args_with(tensors), call.kwargs, ctx.are_needed)
         # As a saved tensor, the graph is freed after the backward pass, and activation checkpointing recomputes it.
         graph = Blueprint(Layout.row_major(torch.uint8, (0,)), device_of(results[0])).tensor(handle)
-        graph.untyped_storage().is_graph = True
-        # The graph uses the arguments and the first result. Saving those lets autograd notice writes to them.
-        ctx.save_for_backward(graph, results[0], *tensors)
+        # The graph may use the results. These aliases count writes to them, after which the graph is made again.
+        graph.untyped_storage().results = [result.detach() for result in results]
+        ctx.save_for_backward(graph, *tensors)  # So that autograd notices writes to the arguments.
         ctx.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[Any, ...]:
-        graph, _, *tensors = ctx.saved_tensors
+        graph, *tensors = ctx.saved_tensors
         if not (given := tensors_in(cotangents)):
             found = []
         elif torch.is_grad_enabled() or not all(map(torch._C._has_storage, given)):  # A higher order, or under vmap.
             found = _gradients_in_parts(ctx.call, tensors, ctx.are_needed, cotangents)
         else:
-            is_kept = hasattr(graph.untyped_storage(), "is_graph")  # A hook such as `save_on_cpu` gives back a copy.
-            handle = handle_of(graph) if is_kept else _new_graph(ctx.call, tensors, ctx.are_needed)
+            handle = handle_of(graph) if _is_intact(graph) else _new_graph(ctx.call, tensors, ctx.are_needed)
             layouts = tuple(map(rules.like, itertools.compress(tensors, ctx.are_needed)))
             found = call_helper("gradients", layouts, handle, cotangents)
         gradients = iter(found)
         return None, *(next(gradients, None) if is_needed else None for is_needed in ctx.are_needed)
+
+
+def _is_intact(graph: torch.Tensor) -> bool:
+    results = getattr(graph.untyped_storage(), "results", None)  # A hook such as `save_on_cpu` gives back a copy.
+    return results is not None and not any(result._version for result in results)
 
 
 def _new_graph(call: _Call, tensors: Sequence[torch.Tensor], are_needed: tuple[bool, ...]) -> Any:

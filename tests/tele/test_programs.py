@@ -182,6 +182,16 @@ def a_penalty_on_the_gradient_of_a_recurrent_layer(device):
 
 
 @program
+def results_of_fused_layers_may_be_written_to(device):
+    given, found = randn(5, 2, 4, device=device).requires_grad_(), []
+    for layer in nn.RNN(4, 3).to(device), nn.GRU(4, 3, batch_first=True).to(device):
+        results = [it.mul_(3).relu_() for it in layer(given)]
+        found += [results, gradients_of(results, [given, *layer.parameters()])]
+    result = F.scaled_dot_product_attention(given, given, given).add_(given)
+    return found, result, gradients_of(result, given)
+
+
+@program
 def saved_tensors_may_move_to_the_cpu(device):
     query = randn(1, 2, 5, 8, device=device).requires_grad_()
     with torch.autograd.graph.save_on_cpu():
@@ -345,3 +355,15 @@ def test_a_write_to_a_saved_tensor_is_noticed(tele):
             write(query)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             result.sum().backward()
+
+
+def test_a_fused_layer_runs_again_only_after_a_write_and_with_the_same_dropout(tele):
+    layer, given = nn.RNN(4, 4, 2, dropout=0.5).to("tele"), torch.randn(5, 2, 4, device="tele", requires_grad=True)
+    gradients, runs = [], []
+    for triple in torch.Tensor.mul, torch.Tensor.mul_:
+        torch.manual_seed(0)
+        with tele.profile() as profile:
+            gradients.append(torch.autograd.grad(triple(layer(given)[0], 3).sum(), given)[0].cpu())
+        runs += [total.calls for total in profile.ops if total.op_type == "aten::rnn_tanh.input"]
+    assert runs == [1, 2]
+    assert_same(*gradients)
