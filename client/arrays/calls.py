@@ -8,6 +8,7 @@ import numpy as np
 
 from teletensor.client.arrays.data_types import result_type
 from teletensor.client.dispatch.placer import DeviceLike
+from teletensor.client.tensor.indexing import holds_operands as holds_operands
 from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.tensor.operand import Evaluator, Operand, apply_ufunc, cast_all, evaluator_of, run_op
 from teletensor.client.tensor.values import on_host
@@ -38,16 +39,6 @@ def operand(value: Any) -> Any:
     if isinstance(value, Operand):
         return value
     return stacked(value) if holds_operands(value) else evaluator_for(None).put(value)
-
-
-def holds_operands(value: Any) -> bool:
-    """Whether `value` is a list or tuple with a tensor in it, at any depth."""
-    if not isinstance(value, list | tuple):
-        return False
-    kinds = set(map(type, value))
-    if any(issubclass(kind, Operand) for kind in kinds):
-        return True
-    return any(issubclass(kind, list | tuple) for kind in kinds) and any(map(holds_operands, value))
 
 
 def stacked(items: Any, dtype: DType | None = None) -> Any:

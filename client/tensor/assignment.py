@@ -15,7 +15,7 @@ from teletensor.client.dispatch.plans import Call, call_of
 from teletensor.client.support.interrupts import uninterrupted
 from teletensor.client.tensor import foreign
 from teletensor.client.tensor.eager import Remote
-from teletensor.client.tensor.indexing import IndexArray, items_of, known_shape_of, select
+from teletensor.client.tensor.indexing import IndexArray, holds_operands, items_of, known_shape_of, select
 from teletensor.client.tensor.interpreter import TRACE, adopted, is_tracing
 from teletensor.client.tensor.operand import Operand, cast, run_op
 from teletensor.client.tensor.projections import Projection
@@ -229,17 +229,13 @@ def _source(value: Any, x: Remote) -> Any:
     if isinstance(value, Operand):
         return value.as_input(x.evaluator, False)
     if type(value) in WEAK_TYPES or isinstance(value, (list, tuple)):
-        return _stacked(value, x) if _holds_operands(value) else _converted(value, x.dtype)
+        return _stacked(value, x) if holds_operands(value) else _converted(value, x.dtype)
     try:
         return host_array(value)
     except InvalidTypeError:
         if is_masked(value):
             raise
     return on_host(value, x.dtype)  # NumPy converts objects and strings to the target's dtype.
-
-
-def _holds_operands(value: Any) -> bool:
-    return any(map(_holds_operands, value)) if isinstance(value, (list, tuple)) else isinstance(value, Operand)
 
 
 def _stacked(items: Sequence[Any], x: Remote) -> Any:

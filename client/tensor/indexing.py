@@ -2,6 +2,7 @@
 
 import operator
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -38,6 +39,10 @@ class Indexable:
     @abstractmethod
     def rearranged(self, step: Rearrangement) -> Any:
         """A view of a tensor, and an op on anything else."""
+
+    @abstractmethod
+    def _stack(self, parts: list[Any], dtype: DType) -> Any:
+        """Joins operands and arrays, of which this is one, along a new first axis."""
 
     @property
     def ndim(self) -> int:
@@ -98,9 +103,21 @@ def known_shape_of(value: Any) -> Shape | None:
     return value.known_shape if isinstance(value, Indexable) else getattr(value, "shape", ())
 
 
+def holds_operands(value: Any) -> bool:
+    """Whether `value` is a list or tuple with a tensor in it, at any depth."""
+    if not isinstance(value, list | tuple):
+        return False
+    kinds = set(map(type, value))
+    if any(issubclass(kind, Indexable) for kind in kinds):
+        return True
+    return any(issubclass(kind, list | tuple) for kind in kinds) and any(map(holds_operands, value))
+
+
 def _item(item: Any) -> Any:
     if type(item) in BASIC_TYPES:
         return item
+    if holds_operands(item):
+        return _stacked(item)
     if not isinstance(item, Indexable):
         if hasattr(item, "__index__") and not isinstance(item, bool | np.bool_ | np.ndarray):
             return operator.index(item)
@@ -112,6 +129,15 @@ def _item(item: Any) -> Any:
     if item.dtype.kind not in "biu":
         raise _not_an_index(item)
     return item
+
+
+def _stacked(items: Sequence[Any]) -> Any:
+    """A list that holds tensors, as one index array on their worker."""
+    parts = [np.int64(part) if type(part) is int else part for part in map(_item, items)]
+    if not BASIC_TYPES.isdisjoint(map(type, parts)):
+        raise _not_an_index(items)
+    dtype = dtypes.BOOL if all(part.dtype == dtypes.BOOL for part in parts) else dtypes.INT64
+    return next(part for part in parts if isinstance(part, Indexable))._stack(parts, dtype)  # noqa: SLF001
 
 
 def _not_an_index(item: Any) -> OutOfRangeError:

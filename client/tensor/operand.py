@@ -100,6 +100,10 @@ class Operand(Indexable):
         part, indices, axis = select(self, items)
         return run_op(evaluator_of([part, *indices]) or self.evaluator, "ArrayGather", part, indices, axis=axis)
 
+    def _stack(self, parts: list[Any], dtype: DType) -> Any:
+        evaluator = evaluator_of(parts) or self.evaluator
+        return run_op(evaluator, "Pack", cast_all("Pack", parts, [dtype] * len(parts), evaluator))
+
     @property
     def T(self) -> Any:
         return self.rearranged(Permute(None))

@@ -103,3 +103,19 @@ def test_a_scalar_of_numpys_must_fit_a_signed_integer(session):
             x[0] = value
     x[1], x[[2]] = np.float64(-2.9), np.int64(300)  # With an index array, NumPy wraps around.
     assert_same(x, np.int8([0, -2, 44]))
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, tt.function], ids=["eager", "traced"])
+def test_a_list_that_holds_tensors_is_stacked_on_the_worker(session, wrap):
+    def pivot(a):
+        p = a[:, 0].argmax()
+        a[[0, p]] = a[[p, 0]]
+        return a[[[p], [np.uint8(1)]], (p.astype("int8") - 2, -1)], a[[p > 0, False, p > 5]], a[[a[0] % 3, [0, 1]]]
+
+    array = np.array([[1, 2], [3, 4], [5, 7]])
+    x = session.put(array)
+    for actual, expected in zip((*wrap(pivot)(x), x), (*pivot(array), array), strict=True):
+        assert_same(actual, expected)
+    for other in 0.5, None, slice(1):
+        with pytest.raises(IndexError, match="An index is made of"):
+            x[[x[0, 0], other]]
