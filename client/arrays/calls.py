@@ -9,6 +9,7 @@ import numpy as np
 from teletensor.client.arrays.data_types import result_type
 from teletensor.client.dispatch.placer import DeviceLike
 from teletensor.client.tensor.indexing import holds_operands as holds_operands
+from teletensor.client.tensor.narrowing import checked_on_worker
 from teletensor.client.tensor.open_sessions import evaluator_for
 from teletensor.client.tensor.operand import Evaluator, Operand, apply_ufunc, cast_all, evaluator_of, run_op
 from teletensor.client.tensor.values import on_host
@@ -47,6 +48,8 @@ def stacked(items: Any, dtype: DType | None = None) -> Any:
         item if isinstance(item, Operand) else stacked(item, dtype) if holds_operands(item) else on_host(item, dtype)
         for item in items
     ]
+    if dtype is not None:
+        parts = [checked_on_worker(part, dtype) for part in parts]
     return call("Pack", cast_together("Pack", parts, result_type(*parts) if dtype is None else dtype))
 
 

@@ -10,6 +10,7 @@ from teletensor import array_api as xp
 from teletensor.client.arrays.arguments import Array, array_like
 from teletensor.client.ndarray.functions.coordinates import unraveled
 from teletensor.client.ndarray.functions.writing import write_flat
+from teletensor.client.tensor.narrowing import checked_on_worker
 from teletensor.common import dtypes
 from teletensor.common.dtypes import HostArray
 from teletensor.common.errors import InvalidArgumentError, OutOfRangeError
@@ -71,7 +72,9 @@ class FlatIterator:
         value = _as_tensor(value)
         if isinstance(index, int) and array_like(value).size != 1:
             raise InvalidArgumentError(f"One element cannot take a value of shape {np.shape(value)}.")
-        write_flat(self.base, np.array(index) if isinstance(index, int) else index, value)
+        if isinstance(index, int):
+            index, value = np.array(index), checked_on_worker(value, self.base.dtype)
+        write_flat(self.base, index, value)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         return np.asarray(self.copy(), dtype, copy=copy)

@@ -13,7 +13,7 @@ import numpy as np
 
 from teletensor.client.dispatch.plans import Call, call_of
 from teletensor.client.support.interrupts import uninterrupted
-from teletensor.client.tensor import foreign
+from teletensor.client.tensor import foreign, narrowing
 from teletensor.client.tensor.eager import Remote
 from teletensor.client.tensor.indexing import IndexArray, holds_operands, items_of, known_shape_of, select
 from teletensor.client.tensor.interpreter import TRACE, adopted, is_tracing
@@ -55,7 +55,7 @@ def assign(x: Remote, index: Any, value: Any) -> None:
     if not target.is_writable:
         raise InvalidArgumentError(_READ_ONLY)
     if type(value) is not type(x):
-        if isinstance(value, np.generic) and value.dtype is not target.type.dtype and not indices:
+        if isinstance(value, np.generic) and value.dtype is not target.type.dtype and _are_integers(indices):
             value = _checked_scalar(value, x.dtype)
         value = _source(value, x)
     elif (
@@ -64,6 +64,8 @@ def assign(x: Remote, index: Any, value: Any) -> None:
         and (written.shape, written.strides, written.offset) == layout
     ):
         return  # The last step of `x[i] += y`, whose view has been written through already.
+    elif written.type.dtype is not target.type.dtype and _are_integers(indices):
+        value = narrowing.checked_on_worker(value, x.dtype)
     evaluator = x.evaluator
     if indices or evaluator.apply(_ASSIGN, (type(x)(target, evaluator), value), target.type.device) is NotImplemented:
         _write_by_op(x, target, value, indices, axis)
@@ -240,15 +242,19 @@ def _source(value: Any, x: Remote) -> Any:
 
 def _stacked(items: Sequence[Any], x: Remote) -> Any:
     evaluator, device = x.evaluator, x.region.type.device
-    parts = [_source(item, x) for item in items]
+    parts = [_source(narrowing.checked_on_worker(item, x.dtype), x) for item in items]
     if any(part.dtype.kind == "c" for part in parts) and x.dtype.kind not in "bc":
         raise InvalidTypeError(f"A complex value would lose its imaginary part in a {x.dtype} tensor.")
     return run_op(evaluator, "Pack", [cast(part, x.dtype, evaluator, device) for part in parts], device=device)
 
 
+def _are_integers(indices: list[IndexArray]) -> bool:
+    """Whether NumPy takes them for plain integers. With index arrays, it converts a scalar as it does an array."""
+    return all(known_shape_of(index) == () and index.dtype != dtypes.BOOL for index in indices)
+
+
 def _checked_scalar(value: np.generic, dtype: DType) -> Any:
-    """NumPy checks that its scalar fits a signed integer, as it does for a Python number. Other dtypes wrap around."""
-    return _converted(value.item(), dtype) if dtype.kind == "i" and value.dtype.kind in "iuf" else value
+    return _converted(value.item(), dtype) if narrowing.is_checked(value.dtype, dtype) else value
 
 
 def _converted(value: Any, dtype: DType) -> Any:

@@ -119,3 +119,52 @@ def test_a_list_that_holds_tensors_is_stacked_on_the_worker(session, wrap):
     for other in 0.5, None, slice(1):
         with pytest.raises(IndexError, match="An index is made of"):
             x[[x[0, 0], other]]
+
+
+def store(index):
+    def run(x, value):
+        x[index] = value
+        return x
+
+    return run
+
+
+def store_in_a_list(x, value):
+    x[:2] = [value, 1]
+    return x
+
+
+def store_flat(x, value):
+    x.flat[1] = value
+    return x
+
+
+STORES = {
+    "element": store(0),
+    "slice": store(slice(2)),
+    "computed index": lambda x, value: store(x.argmax())(x, value),
+    "flat": store_flat,
+    "padding": lambda x, value: np.pad(x, 1, constant_values=value),
+    "list": store_in_a_list,
+    "creation": lambda x, value: np.array([value, 1], x.dtype, like=x),
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, tt.function], ids=["eager", "traced"])
+@pytest.mark.parametrize("name", STORES)
+def test_a_scalar_tensor_must_fit_a_signed_integer(session, name, wrap):
+    for dtype, value in (np.int8, -128.9), (np.int8, np.uint64(127)), (np.int64, -(2.0**63)), (np.uint8, 3.5):
+        expected = STORES[name](np.zeros(3, dtype), np.array([value])[0])
+        assert_same(wrap(STORES[name])(session.put(np.zeros(3, dtype)), session.put([value])[0]), expected)
+    for dtype, value in (np.int64, np.nan), (np.int8, np.inf), (np.int8, 128.0), (np.int32, 1 << 36):
+        with pytest.raises((ValueError, OverflowError)):
+            STORES[name](np.zeros(3, dtype), np.array([value])[0])
+        with pytest.raises(ValueError, match="cannot be stored as int"):
+            wrap(STORES[name])(session.put(np.zeros(3, dtype)), session.put([value])[0]).numpy()
+
+
+def test_a_scalar_tensor_wraps_around_where_numpys_does(session):
+    x, value = session.put(np.zeros(3, np.int8)), session.put([300])[0]
+    np.copyto(x, value, casting="unsafe")
+    x[[1]] = value + 1
+    assert_same(x, np.int8([44, 45, 44]))

@@ -10,6 +10,7 @@ from teletensor import array_api as xp
 from teletensor.client.arrays.arguments import Array, array_like, home_of, one_axis, placed
 from teletensor.client.arrays.calls import call, operand
 from teletensor.client.ndarray.table import calling_back, implements
+from teletensor.client.tensor.narrowing import checked_on_worker
 from teletensor.client.tensor.operand import Operand
 from teletensor.client.tensor.scalars import scalar_if
 from teletensor.common.dtypes import FLOATS, HostArray
@@ -29,7 +30,7 @@ def pad(array: Array, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> 
         raise InvalidArgumentError(f"The mode {mode!r} does not take {', '.join(sorted(unknown))}.")
     setting = kwargs.get(keyword, default)
     if extend is _constant and not (value := array_like(setting)).ndim:
-        return scalar_if(False, call("PadV2", x, widths, _stored(value, x)))
+        return scalar_if(False, call("PadV2", x, widths, _stored(checked_on_worker(value, x.dtype), x)))
     settings = [(setting, setting)] * x.ndim if setting is None or isinstance(setting, str) else _pairs(setting, x.ndim)
     padded = x
     with placed(home_of(x)):

@@ -14,6 +14,8 @@ from teletensor.client.ndarray.functions.shapes import cycled
 from teletensor.client.ndarray.orders import layout_of
 from teletensor.client.ndarray.table import implements
 from teletensor.client.tensor.eager import Remote
+from teletensor.client.tensor.indexing import known_shape_of
+from teletensor.client.tensor.narrowing import is_checked
 from teletensor.client.tensor.operand import Operand
 from teletensor.client.tensor.projections import Projection
 from teletensor.client.tensor.values import WEAK_TYPES, on_host
@@ -28,7 +30,9 @@ def copyto(dst: Array, src: Any, casting: Any = "same_kind", where: Any = True) 
     if not dtypes.can_cast(dtype, dst.dtype, casting):
         raise InvalidTypeError(f"{dtype} is not copied to {dst.dtype} with {casting!r} casting.")
     if where is True:
-        dst[...] = source if dtype.kind != "c" else _stored(source, dst)
+        # Unlike an assignment, this lets a scalar wrap around.
+        would_be_checked = known_shape_of(source) == () and is_checked(dtype, dst.dtype)
+        dst[...] = _stored(source, dst) if dtype.kind == "c" or would_be_checked else source
         return
     if isinstance(where, Operand | np.ndarray) and where.dtype != dtypes.BOOL:
         raise InvalidTypeError(f"`where` must be boolean, not {where.dtype}.")
