@@ -150,7 +150,10 @@ STORES = {
 }
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, tt.function], ids=["eager", "traced"])
+@pytest.mark.parametrize(
+    "wrap",
+    [pytest.param(lambda f: f, id="eager"), pytest.param(tt.function, id="traced", marks=pytest.mark.current_workers)],
+)
 @pytest.mark.parametrize("name", STORES)
 def test_a_scalar_tensor_must_fit_a_signed_integer(session, name, wrap):
     for dtype, value in (np.int8, -128.9), (np.int8, np.uint64(127)), (np.int64, -(2.0**63)), (np.uint8, 3.5):
