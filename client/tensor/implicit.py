@@ -80,6 +80,7 @@ class _Memory:
     """The base of an array and of all its views, which tells when the last of them has gone."""
 
     def __init__(self, array: HostArray) -> None:
+        self._array = array  # The interface holds only an address.
         self.__array_interface__ = array.__array_interface__
 
 

@@ -104,3 +104,9 @@ def test_a_write_to_a_download_that_is_never_dropped_warns_at_exit(cluster):
     with script(code, cluster, stderr=subprocess.STDOUT) as child:
         assert child.communicate()[0].count("<string>:2 took from a tensor was written to") == 1
     assert child.returncode == 0
+
+
+def test_a_download_keeps_its_values_after_its_tensor_is_dropped(session):
+    x = session.put(np.arange(32.0))
+    downloads = [np.asarray(x + step)[::2] for step in range(20)]  # Each would take the memory of the one before.
+    np.testing.assert_array_equal(downloads, np.arange(0, 32, 2) + np.arange(20)[:, None])
